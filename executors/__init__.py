@@ -1,0 +1,20 @@
+"""The built-in executors. Each is imported on first use, so a CPU-only program never loads a device driver."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from executors.cpu import CPUExecutor
+    from executors.fpga import FPGAExecutor
+    from executors.npu import NPUExecutor
+    from executors.opencl import OpenCLExecutor
+
+__all__ = ["CPUExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
+
+_PACKAGES = {"CPUExecutor": "cpu", "FPGAExecutor": "fpga", "NPUExecutor": "npu", "OpenCLExecutor": "opencl"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_PACKAGES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The scheduler's hot path, compiled with numba: lock-free structures and the worker loop."""

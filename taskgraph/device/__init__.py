@@ -1,0 +1,28 @@
+"""The contract between the runtime and its executors: all that an executor may import from `taskgraph`."""
+
+from taskgraph.access import Access
+from taskgraph.device.executor import (
+    DeviceArray,
+    DeviceError,
+    DeviceInfo,
+    Doorbell,
+    Executor,
+    HostExecutor,
+    Job,
+    Unsupported,
+)
+from taskgraph.device.operator import Operator, Parameter
+
+__all__ = [
+    "Access",
+    "DeviceArray",
+    "DeviceError",
+    "DeviceInfo",
+    "Doorbell",
+    "Executor",
+    "HostExecutor",
+    "Job",
+    "Operator",
+    "Parameter",
+    "Unsupported",
+]

@@ -1,0 +1,148 @@
+"""What a device must do for the runtime.
+
+One executor is one device. The runtime decides what to copy and when; the executor only carries it out. All methods
+are called from the runtime's coordinator thread and must return without waiting for the device, except where their
+docstrings say otherwise.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.device.operator import Operator
+
+
+class DeviceError(RuntimeError):
+    """A device couldn't be opened, couldn't build a kernel, or failed while working."""
+
+
+class Unsupported(TypeError):
+    """The device has no kernel for this operator and these arguments. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    kind: str  # what `on=` calls it: "gpu", "npu", ...
+    name: str  # for people
+    memory: int  # bytes that the runtime may allocate
+    largest_buffer: int | None = None  # bytes in one allocation, where that is less than `memory`
+    streams: int = 1  # 1: nothing overlaps on this device
+    simulated: bool = False  # its times come from a model
+    emulated: bool = False  # a real driver that runs on the host's CPU
+    bandwidth: float | None = None  # bytes a second over the link, where known
+    latency: float | None = None  # seconds a copy, where known
+
+
+class DeviceArray(NamedTuple):
+    """A dense, C-ordered array at the start of a device buffer."""
+
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Job:
+    """One copy or kernel launch. The executor fills it in before `poll` returns it, and may subclass it."""
+
+    __slots__ = ("end_ns", "error", "lane", "start_ns")
+
+    def __init__(self, lane: str = "") -> None:
+        self.lane = lane  # the queue or engine that did the work, as "upload 0"
+        self.start_ns = 0  # on the clock of time.perf_counter_ns
+        self.end_ns = 0
+        self.error: BaseException | None = None
+
+
+class Doorbell(Protocol):
+    """Wakes the coordinator, which then calls `poll`. Never blocks, and is safe from any thread at any time."""
+
+    def ring(self) -> None: ...
+
+    @property
+    def callback(self) -> tuple[int, int]:
+        """The address of a C function `void f(void *, int32_t, void *data)` that rings with no GIL, and its `data`."""
+
+
+class Executor(ABC):
+    """A device with memory of its own.
+
+    A job starts only once every job in its `after` has finished; those are earlier jobs of the same executor. If one
+    of them failed, the job fails too, and what it would have written is undefined. Every job comes out of `poll`
+    exactly once, and never before those in its `after`.
+    """
+
+    @abstractmethod
+    def describe(self) -> DeviceInfo:
+        """May be called from any thread, before `start`."""
+
+    @abstractmethod
+    def start(self, doorbell: Doorbell, timed: bool) -> None:
+        """Opens the device, which may block. Ring after each job ends. Unless `timed`, jobs' times may be left at 0."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Waits for the jobs in flight, then releases everything. The executor may be started again."""
+
+    @abstractmethod
+    def implements(self, op: Operator) -> bool:
+        """Whether there is any kernel for `op`. May be called from any thread, before `start`."""
+
+    @abstractmethod
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Any:
+        """Chooses and builds the kernel for these arguments, for `launch`. Raises `Unsupported` if none fits.
+
+        Called on a builder thread, so it may block. Arrays are `DeviceArray`s with no buffer. The result is reused
+        for arguments with the same shapes, dtypes and scalar types (scalars' values may differ, dtypes' may not).
+        """
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """An opaque buffer of at least one byte, with undefined contents. Raises `MemoryError` if there is no room."""
+
+    @abstractmethod
+    def free(self, buffer: Any) -> None:
+        """Called once no job in flight uses the buffer."""
+
+    @abstractmethod
+    def upload(self, source: NDArray[Any], target: DeviceArray, after: Sequence[Job]) -> Job:
+        """Copies a host array of any strides, which is valid now and stays unchanged until the job ends."""
+
+    @abstractmethod
+    def download(self, source: DeviceArray, target: NDArray[Any], after: Sequence[Job]) -> Job:
+        """Copies into a host array of any strides, touching no other host memory. A failed job leaves it unchanged."""
+
+    @abstractmethod
+    def launch(self, kernel: Any, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+        """Runs what `prepare` returned. Arrays are `DeviceArray`s; an output shares no buffer with another argument."""
+
+    @abstractmethod
+    def poll(self) -> Sequence[Job]:
+        """The jobs that have ended since the last call. Also called after each batch of new jobs, and on a timer."""
+
+
+class HostExecutor(ABC):
+    """The CPU. The runtime's own workers run its tasks on host memory, so it only has settings and kernels."""
+
+    threads: int
+    affinity: Sequence[int] | None = None  # the CPUs that workers are pinned to, in turn
+
+    @abstractmethod
+    def kernel(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
+        """The fastest function that gives the reference's result for these arguments. Called from any thread."""

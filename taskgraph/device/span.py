@@ -1,0 +1,14 @@
+"""One piece of work in a trace."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    name: str  # the task's name; for a copy, the task it was made for
+    kind: str  # "compute", "h2d", "d2h" or "d2d"
+    device: str  # as "gpu:0"
+    lane: str  # the worker, queue or DMA engine, unique within the device
+    start_ns: int  # on the clock of time.perf_counter_ns
+    end_ns: int
+    nbytes: int = 0
+    simulated: bool = False

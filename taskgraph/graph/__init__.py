@@ -1,0 +1,1 @@
+"""What to run: graphs, tasks, marks, operators, and the overlap of array views."""

@@ -1,0 +1,1 @@
+"""In what order to run it: a graph compiled into arrays."""

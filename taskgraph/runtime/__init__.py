@@ -1,0 +1,1 @@
+"""Running plans: the runtime, its runs, and the coordinator of devices."""
