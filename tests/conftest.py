@@ -1,0 +1,38 @@
+"""Fixtures for what a machine may lack. A test skips without them, except that CI must have OpenCL and Graphviz."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def missing(reason):
+    if os.environ.get("CI", "").lower() == "true":
+        pytest.fail(f"{reason} (required when CI=true)", pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    """Makes executors for a working OpenCL device, as in `opencl(streams=1)`."""
+    from executors.opencl import INSTALL_HINT, OpenCLExecutor, discover
+
+    if not discover():
+        missing(f"no OpenCL device works. {INSTALL_HINT}")
+    return OpenCLExecutor
+
+
+@pytest.fixture(scope="session")
+def dot_program():
+    """The path of Graphviz's `dot`."""
+    return shutil.which("dot") or missing("Graphviz's dot is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of third-party sample files, which lies beside the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent")
+    return folder
