@@ -1,6 +1,7 @@
 """The contract between the runtime and its executors: all that an executor may import from `taskgraph`."""
 
 from taskgraph.access import Access
+from taskgraph.device.aliasing import unaliased
 from taskgraph.device.executor import (
     DeviceArray,
     DeviceError,
@@ -25,4 +26,5 @@ __all__ = [
     "Operator",
     "Parameter",
     "Unsupported",
+    "unaliased",
 ]

@@ -1,0 +1,25 @@
+"""An operator reads its inputs before it writes: on a device because outputs get their own buffers, on the host by
+copying any input that a written array overlaps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from taskgraph.access import Access
+from taskgraph.device.operator import Operator
+
+_MAX_WORK = 1000  # enough to tell tiles and interleaved views apart; a harder case counts as an overlap
+
+
+def unaliased(op: Operator, arguments: Sequence[Any]) -> Sequence[Any]:
+    """Host `arguments` with a copy of each input that a written array overlaps; the same object if there is none."""
+    result = arguments
+    parameters = op.parameters
+    for written, (_, access) in zip(arguments, parameters, strict=True):
+        if not access:  # not an array, or only read
+            continue
+        for position, (_, other) in enumerate(parameters):
+            if other is Access.READ and np.may_share_memory(result[position], written, _MAX_WORK):  # type: ignore[call-arg,arg-type,unused-ignore]
+                result = [*result[:position], result[position].copy(), *result[position + 1 :]]
+    return result

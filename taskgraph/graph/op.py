@@ -1,0 +1,218 @@
+"""Operators: one function, several implementations.
+
+The Python body is the reference. A call is checked in two steps, the same wherever it runs: `arrange` puts the
+arguments in order when a task is added, and `bind` checks the values and allocates the outputs when it is ready.
+Neither reads an array's contents, which may be on a device.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.access import Access
+from taskgraph.device import Parameter, unaliased
+from taskgraph.errors import GraphError
+from taskgraph.graph.outputs import Outline, layouts
+from taskgraph.graph.parameters import In, InOut, Out, interpret
+
+__all__ = ["In", "InOut", "Op", "Out", "op"]
+
+_REQUIRED = inspect.Parameter.empty
+_registering = threading.Lock()
+
+
+class Op:
+    """What `@op` makes of a function. Calling it runs the reference now, and returns what it wrote."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any], out: Callable[..., Any] | None = None) -> None:
+        if not callable(function):
+            raise TypeError(f"@op takes a function, not {type(function).__name__}")
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.__name__ = self.__qualname__ = self.name
+        functools.update_wrapper(self, function, updated=())
+        self.builtin = self.__module__.startswith("taskgraph.ops.")
+        self.revision = 0  # counts registrations, so that a cached choice of kernel can tell that it is stale
+        self._implementations: dict[str, tuple[Any, ...]] = {}
+        self._rule = out
+
+        declared = list(inspect.signature(function).parameters.values())
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared):
+            raise TypeError(f"{self.name}: an operator has a fixed list of parameters, without *args or **kwargs")
+        meanings = [interpret(p.annotation, function) for p in declared]
+        self.accesses: tuple[Access | None, ...] = tuple(access for access, _ in meanings)
+        self.parameters = tuple(Parameter(p.name, access) for p, access in zip(declared, self.accesses, strict=True))
+        self.reference = _by_position(function, declared)
+
+        self._outputs = self._positions(Access.WRITE)
+        self._inputs = self._positions(Access.READ, Access.UPDATE)
+        self._written = self._positions(Access.WRITE, Access.UPDATE)
+        self._shown_to_rule = self._positions(Access.READ, Access.UPDATE, None)
+        self._scalars = tuple((i, meanings[i][1]) for i in self._positions(None))
+        self.value_positions = self._outputs or self._written
+        self._defaults = [p.default for p in declared]
+        for position in self._outputs:
+            self._defaults[position] = _REQUIRED if out is None else None
+        if out is not None and not callable(out):
+            raise TypeError(f"{self.name}: out= takes a function of the operator's inputs, not {type(out).__name__}")
+        if out is not None and not self._outputs:
+            raise TypeError(f"{self.name}: out= describes outputs, but no parameter is annotated tg.Out")
+
+    def _positions(self, *accesses: Access | None) -> tuple[int, ...]:
+        return tuple(i for i, access in enumerate(self.accesses) if access in accesses)
+
+    def register(self, kind: str, implementation: Any) -> None:
+        """Adds an implementation for a kind of device. The newest one that fits a call's arguments runs it."""
+        if not isinstance(kind, str) or not kind or ":" in kind:
+            raise ValueError(f'{self.name}: register takes a kind of device, such as "gpu", not {kind!r}')
+        if kind == "cpu" and not callable(implementation):
+            raise TypeError(f'{self.name}: a "cpu" implementation is a function, not {type(implementation).__name__}')
+        if implementation is None or isinstance(implementation, str | bytes):
+            raise TypeError(
+                f"{self.name}: an implementation is a function or a kernel, such as opencl.Kernel(source), "
+                f"not {type(implementation).__name__}"
+            )
+        with _registering:
+            self._implementations[kind] = (implementation, *self.implementations(kind))
+            self.revision += 1
+
+    def implementations(self, kind: str) -> Sequence[Any]:
+        """What was registered for a kind of device, newest first."""
+        return self._implementations.get(kind, ())
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Sequence[Any]:
+        """Every argument by position, with defaults filled in and None for an output left off. Looks at no value."""
+        count = len(self._defaults)
+        if len(args) == count and not kwargs:
+            return args
+        if len(args) > count:
+            raise GraphError(f"{self._signature()} takes {count} arguments, not {len(args)}")
+        arguments = [*args, *self._defaults[len(args) :]]
+        if kwargs:
+            names = [parameter.name for parameter in self.parameters]
+            for name, value in kwargs.items():
+                if name not in names:
+                    raise GraphError(f"{self._signature()} has no parameter {name!r}")
+                if names.index(name) < len(args):
+                    raise GraphError(f"{self._signature()} got {name!r} twice")
+                arguments[names.index(name)] = value
+        for position in range(len(args), count):
+            if arguments[position] is _REQUIRED:
+                raise GraphError(self._missing(position))
+        return tuple(arguments)
+
+    def bind(self, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Checks and converts arranged values, and allocates outputs left off. Returns them, and the call's value."""
+        bound = list(arguments)
+        for position in self._inputs:
+            if not isinstance(bound[position], np.ndarray):
+                bound[position] = self._as_array(position, arguments)
+        for position, convert in self._scalars:
+            if isinstance(bound[position], np.ndarray):
+                raise TypeError(f"{self._label(position)} got an array, but isn't annotated tg.In, tg.Out or tg.InOut")
+            if convert is not None:
+                try:
+                    bound[position] = convert(bound[position])
+                except (TypeError, OverflowError) as error:
+                    raise type(error)(f"{self._label(position)}: {error}") from None
+        for position in self._written:
+            array = bound[position]
+            if array is None:
+                if self._rule is None:
+                    raise GraphError(self._missing(position))
+            elif not isinstance(array, np.ndarray):
+                raise self._not_an_array(position, array)
+            elif not array.flags.writeable:
+                raise GraphError(f"{self._label(position)} is written, but the array is read-only")
+        if self._rule is not None:
+            self._fit_outputs(self._rule, bound)
+        positions = self.value_positions
+        if len(positions) == 1:
+            return bound, bound[positions[0]]
+        return bound, tuple(bound[i] for i in positions) or None
+
+    def _fit_outputs(self, rule: Callable[..., Any], bound: list[Any]) -> None:
+        shown = bound.copy()
+        for position in self._inputs:
+            array = bound[position]
+            shown[position] = Outline(array.shape, array.dtype)
+        try:
+            wanted = layouts(rule(*[shown[i] for i in self._shown_to_rule]), len(self._outputs))
+        except Exception as error:
+            given = ", ".join(f"{self.parameters[i].name}={shown[i]!r}" for i in self._shown_to_rule)
+            error.add_note(f"while working out the output of {self.name}({given})")
+            raise
+        for index, position in enumerate(self._outputs):
+            shape, dtype = wanted[index]
+            array = bound[position]
+            if array is None:
+                bound[position] = np.empty(shape, dtype)
+            elif array.shape != shape:
+                raise ValueError(f"{self._label(position)} must have shape {shape}, not {array.shape}")
+            elif array.dtype != dtype:
+                raise TypeError(f"{self._label(position)} must have dtype {dtype}, not {array.dtype}")
+
+    def _as_array(self, position: int, arguments: Sequence[Any]) -> NDArray[Any]:
+        """A number that is only read counts as a 0-d array. As in NumPy, a Python number adopts the others' dtype."""
+        value = arguments[position]
+        if self.accesses[position] is Access.READ:
+            if isinstance(value, np.number | np.bool_):
+                return np.asarray(value)
+            if isinstance(value, int | float | complex):
+                others = [arguments[i] for i in self._inputs]
+                dtypes = [x.dtype for x in others if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc"]
+                return np.asarray(value, np.result_type(value, *dtypes))
+        raise self._not_an_array(position, value)
+
+    def _not_an_array(self, position: int, value: Any) -> TypeError:
+        return TypeError(f"{self._label(position)} must be a NumPy array, not {type(value).__name__}")
+
+    def _missing(self, position: int) -> str:
+        hint = ": pass an array, or give @op an out= rule" if position in self._outputs else ""
+        return f"{self._signature()} is missing {self.parameters[position].name!r}{hint}"
+
+    def _label(self, position: int) -> str:
+        return f"{self.name}: {self.parameters[position].name!r}"
+
+    def _signature(self) -> str:
+        return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments, value = self.bind(self.arrange(args, kwargs))
+        self.reference(*(arguments if self.builtin else unaliased(self, arguments)))  # the built-ins allow overlap
+        return value
+
+    def __reduce__(self) -> str:
+        """By name, like a function."""
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<op {self._signature()}>"
+
+
+def _by_position(function: Callable[..., Any], declared: Sequence[inspect.Parameter]) -> Callable[..., Any]:
+    keywords = [p.name for p in declared if p.kind is p.KEYWORD_ONLY]
+    if not keywords:
+        return function
+    split = len(declared) - len(keywords)
+    return lambda *values: function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+
+@overload
+def op(function: Callable[..., Any], /, *, out: Callable[..., Any] | None = None) -> Op: ...
+@overload
+def op(*, out: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Op]: ...
+def op(function: Callable[..., Any] | None = None, /, *, out: Callable[..., Any] | None = None) -> Any:
+    """Makes an operator of a function whose arrays are annotated `In`, `Out` or `InOut`.
+
+    `out` lets callers leave the outputs off. It takes the other arguments, with only `.shape` and `.dtype` for arrays,
+    and returns one of those arrays or `(shape, dtype)`; for outputs that differ, a tuple of these.
+    """
+    return functools.partial(Op, out=out) if function is None else Op(function, out)
