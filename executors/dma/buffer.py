@@ -1,0 +1,27 @@
+"""A simulated device's memory. It starts out poisoned, so a missing copy gives a wrong answer, not a lucky one."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.device import DeviceArray
+
+POISON = 0xFF  # NaN as any float, -1 as any signed integer
+
+
+class Buffer:
+    __slots__ = ("data", "untouched")
+
+    def __init__(self, nbytes: int) -> None:
+        self.data = np.empty(nbytes, np.uint8)
+        self.untouched = True  # the first engine to use it does the poisoning, which would hold up the coordinator
+
+
+def contents(array: DeviceArray, overwriting: bool = False) -> NDArray[Any]:
+    """The device memory behind `array`. `overwriting` promises that the caller fills all of it."""
+    buffer: Buffer = array.buffer
+    if buffer.untouched:
+        buffer.data[array.nbytes if overwriting else 0 :] = POISON
+        buffer.untouched = False
+    return np.ndarray(array.shape, array.dtype, buffer.data)

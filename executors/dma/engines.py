@@ -1,0 +1,154 @@
+"""The threads that play a device's DMA engines and compute units.
+
+A job whose predecessors have ended waits for an engine of its role, oldest first. The engine does the real work, sleeps
+until the modelled end, and rings the doorbell. A job starts, in the model, when its engine and its predecessors ended
+in the model, so a thread that wakes late catches up instead of passing its delay on.
+"""
+
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from taskgraph.device import DeviceError, Doorbell, Job
+
+MAX_CATCH_UP_NS = 10_000_000  # an engine further behind than this is really too slow, and its spans should show that
+
+
+class EngineJob(Job):
+    __slots__ = ("ended", "followers", "model", "number", "role", "unmet", "work")
+
+    def __init__(self, role: str, work: Callable[[], object], model: Callable[[int], int]) -> None:
+        super().__init__()
+        self.role = role
+        self.work: Callable[[], object] | None = work
+        self.model = model  # from the start to the modelled end, in ns
+        self.number = 0
+        self.unmet = 0
+        self.followers: list[EngineJob] = []
+        self.ended = False
+
+
+class _Line:
+    """The jobs that are ready for one group of engines."""
+
+    def __init__(self, lock: threading.Lock, lanes: Sequence[str]) -> None:
+        self.ready: list[tuple[int, EngineJob]] = []
+        self.changed = threading.Condition(lock)
+        self.idle = dict.fromkeys(lanes, 0)  # lane -> when its last job ended
+
+
+class Engines:
+    def __init__(self, name: str, counts: Mapping[str, int], serial: bool, doorbell: Doorbell) -> None:
+        """`counts` gives the engines for each role. If `serial`, one engine does all the roles instead."""
+        self._doorbell = doorbell
+        self._lock = threading.Lock()
+        self._drained = threading.Condition(self._lock)
+        self._numbers = itertools.count()
+        self._ended: list[EngineJob] = []
+        self._in_flight = 0
+        self._closed = False
+        if serial:
+            self._lines = dict.fromkeys(counts, _Line(self._lock, ["stream 0"]))
+        else:
+            self._lines = {role: _Line(self._lock, [f"{role} {i}" for i in range(n)]) for role, n in counts.items()}
+        self._threads = [
+            threading.Thread(target=self._serve, args=(line,), name=f"taskgraph {name} {lane}", daemon=True)
+            for line in set(self._lines.values())
+            for lane in line.idle
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: EngineJob, after: Sequence[Job]) -> EngineJob:
+        job.start_ns = time.perf_counter_ns()
+        with self._lock:
+            job.number = next(self._numbers)
+            self._in_flight += 1
+            for earlier in after:
+                assert isinstance(earlier, EngineJob)
+                if earlier.ended:
+                    _follow(job, earlier)
+                else:
+                    earlier.followers.append(job)
+                    job.unmet += 1
+            if not job.unmet:
+                self._make_ready(job)
+        return job
+
+    def take_ended(self) -> list[EngineJob]:
+        with self._lock:
+            ended, self._ended = self._ended, []
+        return ended
+
+    def close(self) -> None:
+        with self._lock:
+            self._drained.wait_for(lambda: not self._in_flight)
+            self._closed = True
+            for line in self._lines.values():
+                line.changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def _make_ready(self, job: EngineJob) -> None:
+        line = self._lines[job.role]
+        heapq.heappush(line.ready, (job.number, job))
+        line.changed.notify()
+
+    def _serve(self, line: _Line) -> None:
+        with np.errstate(all="ignore"):  # hardware doesn't warn of an overflow
+            while self._serve_one(line):
+                self._doorbell.ring()
+
+    def _serve_one(self, line: _Line) -> bool:
+        with self._lock:
+            while not line.ready:
+                if self._closed:
+                    return False
+                line.changed.wait()
+            _, job = heapq.heappop(line.ready)
+            job.lane = min(line.idle, key=line.idle.__getitem__)
+            free_ns = line.idle.pop(job.lane)
+        _perform(job, free_ns)
+        with self._lock:
+            line.idle[job.lane] = job.end_ns
+            self._end(job)
+        return True
+
+    def _end(self, job: EngineJob) -> None:
+        job.ended = True
+        self._ended.append(job)
+        for follower in job.followers:
+            _follow(follower, job)
+            follower.unmet -= 1
+            if not follower.unmet:
+                self._make_ready(follower)
+        job.followers.clear()
+        self._in_flight -= 1
+        if not self._in_flight:
+            self._drained.notify_all()
+
+
+def _follow(job: EngineJob, earlier: EngineJob) -> None:
+    job.start_ns = max(job.start_ns, earlier.end_ns)
+    if earlier.error is not None:
+        job.error = DeviceError("a copy or kernel that this one waited for failed")
+
+
+def _perform(job: EngineJob, engine_free_ns: int) -> None:
+    began = time.perf_counter_ns()
+    job.end_ns = job.start_ns = max(job.start_ns, engine_free_ns, began - MAX_CATCH_UP_NS)
+    work, job.work = job.work, None  # a job that is kept must not keep its arrays
+    if work is None or job.error is not None:
+        return
+    try:
+        job.end_ns = job.model(job.start_ns)
+        work()
+    except BaseException as error:
+        job.error = error
+    job.end_ns = max(job.end_ns, job.start_ns + time.perf_counter_ns() - began)
+    while (left_ns := job.end_ns - time.perf_counter_ns()) > 0:
+        time.sleep(left_ns / 1e9)

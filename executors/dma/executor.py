@@ -1,0 +1,180 @@
+"""A device that is simulated on the host.
+
+A kernel is a Python callable, which gets NumPy views of the device's memory. A job takes the time that the profile
+gives it, or the time that the host needs for the real work if that is longer.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from executors.dma.buffer import Buffer, contents
+from executors.dma.engines import EngineJob, Engines
+from executors.dma.link import Link
+from executors.dma.profile import Profile, Workload
+from taskgraph.device import (
+    Access,
+    DeviceArray,
+    DeviceError,
+    DeviceInfo,
+    Doorbell,
+    Executor,
+    Job,
+    Operator,
+    Unsupported,
+)
+
+
+class _Kernel(NamedTuple):
+    function: Callable[..., Any]
+    accesses: tuple[Access | None, ...]
+    duration_ns: int
+
+
+class SimulatedExecutor(Executor):
+    """Subclasses set `profile`.
+
+    `streams` is the most DMA engines in each direction, and the most compute units; with 1 nothing overlaps. `memory`
+    is in bytes, `bandwidth` in bytes a second each way, and `latency` in seconds a copy.
+    """
+
+    profile: Profile
+
+    def __init__(
+        self,
+        *,
+        streams: int = 4,
+        memory: int | None = None,
+        bandwidth: float | None = None,
+        latency: float | None = None,
+    ) -> None:
+        profile = self.profile
+        if bandwidth is None:
+            self._bandwidths = profile.upload_bandwidth, profile.download_bandwidth, profile.duplex_bandwidth
+        else:
+            self._bandwidths = _positive("bandwidth", bandwidth), bandwidth, None
+        self._latency = profile.latency if latency is None else _duration("latency", latency)
+        self._info = DeviceInfo(
+            kind=profile.kind,
+            name=profile.name,
+            memory=profile.memory if memory is None else _count("memory", memory),
+            streams=_count("streams", streams),
+            simulated=True,
+            bandwidth=self._bandwidths[0],
+            latency=self._latency,
+        )
+        self._engines: Engines | None = None
+        self._link = Link(*self._bandwidths, self._latency)
+        self._allocated = 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(streams={self._info.streams}, memory={self._info.memory})"
+
+    def describe(self) -> DeviceInfo:
+        return self._info
+
+    def start(self, doorbell: Doorbell, timed: bool) -> None:
+        if self._engines is not None:
+            raise DeviceError(f"{self!r} is in use by another runtime; give each runtime an executor of its own")
+        streams = self._info.streams
+        channels = min(streams, self.profile.channels)
+        counts = {"upload": channels, "compute": min(streams, self.profile.compute_units), "download": channels}
+        self._engines = Engines(self._info.kind, counts, streams == 1, doorbell)
+
+    def close(self) -> None:
+        if self._engines is not None:
+            self._engines.close()
+        self._engines = None
+        self._allocated = 0
+
+    def implements(self, op: Operator) -> bool:
+        return op.builtin or bool(op.implementations(self._info.kind))
+
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> _Kernel:
+        seconds = self.profile.kernel_seconds(Workload.of(arguments))
+        accesses = tuple(parameter.access for parameter in op.parameters)
+        return _Kernel(self._function(op, arguments), accesses, math.ceil(seconds * 1e9))
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if self._allocated + nbytes > self._info.memory:
+            left = self._info.memory - self._allocated
+            raise MemoryError(f"{self._info.name} has {left:,} bytes free, and {nbytes:,} were asked for")
+        buffer = Buffer(nbytes)
+        self._allocated += nbytes
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        self._allocated -= buffer.data.nbytes
+        del buffer.data  # a use after this fails
+
+    def upload(self, source: NDArray[Any], target: DeviceArray, after: Sequence[Job]) -> Job:
+        return self._copy("upload", source.nbytes, lambda: np.copyto(contents(target, overwriting=True), source), after)
+
+    def download(self, source: DeviceArray, target: NDArray[Any], after: Sequence[Job]) -> Job:
+        return self._copy("download", target.nbytes, lambda: np.copyto(target, contents(source)), after)
+
+    def launch(self, kernel: _Kernel, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+        job = EngineJob("compute", partial(_compute, kernel, arguments), lambda start: start + kernel.duration_ns)
+        return self._started().submit(job, after)
+
+    def poll(self) -> Sequence[Job]:
+        return self._started().take_ended()
+
+    def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
+        kind = self._info.kind
+        registered = op.implementations(kind)
+        for function in registered:
+            if callable(function):
+                return function  # type: ignore[no-any-return]
+        if registered:
+            raise Unsupported(f"a kernel for the simulated {kind} is a Python callable, not {registered[0]!r}")
+        if not op.builtin:
+            raise Unsupported(f"{op.name} has no {kind} kernel; add one with {op.name}.register({kind!r}, function)")
+        return op.reference
+
+    def _copy(self, direction: str, nbytes: int, work: Callable[[], None], after: Sequence[Job]) -> Job:
+        return self._started().submit(EngineJob(direction, work, partial(self._link.book, direction, nbytes)), after)
+
+    def _started(self) -> Engines:
+        if self._engines is None:
+            raise DeviceError(f"{self!r} has not been started")
+        return self._engines
+
+
+def _compute(kernel: _Kernel, arguments: Sequence[Any]) -> None:
+    values = list(arguments)
+    for i, access in enumerate(kernel.accesses):
+        if isinstance(values[i], DeviceArray):
+            values[i] = contents(values[i])
+            if access is Access.READ:
+                values[i].flags.writeable = False  # other kernels share this copy
+    kernel.function(*values)
+
+
+def _number(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}= must be a number, not {value!r}")
+    return value
+
+
+def _positive(name: str, value: float) -> float:
+    if not _number(name, value) > 0:
+        raise ValueError(f"{name}= must be above 0, not {value!r}")
+    return value
+
+
+def _count(name: str, value: int) -> int:
+    if _positive(name, value) % 1 != 0:
+        raise ValueError(f"{name}= must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _duration(name: str, value: float) -> float:
+    if not 0 <= _number(name, value) < math.inf:
+        raise ValueError(f"{name}= must be a finite number of seconds, 0 or more, not {value!r}")
+    return value
