@@ -1,0 +1,1 @@
+"""Graphs in other forms: DOT text, pictures and networkx."""

@@ -1,0 +1,192 @@
+"""Numbers the distinct data that a graph uses, and works out once which of it overlaps which.
+
+The answer is given as groups. Group `d` is datum `d` alone, and larger groups have later numbers. A datum *watches*
+groups that together hold exactly the data that overlap it, itself included, less those that can't conflict with it
+because neither is ever written.
+"""
+
+import array
+import mmap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+
+from taskgraph.graph import parts
+from taskgraph.graph.parts import Part
+from taskgraph.graph.regions import Region, address_of
+from taskgraph.planning.boxes import Boxes, Forest, Ints, enclose
+
+_FEW = 20  # up to this many neighbours are quicker to compare in pairs
+_MAX_AXES = 12
+_BUFFERS = (bytearray, memoryview, array.array, mmap.mmap)
+
+
+class Neighbours:
+    """The three tables are tuples of groups by datum. A datum that is alone has no groups in any of them."""
+
+    def __init__(self, targets: Sequence[object], accesses: Sequence[int]) -> None:
+        self._regions: dict[Region, int] = {}
+        self._parts: dict[int, dict[int, Part]] = {}  # by task, then by datum
+        self.data, self.count = self._number(targets)  # the datum of each use; -1 if it has no bytes
+        self.groups = self.count
+        self.written = set(compress(self.data, accesses)) - {-1}
+        self.watches: list[tuple[int, ...]] = [()] * self.count
+        self.member_of = self.watches.copy()  # only groups that something watches
+        self.replaces = self.watches.copy()  # watched groups whose watchers all overlap this datum too
+
+        for cluster in _clusters(self._regions):
+            self._relate_regions(cluster)
+        for pieces in self._parts.values():
+            if len(pieces) > 1 and not self.written.isdisjoint(pieces):
+                self._relate_parts(pieces)
+
+    def _number(self, targets: Sequence[Any]) -> tuple[list[int], int]:
+        data: list[int] = []
+        seen: dict[Hashable, int] = {}
+        count, ndarray = 0, np.ndarray
+        key: Hashable
+        for target in targets:
+            kind = type(target)
+            if kind is ndarray or issubclass(kind, ndarray):
+                key = address_of(target), target.shape, target.strides, target.itemsize
+            elif kind is Part:
+                key = parts.identity(target) if target.keys else ~target.task
+            else:
+                key = id(target)
+            datum = seen.get(key)
+            if datum is None:
+                datum = seen[key] = self._meet(target, count)
+                count += datum == count
+            data.append(datum)
+        return data, count
+
+    def _meet(self, target: Any, fresh: int) -> int:
+        """The datum of a target not seen in this form before: `fresh`, unless its bytes are known."""
+        kind = type(target)
+        if kind is Part:
+            self._parts.setdefault(target.task, {})[fresh] = target
+            return fresh
+        if issubclass(kind, np.ndarray):
+            region = Region.of(target)
+            return self._regions.setdefault(region, fresh) if region.run else -1
+        if issubclass(kind, _BUFFERS):
+            try:
+                region = Region.of(np.asarray(memoryview(target)))
+            except (ValueError, TypeError, NotImplementedError):  # closed, or in a format that NumPy lacks
+                return fresh
+            if region.run:  # an empty one may grow, so it still counts, by identity
+                return self._regions.setdefault(region, fresh)
+        return fresh
+
+    def _relate_regions(self, regions: list[Region]) -> None:
+        data = [self._regions[region] for region in regions]
+        if self.written.isdisjoint(data):
+            return
+        if len(data) <= _FEW:
+            self._relate_in_pairs(data, regions, Region.overlaps, Region.covers)
+        else:
+            self._relate_in_groups(data, enclose(regions), regions)
+
+    def _relate_parts(self, pieces: dict[int, Part]) -> None:
+        labels: dict[str, int] = {}
+        boxes = [parts.box_of(part, labels) for part in pieces.values()]
+        if len(boxes) <= _FEW:
+            self._relate_in_pairs(list(pieces), boxes, _boxes_meet, _box_covers)
+        else:
+            self._relate_in_groups(list(pieces), _stack(boxes), ())
+
+    def _relate_in_pairs(
+        self,
+        data: list[int],
+        items: list[Any],
+        overlaps: Callable[[Any, Any], bool],
+        covers: Callable[[Any, Any], bool],
+    ) -> None:
+        watches, replaces, written = self.watches, self.replaces, self.written
+        for i, (datum, item) in enumerate(zip(data, items, strict=True)):
+            for other, other_item in zip(data[:i], items, strict=False):
+                if (datum in written or other in written) and overlaps(item, other_item):
+                    for a, b, outer, inner in (datum, other, item, other_item), (other, datum, other_item, item):
+                        if not watches[a]:
+                            watches[a] = replaces[a] = self.member_of[a] = (a,)
+                        watches[a] += (b,)
+                        if a in written and covers(outer, inner):
+                            replaces[a] += (b,)
+
+    def _relate_in_groups(self, data: list[int], boxes: Boxes, regions: Sequence[Region]) -> None:
+        forest = Forest(boxes, np.array([datum in self.written for datum in data]))
+        box, node = forest.meetings()
+        first = forest.order[forest.begin]
+        doubtful = np.flatnonzero(~(boxes.exact[box] & boxes.exact[first[node]]))
+        if len(doubtful):
+            pairs = zip(box[doubtful].tolist(), first[node[doubtful]].tolist(), strict=True)
+            apart = doubtful[[not regions[a].overlaps(regions[b]) for a, b in pairs]]
+            box, node = np.delete(box, apart), np.delete(node, apart)
+
+        size = forest.end - forest.begin
+        crowded = np.zeros(len(data), bool)
+        others = (size[node] > 1) | (first[node] != box)
+        crowded[box[others]] = True  # overlap is symmetric, so nothing watches the rest
+        box, node = box[crowded[box]], node[crowded[box]]
+
+        watched = np.unique(node)
+        large = watched[size[watched] > 1]
+        group = np.array(data)[first]
+        group[large] = np.arange(self.groups, self.groups + len(large))
+        self.groups += len(large)
+
+        sizes = size[watched]
+        holder = np.repeat(watched, sizes)
+        members = forest.order[np.arange(len(holder)) + np.repeat(forest.end[watched] - sizes.cumsum(), sizes)]
+        place = np.argsort(forest.order)[box]
+        own = (forest.begin[node] <= place) & (place < forest.end[node])
+        _fill(self.watches, data, box, group[node])
+        _fill(self.member_of, data, members, group[holder])
+        _fill(self.replaces, data, box[own], group[node[own]])
+
+
+def _fill(table: list[tuple[int, ...]], data: list[int], box: Ints, group: Ints) -> None:
+    groups = tuple(group[np.argsort(box, kind="stable")].tolist())
+    ends = np.bincount(box, minlength=len(data)).cumsum().tolist()
+    for datum, (begin, end) in zip(data, pairwise([0, *ends]), strict=True):
+        table[datum] = groups[begin:end]
+
+
+def _clusters(regions: dict[Region, int]) -> Iterator[list[Region]]:
+    """Sets of two or more regions whose address ranges are connected."""
+    ordered = sorted(regions, key=lambda region: region.start)
+    begin = reach = 0
+    for i, region in enumerate(ordered):
+        if region.start >= reach:
+            if i - begin > 1:
+                yield ordered[begin:i]
+            begin = i
+        if region.end > reach:
+            reach = region.end
+    if len(ordered) - begin > 1:
+        yield ordered[begin:]
+
+
+def _boxes_meet(a: parts.Box, b: parts.Box) -> bool:
+    return all(low < b[axis][1] and b[axis][0] < high for axis, (low, high) in a.items() if axis in b)
+
+
+def _box_covers(a: parts.Box, b: parts.Box) -> bool:
+    return all(axis in b and low <= b[axis][0] and b[axis][1] <= high for axis, (low, high) in a.items())
+
+
+def _stack(boxes: list[parts.Box]) -> Boxes:
+    """Rare axes are dropped, which only makes boxes larger."""
+    uses: dict[Hashable, int] = {}
+    for box in boxes:
+        for axis in box:
+            uses[axis] = uses.get(axis, 0) + 1
+    axes = sorted(uses, key=uses.__getitem__)[-_MAX_AXES:] or [None]
+    everything = 0, parts.UNBOUNDED
+    ends = np.array([[box.get(axis, everything) for box in boxes] for axis in axes], np.int64)
+    low, high = ends[..., 0], ends[..., 1]
+    shapes: dict[Hashable, int] = {}
+    shape = [shapes.setdefault(extents, len(shapes)) for extents in zip(*(high - low).tolist(), strict=True)]
+    return Boxes(low, high, np.ones(len(boxes), bool), np.array(shape))
