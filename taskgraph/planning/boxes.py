@@ -36,10 +36,25 @@ def enclose(regions: Sequence[Region]) -> Boxes:
     samples = [regions[i] for i in firsts.tolist()]
     base = min(region.start for region in regions)
     start = np.array([region.start - base for region in regions])
+    radices = _radices(samples, counts.tolist())
+    best = _in_radices(radices, start, samples, shape)
+    for radix in radices[::-1]:
+        if best.exact.all():
+            break
+        # A few strided views mustn't cost many plain ones their exactness.
+        fewer = [other for other in radices if other != radix]
+        boxes = _in_radices(fewer, start, samples, shape)
+        if boxes.exact.sum() > best.exact.sum():
+            best, radices = boxes, fewer
+    return best
+
+
+def _in_radices(radices: list[int], start: Ints, samples: list[Region], shape: Ints) -> Boxes:
+    """`samples[shape[i]]` has the layout of the region at `start[i]`."""
     low, high, unit = [], [], 1
-    for modulus in _radices(samples, counts.tolist()):
+    for modulus in radices:
         width = np.array([min(sample.width(modulus), modulus + 1) for sample in samples])[shape]
-        start -= _seam(start, width, unit, modulus)
+        start = start - _seam(start, width, unit, modulus)
         first = start % modulus
         fits = first + width <= modulus
         low.append(np.where(fits, first // unit, 0))

@@ -155,11 +155,11 @@ def _fill(table: list[tuple[int, ...]], data: list[int], box: Ints, group: Ints)
 
 
 def _clusters(regions: dict[Region, int]) -> Iterator[list[Region]]:
-    """Sets of two or more regions whose address ranges are connected."""
+    """Sets of two or more regions whose address ranges are connected. Bands of tiles that abut stay together."""
     ordered = sorted(regions, key=lambda region: region.start)
     begin = reach = 0
     for i, region in enumerate(ordered):
-        if region.start >= reach:
+        if region.start > reach or (region.start == reach and not region.steps):
             if i - begin > 1:
                 yield ordered[begin:i]
             begin = i

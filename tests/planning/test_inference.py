@@ -197,6 +197,7 @@ PATTERNS = {
     "rows then columns": lambda a, n: (each(a, UPDATE) + each(a.T, UPDATE)) * 2,
     "inner rows then columns": lambda a, n: each([a[0, 7:9], *a[1:, 1:-1]], UPDATE) + each(a[2:].T, READ),
     "written prefixes": lambda a, n: each([a[0, :i] for i in range(n)], UPDATE),
+    "prefixes and a stride": lambda a, n: each([a[0, ::7]] + [a[0, :i] for i in range(n)], UPDATE),
     "read prefixes": lambda a, n: [[(a[:i], READ), (a[i], WRITE)] for i in range(n)] * 2,
     "triangles": lambda a, n: each([a[i, :i] for i in range(n)], WRITE) + each([a[i:, i] for i in range(n)], READ),
     "whole and pieces": lambda a, n: [task for row in a for task in ([(row, UPDATE)], [(a, READ)])],
