@@ -1,0 +1,201 @@
+"""The graph that users build. Adding a task only records it; edges are inferred when the graph is planned."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from sys import _getframe
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from taskgraph.errors import GraphError
+from taskgraph.graph import recording
+from taskgraph.graph.arguments import ATOMS
+from taskgraph.graph.inclusion import include
+from taskgraph.graph.marks import Mark
+from taskgraph.graph.op import Op
+from taskgraph.graph.options import DEFAULTS, checked_options, count
+from taskgraph.graph.table import Table, given
+from taskgraph.graph.task import Item, Task, TaskGroup, task_of
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import networkx
+
+_PLAIN = ATOMS | {np.ndarray}
+_NO_TASKS = ()
+
+
+class Graph:
+    """Tasks and the order between them. It holds no run state, so it can be run again, and extended.
+
+    Any number of threads may run one graph, but only one at a time may add to it.
+    """
+
+    __slots__ = ("__weakref__", "_plan", "_table", "name")
+
+    def __init__(self, name: str = "graph") -> None:
+        if not isinstance(name, str):
+            raise GraphError(f"a graph's name must be a string, not {name!r}")
+        self.name = name
+        self._table = Table()
+        self._plan: Any = None  # planning's cache; any change clears it
+
+    def add(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        on: str | Sequence[str] | None = None,
+        after: Task | Item | Iterable[Task | Item] = _NO_TASKS,
+        priority: float = 0,
+        cost: float | Mapping[str, float] | None = None,
+        keep: bool = False,
+        retries: int = 0,
+        needs: Mapping[str, int] | None = None,
+    ) -> Task:
+        """Adds the task `fn(*args, **kwargs)`. The other keywords steer the scheduler.
+
+        A Task among the arguments stands for its value, and is waited for. Tasks, arrays and marks are also found
+        inside lists, tuples and dicts.
+        """
+        if on is cost is needs is None and not (priority or keep or retries):
+            options = DEFAULTS
+            if kwargs is name is None and after is _NO_TASKS and type(fn) is not Op and callable(fn):
+                # The common call is recorded in line: a function call here would cost as much as running the task.
+                table = self._table
+                operands = table.operands
+                try:
+                    for arg in args:
+                        kind = type(arg)
+                        if kind is Task and arg._graph is self:
+                            operands.append(arg._index)
+                            continue
+                        if kind is Mark and type(arg.target) is np.ndarray and arg.target.flags.writeable:
+                            if arg.access:
+                                table.marks[len(operands)] = arg.access
+                            arg = arg.target
+                        elif kind not in _PLAIN:
+                            break
+                        table.constants.append(arg)
+                        operands.append(-len(table.constants))
+                    else:
+                        self._plan = None
+                        task = Task()
+                        task._graph = self
+                        task._index = len(table.functions) + table.extra_tasks
+                        caller = _getframe(1)
+                        table.caller_code.append(caller.f_code)
+                        table.caller_offset.append(caller.f_lasti)
+                        table.functions.append(fn)
+                        table.operand_bounds.append(len(operands))
+                        return task
+                except BaseException:
+                    table.discard_partial_call()
+                    raise
+                if len(operands) > table.operand_bounds[-1]:
+                    table.discard_partial_call()
+        else:
+            options = checked_options(on, priority, cost, keep, retries, needs)
+        call = recording.parse_call(self, fn, args, kwargs, options)
+        return recording.record_task(self, call, _site(_getframe(1)), name, after)
+
+    def add_many(
+        self, fn: Callable[..., Any], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None
+    ) -> Sequence[Task]:
+        """Adds the `n` tasks `fn(i, *args)` with no Python loop.
+
+        Marks order the group against other tasks. Within it only `edges` do: two integer arrays, (from, to).
+        """
+        if isinstance(fn, Op):
+            raise GraphError(f"add_many passes each task its index, which the operator {fn.name!r} doesn't take")
+        call = recording.parse_call(self, fn, args, None, DEFAULTS)
+        return TaskGroup(self, recording.record_group(self, call, _site(_getframe(1)), count("n", n), edges))
+
+    def input(self, name: str) -> Task:
+        """A Task whose value is given to each run, under this name."""
+        if not isinstance(name, str):
+            raise GraphError(f"an input's name must be a string, not {name!r}")
+        if name not in self._table.inputs:
+            call = recording.parse_call(self, given, (), None, DEFAULTS)
+            self._table.inputs[name] = recording.record_task(self, call, _site(_getframe(1)), name)._index
+        return task_of(self, self._table.inputs[name])
+
+    def edge(self, before: Task, after: Task, nbytes: int = 0) -> None:
+        """Makes `after` wait for `before`. `nbytes` is the data that passes between them, for planning."""
+        recording.record_edge(self, self._index_of(before), self._index_of(after), count("nbytes", nbytes))
+
+    def include(self, other: "Graph", inputs: Mapping[Any, Any] | None = None) -> Mapping[Task, Task]:
+        """Adds a copy of `other`, and returns a mapping from its tasks to the copies.
+
+        `inputs` gives each of its inputs, by name, a Task of this graph or a value.
+        """
+        if not isinstance(other, Graph):
+            raise GraphError(f"include takes a Graph, not a {type(other).__name__}")
+        return include(self, other, inputs or {}, _site(_getframe(1)))
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, name: str) -> Task:
+        index = self._table.find(name) if isinstance(name, str) else None
+        if index is None:
+            raise KeyError(f"graph {self.name!r} has no task named {name!r}")
+        return task_of(self, index)
+
+    def __contains__(self, task: object) -> bool:
+        if isinstance(task, str):
+            return self._table.find(task) is not None
+        return isinstance(task, Task) and task._graph is self
+
+    def __iter__(self) -> Any:
+        return iter(TaskGroup(self, range(len(self))))
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r} of {len(self)} tasks>"
+
+    def __getstate__(self) -> None:
+        raise TypeError("a Graph can't be pickled or copied; Graph().include(g) makes a copy")
+
+    def to_networkx(self) -> "networkx.DiGraph":
+        """The tasks as nodes named by `task.name`, with every edge, the inferred ones too."""
+        from taskgraph.formats.networkx import to_networkx
+
+        return to_networkx(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        from taskgraph.formats.dot import to_dot
+
+        return to_dot(self)
+
+    def render(self, path: str | os.PathLike[str]) -> "Path":
+        """Draws the graph into a file, in the format that its extension names. Needs Graphviz's `dot` program."""
+        from taskgraph.formats.dot import render
+
+        return render(self, path)
+
+    def _repr_svg_(self) -> str | None:
+        from taskgraph.formats.dot import to_svg
+
+        return to_svg(self)
+
+    def _index_of(self, task: object) -> int:
+        if isinstance(task, Item):
+            task = task._task
+        if not isinstance(task, Task):
+            raise GraphError(f"expected a Task, not a {type(task).__name__}")
+        if task._graph is not self:
+            raise GraphError(
+                f"task {task.name!r} belongs to another graph ({task._graph.name!r}); "
+                "add it to this one, or copy that graph in with include()"
+            )
+        return task._index
+
+
+def _site(frame: FrameType) -> recording.Site:
+    return frame.f_code, frame.f_lasti

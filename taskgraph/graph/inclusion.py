@@ -1,0 +1,113 @@
+"""Copying one graph into another."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from taskgraph.access import Access
+from taskgraph.errors import GraphError
+from taskgraph.graph import recording
+from taskgraph.graph.arguments import Operand
+from taskgraph.graph.options import DEFAULTS
+from taskgraph.graph.table import Table
+from taskgraph.graph.task import Task, TaskGroup, task_of
+
+if TYPE_CHECKING:
+    from taskgraph.graph.graph import Graph
+
+
+def bound_input(value: Any) -> Any:
+    """Stands in for an included graph's input that was given something other than a Task."""
+    return value
+
+
+class Copies(Mapping[Task, Task]):
+    """From the tasks of an included graph, or their names, to their copies."""
+
+    def __init__(self, source: "Graph", target: "Graph", indices: list[int]) -> None:
+        self._source, self._target, self._indices = source, target, indices
+
+    def __getitem__(self, task: Task | str) -> Task:
+        if isinstance(task, str):
+            task = self._source[task]
+        if task not in self._source or task._index >= len(self._indices):
+            raise KeyError(f"{task!r} was not in graph {self._source.name!r} when it was included")
+        return task_of(self._target, self._indices[task._index])
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(TaskGroup(self._source, range(len(self._indices))))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+
+def include(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any], site: recording.Site) -> Copies:
+    source = other._table
+    recording.check_room(graph._table, len(source))
+    bindings = _bindings(graph, other, inputs)
+    groups = {group.call: group for group in source.groups}
+    # Taken now, because a graph may include itself.
+    calls, edges = len(source.functions), list(zip(source.edge_before, source.edge_after, strict=True))
+    edge_bytes = dict(source.edge_bytes)
+
+    copies: list[int] = []
+    for call in range(calls):
+        task = len(copies)
+        binding = bindings.get(task)
+        if isinstance(binding, Task):
+            copies.append(binding._index)
+            continue
+        copy = binding or _copy_call(graph, source, call, copies)
+        added_at = site if binding else (source.caller_code[call], source.caller_offset[call])
+        if group := groups.get(call):
+            copies += recording.record_group(graph, copy, added_at, group.size, (group.before, group.after))
+        else:
+            copies.append(recording.record_task(graph, copy, added_at, _free_name(graph._table, source, task))._index)
+    for edge in edges:
+        recording.record_edge(graph, copies[edge[0]], copies[edge[1]], edge_bytes.pop(edge, 0))
+    return Copies(other, graph, copies)
+
+
+def _bindings(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any]) -> dict[int, Task | recording.Call]:
+    source = other._table
+    by_name = {key.name if isinstance(key, Task) else key: value for key, value in inputs.items()}
+    check_input_names(other.name, source.inputs, by_name)
+    written = {source.operands[position] for position in source.marks}
+    bindings: dict[int, Task | recording.Call] = {}
+    for name, task in source.inputs.items():
+        value = by_name[name]
+        if isinstance(value, Task):
+            bindings[task] = task_of(graph, graph._index_of(value))
+            continue
+        if task in written:
+            recording.check_writable(value, f"graph {other.name!r}, through its input {name!r},")
+        call = recording.parse_call(graph, bound_input, (value,), None, DEFAULTS)
+        # As an alias, marks on the input apply to the data that it was given.
+        bindings[task] = call._replace(aliases=tuple(range(len(call.operands))))
+    return bindings
+
+
+def check_input_names(graph_name: str, expected: Mapping[str, Any], given: Mapping[Any, Any]) -> None:
+    if expected.keys() == given.keys():
+        return
+    problems = [f"input {name!r} is missing" for name in expected if name not in given]
+    problems += [f"it has no input {name!r}" for name in given if name not in expected]
+    raise GraphError(f"graph {graph_name!r} takes the inputs {list(expected)}: {'; '.join(problems)}")
+
+
+def _copy_call(graph: "Graph", source: Table, call: int, copies: list[int]) -> recording.Call:
+    positions = source.positions(call)
+    operands = []
+    for position in positions:
+        operand = source.operands[position]
+        value = task_of(graph, copies[operand]) if operand >= 0 else source.constants[~operand]
+        operands.append(Operand(value, source.marks.get(position, Access.READ), source.keys.get(position, ())))
+    aliases = tuple(None if at is None else at - positions.start for at in source.aliases.get(len(copies), ()))
+    options = source.options.get(call, DEFAULTS)
+    return recording.Call(source.functions[call], operands, source.layouts.get(call), options, aliases)
+
+
+def _free_name(table: Table, source: Table, task: int) -> str | None:
+    name = source.names.get(task)
+    if name is None or table.find(name) is None:
+        return name
+    return table.unused_name(f"{name}#{len(table)}")

@@ -1,0 +1,68 @@
+"""The keywords of `Graph.add` that steer the scheduler, checked and put in one form."""
+
+import math
+import operator
+import re
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from taskgraph.errors import GraphError
+
+_DEVICE = re.compile(r"[A-Za-z_][\w-]*(:[0-9]+)?")
+
+
+class Options(NamedTuple):
+    on: tuple[str, ...] | None = None
+    priority: float = 0
+    cost: float | Mapping[str, float] | None = None
+    keep: bool = False
+    retries: int = 0
+    needs: Mapping[str, int] | None = None
+
+
+DEFAULTS = Options()
+
+
+def checked_options(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: Any) -> Options:
+    if not isinstance(priority, Real) or not math.isfinite(priority):
+        raise GraphError(f"priority must be a finite number, not {priority!r}")
+    return Options(_devices(on), priority, _cost(cost), bool(keep), count("retries", retries), _needs(needs))  # type: ignore[arg-type]
+
+
+def count(what: str, value: Any) -> int:
+    try:
+        if (number := operator.index(value)) >= 0:
+            return number
+    except TypeError:
+        pass
+    raise GraphError(f"{what} must be a whole number, 0 or more, not {value!r}")
+
+
+def _devices(on: Any) -> tuple[str, ...] | None:
+    if on is None:
+        return None
+    devices = tuple(on) if isinstance(on, tuple | list) else (on,)
+    if not devices or not all(isinstance(device, str) and _DEVICE.fullmatch(device) for device in devices):
+        raise GraphError(f"on= takes a kind such as 'gpu', a device such as 'gpu:1', or a tuple of these, not {on!r}")
+    return devices
+
+
+def _cost(cost: Any) -> float | dict[str, float] | None:
+    if isinstance(cost, Mapping):
+        return {kind: _seconds(seconds) for kind, seconds in cost.items()}
+    return None if cost is None else _seconds(cost)
+
+
+def _seconds(cost: Any) -> float:
+    if not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
+        raise GraphError(f"cost must be seconds (0 or more), or a dict of them by kind of device, not {cost!r}")
+    return float(cost)
+
+
+def _needs(needs: Any) -> dict[str, int] | None:
+    if needs is None:
+        return None
+    if not isinstance(needs, Mapping):
+        raise GraphError(f"needs must be a dict such as {{'db': 1}}, not {needs!r}")
+    return {name: count(f"needs[{name!r}]", amount) for name, amount in needs.items()} or None

@@ -1,0 +1,98 @@
+"""Handles to tasks. A graph stores only indices, so a handle costs nothing once its user drops it."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, overload
+
+if TYPE_CHECKING:
+    from taskgraph.graph.graph import Graph
+
+
+class _FutureValue:
+    """Stands for a value that exists only in a run, so it refuses whatever would need the value now."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"can't iterate over {self!r}: it has no value until the graph runs; pick items with task[i]")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no truth value until the graph runs; branch inside a task instead")
+
+
+class Task(_FutureValue):
+    """A task of a graph. As an argument of another task it stands for its value."""
+
+    __slots__ = ("_graph", "_index")
+    _graph: "Graph"
+    _index: int
+
+    @property
+    def name(self) -> str:
+        return self._graph._table.name(self._index)
+
+    def __getitem__(self, key: Any) -> "Item":
+        return Item(self, ())[key]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and other._graph is self._graph and other._index == self._index
+
+    def __hash__(self) -> int:
+        return hash((id(self._graph), self._index))
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+
+def task_of(graph: "Graph", index: int) -> Task:
+    task = Task()
+    task._graph = graph
+    task._index = index
+    return task
+
+
+class Item(_FutureValue):
+    """`task[key]`: an item or a view of a task's value."""
+
+    __slots__ = ("_keys", "_task")
+
+    def __init__(self, task: Task, keys: tuple[Any, ...]) -> None:
+        self._task = task
+        self._keys = keys
+
+    def __getitem__(self, key: Any) -> "Item":
+        for part in key if isinstance(key, tuple | list) else (key,):
+            bounds = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
+            if any(isinstance(bound, _FutureValue) for bound in bounds):
+                raise TypeError("a Task can't be used as a key; pass both to a task, as g.add(operator.getitem, a, b)")
+        return Item(self._task, (*self._keys, key))
+
+    def __repr__(self) -> str:
+        return repr(self._task) + "".join(f"[{key!r}]" for key in self._keys)
+
+
+class TaskGroup(Sequence[Task]):
+    """The tasks of one `add_many`. As an argument it stands for the list of their values."""
+
+    __slots__ = ("_graph", "_indices")
+
+    def __init__(self, graph: "Graph", indices: range) -> None:
+        self._graph = graph
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, position: int) -> Task: ...
+    @overload
+    def __getitem__(self, position: slice) -> "TaskGroup": ...
+    def __getitem__(self, position: int | slice) -> "Task | TaskGroup":
+        if isinstance(position, slice):
+            return TaskGroup(self._graph, self._indices[position])
+        return task_of(self._graph, self._indices[position])
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task_of(self._graph, index) for index in self._indices)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} Tasks>"
