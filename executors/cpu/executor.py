@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from executors.cpu.cores import allowed_cpus, usable_cores
+from executors.cpu.kernels import fastest
 from taskgraph.device import HostExecutor, Operator, unaliased
 
 
@@ -28,7 +29,7 @@ class CPUExecutor(HostExecutor):
         have these shapes and dtypes, whatever their strides and however they overlap."""
         registered = op.implementations("cpu")
         if op.builtin and not registered:
-            return op.reference
+            return fastest(op.name, op.reference)
         function = registered[0] if registered else op.reference
         return lambda *values: function(*unaliased(op, values))
 

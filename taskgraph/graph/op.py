@@ -139,15 +139,14 @@ class Op:
         return bound, tuple(bound[i] for i in positions) or None
 
     def _fit_outputs(self, rule: Callable[..., Any], bound: list[Any]) -> None:
-        shown = bound.copy()
-        for position in self._inputs:
-            array = bound[position]
-            shown[position] = Outline(array.shape, array.dtype)
+        shown = []
+        for position in self._shown_to_rule:
+            value = bound[position]
+            shown.append(Outline(value.shape, value.dtype) if isinstance(value, np.ndarray) else value)
         try:
-            wanted = layouts(rule(*[shown[i] for i in self._shown_to_rule]), len(self._outputs))
+            wanted = layouts(rule(*shown), len(self._outputs))
         except Exception as error:
-            given = ", ".join(f"{self.parameters[i].name}={shown[i]!r}" for i in self._shown_to_rule)
-            error.add_note(f"while working out the output of {self.name}({given})")
+            error.add_note(f"while working out the output of {self.name}({', '.join(map(repr, shown))})")
             raise
         for index, position in enumerate(self._outputs):
             shape, dtype = wanted[index]

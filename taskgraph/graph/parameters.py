@@ -75,7 +75,7 @@ def _or_none(convert: Converter) -> Converter:
 def _number_converter(target: Any) -> Converter:
     """Stricter than calling the type, which would parse text, truncate 1.5 and turn None into NaN."""
     kind = np.dtype(target).kind
-    accepted = {
+    accepted: Any = {
         "b": (bool, np.bool_, int, np.integer),
         "f": (float, int, np.bool_, numbers.Real),
         "c": (complex, float, int, np.bool_, numbers.Complex),

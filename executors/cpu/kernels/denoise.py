@@ -1,0 +1,95 @@
+"""`denoise`, a 5x5 bilateral filter, as vector loops over whole rows.
+
+Two values give each other the same weight, so each pair is visited once: 12 exponentials a value, not 25. The image is
+first copied with its border repeated, which also takes care of strides, float16, and an output that overlaps it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from executors.cpu.kernels.support import Array, compiled, is_dense
+
+_RADIUS = 2
+_SPACE = -math.log2(math.e) / (2 * 1.5**2)  # weights are 2 ** (_SPACE * distance**2 + _RANGE * difference**2)
+_RANGE = -math.log2(math.e) / (2 * 0.1**2)
+_NEGLIGIBLE = -64.0  # a weight below 2**-64 counts as 0, which keeps slow subnormal numbers out of the sums
+_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in reversed(range(13)))  # of 2**f, highest power first
+
+
+def run(reference: Callable[..., None], image: Array, out: Array) -> None:
+    if image.size == 0 or image.itemsize > 8:
+        reference(image, out)
+        return
+    height, width = image.shape[:2]
+    padded = np.empty((height + 2 * _RADIUS, width + 2 * _RADIUS, *image.shape[2:]), f"f{max(image.itemsize, 4)}")
+    r = _RADIUS
+    padded[r:-r, r:-r] = image
+    padded[r:-r, :r], padded[r:-r, -r:] = image[:, :1], image[:, -1:]
+    padded[:r], padded[-r:] = padded[r], padded[-r - 1]
+    result = out if is_dense(out) else np.empty(out.shape, padded.dtype)
+    _filter(padded.reshape(len(padded), -1), image.size // (height * width), result.reshape(height, -1))
+    if result is not out:
+        out[...] = result
+
+
+@compiled
+def _filter(padded: Array, channels: int, out: Array) -> None:
+    real = padded.dtype.type
+    length, margin, kept = padded.shape[1], _RADIUS * channels, _RADIUS + 1
+    # For the rows y to y + _RADIUS, in rotation: the sums of weight * difference, and of weight.
+    pulls, weights = np.zeros((kept, length), padded.dtype), np.ones((kept, length), padded.dtype)
+    pull, weight = np.empty(length, padded.dtype), np.empty(length, padded.dtype)
+    for y in range(len(out) + _RADIUS):
+        here = y % kept
+        for dy in range(_RADIUS + 1):
+            there = (y + dy) % kept
+            for dx in range(-_RADIUS if dy else 1, _RADIUS + 1):
+                a, b = max(0, -dx * channels), max(0, dx * channels)
+                n = length - a - b
+                _weigh(
+                    padded[y, a : a + n], padded[y + dy, b : b + n], real(_SPACE * (dy * dy + dx * dx)), pull, weight
+                )
+                _collect(pulls[here, a : a + n], weights[here, a : a + n], real(1), pull, weight)
+                _collect(pulls[there, b : b + n], weights[there, b : b + n], real(-1), pull, weight)
+        if y >= _RADIUS:
+            _finish(padded[y, margin:], pulls[here, margin:], weights[here, margin:], out[y - _RADIUS])
+        pulls[here], weights[here] = 0, 1
+
+
+@compiled
+def _weigh(first: Array, second: Array, spatial: Any, pull: Array, weight: Array) -> None:
+    real = first.dtype.type
+    for i in range(first.size):
+        difference = second[i] - first[i]
+        w = _exp2(real(_RANGE) * difference * difference + spatial, real)
+        weight[i] = w
+        pull[i] = w * difference
+
+
+@compiled
+def _exp2(x: Any, real: Any) -> Any:
+    """2**x for x <= 0. A call to the C library's would stop the loop around it from using vectors."""
+    bounded = x if x > real(_NEGLIGIBLE) else real(_NEGLIGIBLE)
+    whole = np.rint(bounded)
+    fraction = bounded - whole
+    power = real(0)
+    for n in range(6 if isinstance(x, np.float32) else 0, len(_SERIES)):  # as many terms as the precision can show
+        power = power * fraction + real(_SERIES[n])
+    scale = np.int32((np.int32(whole) + 127) << 23).view(np.float32)  # 2**whole, from its bits
+    return power * scale if x > real(_NEGLIGIBLE) else real(0)
+
+
+@compiled
+def _collect(pulls: Array, weights: Array, sign: Any, pull: Array, weight: Array) -> None:
+    for i in range(pulls.size):
+        pulls[i] += sign * pull[i]
+        weights[i] += weight[i]
+
+
+@compiled
+def _finish(centre: Array, pulls: Array, weights: Array, out: Array) -> None:
+    for i in range(out.size):
+        out[i] = centre[i] + pulls[i] / weights[i]

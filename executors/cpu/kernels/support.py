@@ -1,0 +1,49 @@
+"""What the compiled kernels share. Compiled code calls only its own file, since numba's cache watches no other."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+_NATIVE_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles on first call, to run without the GIL. Multiply-adds may fuse; NaN and infinity keep their meaning."""
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+    try:
+        dispatcher: Callable[..., Any] = numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither the install nor the user's cache folder can be written
+        dispatcher = numba.njit(**options)(function)
+    return dispatcher
+
+
+def is_dense(array: Array) -> bool:
+    """Whether a compiled loop can treat it as one run of float32 or float64."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype in _NATIVE_FLOATS and type(array) is np.ndarray
+
+
+def map_elements(loop: Callable[[Array, Array], None], x: Array, out: Array) -> bool:
+    """Runs a one-dimensional `loop(x, out)` if both are laid out alike, and returns whether it did."""
+    if not (is_dense(x) and is_dense(out)):
+        x, out = x.T, out.T
+        if not (is_dense(x) and is_dense(out)):
+            return False
+    if np.may_share_memory(x, out):
+        out[...] = x  # NumPy allows for any overlap, and skips the copy if they are the same view
+        _in_place(loop, out.ravel())
+    else:
+        loop(x.ravel(), out.ravel())
+    return True
+
+
+def _in_place(loop: Callable[[Array, Array], None], values: Array, block: int = 1 << 15) -> None:
+    """A block at a time through a copy that stays in cache: a loop that finds its arrays overlap won't use vectors."""
+    for start in range(0, values.size, block):
+        part = values[start : start + block]
+        loop(part.copy(), part)
