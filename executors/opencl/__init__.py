@@ -1,0 +1,22 @@
+"""OpenCL devices, which tasks name as `"gpu"`.
+
+Importing this package, or describing a `Kernel`, loads neither pyopencl nor a driver: opening a device does.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from executors.opencl.drivers import INSTALL_HINT, may_have_gpu
+from executors.opencl.kernel import Kernel, Local
+
+if TYPE_CHECKING:
+    from executors.opencl.executor import OpenCLExecutor, discover
+
+__all__ = ["INSTALL_HINT", "Kernel", "Local", "OpenCLExecutor", "discover", "may_have_gpu"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("OpenCLExecutor", "discover"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from executors.opencl import executor
+
+    return getattr(executor, name)

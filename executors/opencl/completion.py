@@ -1,0 +1,78 @@
+"""Ringing the doorbell when an OpenCL event ends.
+
+The driver calls the doorbell's native function itself, with no thread of ours and no GIL. Where the entry point can't
+be found, a thread for each queue waits instead. pyopencl's own callbacks would start a thread for every event.
+"""
+
+import ctypes
+import threading
+from collections import deque
+from contextlib import suppress
+from functools import cache
+from queue import SimpleQueue
+from typing import Any
+
+import pyopencl as cl
+
+from taskgraph.device import Doorbell
+
+_COMPLETE = 0
+
+# A driver may call back just after its queue has finished, so a closed device's bell lives on for a while.
+_recent_doorbells: deque[Doorbell] = deque(maxlen=256)
+
+
+class NativeWatcher:
+    def __init__(self, doorbell: Doorbell, set_event_callback: Any) -> None:
+        self._doorbell = doorbell
+        self._function, self._data = doorbell.callback
+        self._set_event_callback = set_event_callback
+
+    def watch(self, event: Any) -> bool:
+        """False if the driver refused."""
+        return not self._set_event_callback(event.int_ptr, _COMPLETE, self._function, self._data)
+
+    def close(self) -> None:
+        if self._doorbell not in _recent_doorbells:
+            _recent_doorbells.append(self._doorbell)
+
+
+class ThreadWatcher:
+    def __init__(self, doorbell: Doorbell) -> None:
+        self._doorbell = doorbell
+        self._events: SimpleQueue[Any] = SimpleQueue()
+        self._thread = threading.Thread(target=self._wait_for_each, name="taskgraph-opencl-watcher", daemon=True)
+        self._thread.start()
+
+    def watch(self, event: Any) -> bool:
+        self._events.put(event)
+        return True
+
+    def close(self) -> None:
+        self._events.put(None)
+        self._thread.join(timeout=1)  # it stays behind only on an event that the driver has abandoned
+
+    def _wait_for_each(self) -> None:
+        while (event := self._events.get()) is not None:
+            with suppress(cl.Error):  # polling reports the failure
+                cl.wait_for_events([event])
+            del event
+            self._doorbell.ring()
+
+
+def make_watcher(doorbell: Doorbell) -> NativeWatcher | ThreadWatcher:
+    entry_point = _set_event_callback()
+    return ThreadWatcher(doorbell) if entry_point is None else NativeWatcher(doorbell, entry_point)
+
+
+@cache
+def _set_event_callback() -> Any:
+    """Looked up through pyopencl's extension, to get the very loader that it is linked with."""
+    try:
+        # PyDLL keeps the GIL: the call is short, and getting the GIL back from a busy thread takes milliseconds.
+        function = ctypes.PyDLL(cl._cl.__file__).clSetEventCallback
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p
+    function.restype = ctypes.c_int32
+    return function

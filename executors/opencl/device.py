@@ -1,0 +1,150 @@
+"""Finding devices that work, and building programs for them.
+
+A driver may list a device and then fail every build, so a device counts only once it has run a kernel. Contexts and
+built programs are kept for the life of the process and shared by every executor of a device.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from executors.opencl.drivers import INSTALL_HINT, register_intel_runtime
+from taskgraph.device import DeviceError
+
+_PROBE = "__kernel void probe(__global int *x) { x[get_global_id(0)] += 1; }"
+_KEPT_PROGRAMS = 512
+
+_devices: dict[int, "Device"] = {}
+_driver_pid: int | None = None
+
+
+class Device:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.name = f"{handle.name.strip()} ({handle.platform.name.strip()})"
+        self.emulated = bool(handle.type & cl.device_type.CPU)
+        self.shares_memory = self.emulated or _has_unified_memory(handle)
+        extensions = handle.extensions.split()
+        self.has_double = "cl_khr_fp64" in extensions
+        self.has_half = "cl_khr_fp16" in extensions
+        self._programs: dict[tuple[str, str], Any] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def context(self) -> Any:
+        with self._lock:
+            return self._context
+
+    @cached_property
+    def _context(self) -> Any:
+        return cl.Context([self.handle])
+
+    @cached_property
+    def fault(self) -> str | None:
+        """Why the device is of no use, or None if it ran a kernel and gave the right answer."""
+        try:
+            queue = cl.CommandQueue(self.context, self.handle)
+            values = np.arange(4, dtype=np.int32)
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
+            kernel = cl.Kernel(self.build(_PROBE), "probe")
+            kernel.set_arg(0, buffer)
+            cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
+            cl.enqueue_copy(queue, values, buffer)
+        except (cl.Error, DeviceError) as error:
+            return str(error)
+        return None if values.tolist() == [1, 2, 3, 4] else "a test kernel gave a wrong answer"
+
+    def build(self, source: str, options: str = "") -> Any:
+        """The built program. Raises `DeviceError` with the compiler's log."""
+        context = self.context
+        if (program := self._programs.get((source, options))) is not None:
+            return program
+        # Below pyopencl's Program, which turns any chatter in the log into a Python warning, and whose cache of
+        # binaries loses the parameters' types. Most drivers keep a cache on disk themselves.
+        program = cl._cl._Program(context, source)
+        try:
+            program._build(options=f"-cl-kernel-arg-info {options}".encode(), devices=[self.handle])
+        except cl.Error as error:
+            log = program.get_build_info(self.handle, cl.program_build_info.LOG).strip()
+            flags = f" with {options!r}" if options else ""
+            raise DeviceError(f"the kernel doesn't compile{flags} for {self.name}: {error}\n{log}") from None
+        with self._lock:
+            if len(self._programs) >= _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self._programs[source, options] = program
+        return program
+
+
+def usable_devices() -> Iterator[Device]:
+    """The best first. Each is probed only when it is reached."""
+    if not _forked():
+        yield from (device for device in _listed_devices() if device.fault is None)
+
+
+def choose_device(choice: Any) -> Device:
+    """The best usable device for None, one of `usable_devices()` for an index, or the given pyopencl device."""
+    require_own_driver()
+    if isinstance(choice, cl.Device):
+        device = _shared(choice)
+        if device.fault is not None:
+            raise DeviceError(f"{device.name} doesn't work: {device.fault}")
+        return device
+    if choice is not None and (isinstance(choice, bool) or not isinstance(choice, int | np.integer)):
+        raise TypeError(f"device must be an index or a pyopencl.Device, not {choice!r}")
+    names = []
+    for index, device in enumerate(usable_devices()):
+        if index == (choice or 0):
+            return device
+        names.append(f"{index}: {device.name}")
+    if names:
+        raise DeviceError(f"there is no OpenCL device {choice}; the usable ones are {', '.join(names)}")
+    faults = "".join(f"\n{device.name} doesn't work: {device.fault}" for device in _listed_devices())
+    raise DeviceError(f"no usable OpenCL device was found. {INSTALL_HINT}{faults}")
+
+
+def require_own_driver() -> None:
+    """A driver's threads don't survive a fork, so using it in the child would hang."""
+    if _forked():
+        raise DeviceError("OpenCL can't be used in a fork of a process that used it; use the 'spawn' start method")
+
+
+def _forked() -> bool:
+    return _driver_pid not in (None, os.getpid())
+
+
+def _shared(handle: Any) -> Device:
+    global _driver_pid
+    _driver_pid = os.getpid()
+    return _devices.get(handle.int_ptr) or _devices.setdefault(handle.int_ptr, Device(handle))
+
+
+def _listed_devices() -> list[Device]:
+    register_intel_runtime()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # how the loader says that there are none
+        return []
+    found: list[Device] = []
+    for platform in platforms:
+        try:
+            found += map(_shared, platform.get_devices())
+        except cl.Error:  # a driver whose hardware is absent
+            continue
+    return sorted(dict.fromkeys(found), key=_rank)
+
+
+def _rank(device: Device) -> tuple[bool, bool, bool]:
+    """GPUs with memory of their own, integrated GPUs, other accelerators, then CPUs."""
+    return device.emulated, not device.handle.type & cl.device_type.GPU, device.shares_memory
+
+
+def _has_unified_memory(handle: Any) -> bool:
+    try:
+        return bool(handle.host_unified_memory)
+    except cl.Error:  # the query is deprecated
+        return False

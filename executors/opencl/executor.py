@@ -1,0 +1,149 @@
+"""One OpenCL device, behind the executor contract."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from executors.opencl.builtin import BUILTINS
+from executors.opencl.commands import Compute, Download, Upload
+from executors.opencl.device import choose_device, require_own_driver, usable_devices
+from executors.opencl.kernel import Kernel
+from executors.opencl.launch import Launch, Library
+from executors.opencl.queues import Queues
+from taskgraph.device import DeviceArray, DeviceError, DeviceInfo, Doorbell, Executor, Job, Operator, Unsupported
+
+_KIND = "gpu"
+_DEFAULT_STREAMS = 2
+
+
+class OpenCLExecutor(Executor):
+    """Runs tasks on an OpenCL device. Raises `DeviceError` if there is no such device, or it doesn't work.
+
+    `device` is an index into `discover()`, or a `pyopencl.Device`; by default, the best there is. `streams` is the
+    number of compute queues, beside one for uploads and one for downloads; with 1, a single queue does everything.
+    `memory` limits the bytes allocated on the device.
+    """
+
+    _queues: Queues  # only while started
+
+    def __init__(self, device: Any = None, streams: int | None = None, memory: int | None = None) -> None:
+        streams = _DEFAULT_STREAMS if streams is None else _positive("streams", streams)
+        limit = None if memory is None else _positive("memory", memory)
+        self._device = choose_device(device)
+        total = self._device.handle.global_mem_size
+        # Leave room for the driver and the display or, where the memory is the host's, for the arrays themselves.
+        default = total // 2 if self._device.shares_memory else total * 7 // 8
+        memory = default if limit is None else min(limit, total)
+        largest = self._device.handle.max_mem_alloc_size
+        self._info = DeviceInfo(
+            kind=_KIND,
+            name=self._device.name,
+            memory=memory,
+            largest_buffer=largest if largest < memory else None,
+            streams=streams,
+            emulated=self._device.emulated,
+        )
+        self._library = Library(self._device)
+        self._buffers: dict[Any, int] = {}
+        self._allocated = 0
+        self._allocation_queue: Any = None
+
+    def __repr__(self) -> str:
+        return f"<OpenCLExecutor {self._info.name}>"
+
+    def describe(self) -> DeviceInfo:
+        return self._info
+
+    def start(self, doorbell: Doorbell, timed: bool) -> None:
+        require_own_driver()
+        if hasattr(self, "_queues"):
+            raise DeviceError(f"{self._info.name} is in use by another runtime; give each its own OpenCLExecutor")
+        try:
+            if not self._device.shares_memory:
+                self._allocation_queue = cl.CommandQueue(self._device.context, self._device.handle)
+            self._queues = Queues(self._device, self._info.streams, doorbell, timed)
+        except cl.Error as error:
+            raise DeviceError(f"{self._info.name} couldn't be opened: {error}") from error
+
+    def close(self) -> None:
+        if hasattr(self, "_queues"):
+            self._queues.close()
+            del self._queues
+            self._allocation_queue = None
+            for buffer in list(self._buffers):
+                self.free(buffer)
+
+    def implements(self, op: Operator) -> bool:
+        return bool(op.implementations(_KIND)) or (op.builtin and op.name in BUILTINS)
+
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Launch:
+        reasons = []
+        try:
+            for kernel in self._candidates(op, arguments):
+                if not isinstance(kernel, Kernel):
+                    reasons.append(f"{kernel!r} is not an opencl.Kernel")
+                    continue
+                try:
+                    return Launch(self._library.entry(kernel, op.name), kernel, op, arguments)
+                except Unsupported as reason:
+                    reasons.append(str(reason))
+        except Unsupported as reason:
+            reasons.append(str(reason))
+        except cl.Error as error:
+            raise DeviceError(f"{op.name} couldn't be prepared for {self._info.name}: {error}") from error
+        raise Unsupported(f"{op.name} can't run on {self._info.name}: {'; '.join(reasons) or 'it has no kernel'}")
+
+    def allocate(self, nbytes: int) -> Any:
+        info = self._info
+        if info.largest_buffer is not None and nbytes > info.largest_buffer:
+            raise MemoryError(f"{info.name} allows {info.largest_buffer:,} bytes in one buffer, not {nbytes:,}")
+        if nbytes > (free := info.memory - self._allocated):
+            raise MemoryError(f"{info.name} has {free:,} of {info.memory:,} bytes free, too few for {nbytes:,}")
+        try:
+            buffer = cl.Buffer(self._device.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            if self._allocation_queue is not None:
+                # Cards allocate at first use. Make that now, while the runtime can still evict something and retry.
+                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+                cl.enqueue_migrate_mem_objects(self._allocation_queue, [buffer], undefined).wait()
+        except cl.Error as error:
+            raise MemoryError(f"{info.name} couldn't allocate {nbytes:,} bytes: {error}") from error
+        self._buffers[buffer] = nbytes
+        self._allocated += nbytes
+        return buffer
+
+    def free(self, buffer: Any) -> None:
+        self._allocated -= self._buffers.pop(buffer)
+        buffer.release()
+
+    def upload(self, source: NDArray[Any], target: DeviceArray, after: Sequence[Job]) -> Job:
+        return self._queues.submit(Upload(source, target.buffer, after))
+
+    def download(self, source: DeviceArray, target: NDArray[Any], after: Sequence[Job]) -> Job:
+        return self._queues.submit(Download(target, source.buffer, after))
+
+    def launch(self, kernel: Any, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+        return self._queues.submit(Compute(kernel, arguments, after))
+
+    def poll(self) -> Sequence[Job]:
+        return self._queues.poll() if hasattr(self, "_queues") else ()
+
+    def _candidates(self, op: Operator, arguments: Sequence[Any]) -> Iterator[Any]:
+        yield from op.implementations(_KIND)
+        if op.builtin and op.name in BUILTINS:
+            yield BUILTINS[op.name](self._device, *arguments)
+
+
+def discover() -> list[OpenCLExecutor]:
+    """An executor for each device that works, real GPUs first. Empty if there is no driver."""
+    return [OpenCLExecutor(device.handle) for device in usable_devices()]
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return operator.index(value)

@@ -1,0 +1,186 @@
+"""A kernel fitted to the shapes and dtypes of one call.
+
+Everything that can be is checked and worked out once, so that a launch only sets arguments and enqueues. A `grid`,
+`group` or `args` function is called again for each launch only if the operator has scalars, whose values may change.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from executors.opencl.device import Device
+from executors.opencl.kernel import Kernel, Local, extent
+from executors.opencl.signature import Slot, read_slots
+from taskgraph.device import DeviceArray, DeviceError, Operator, Unsupported
+
+_Sizes = tuple[int, ...]
+
+
+class Entry:
+    """One kernel of a built program. It holds its arguments, so only one thread may launch it."""
+
+    def __init__(self, device: Device, kernel: Kernel, name: str) -> None:
+        self.name = name
+        self.handle = cl.Kernel(device.build(kernel.source, kernel.options), name)
+        self.slots = read_slots(device, self.handle, kernel.source, kernel.options)
+        about = cl.kernel_work_group_info
+        self.largest_group = self.handle.get_work_group_info(about.WORK_GROUP_SIZE, device.handle)
+        self.largest_sides = tuple(device.handle.max_work_item_sizes)
+        self.required_group = tuple(self.handle.get_work_group_info(about.COMPILE_WORK_GROUP_SIZE, device.handle))
+        declared = self.handle.get_work_group_info(about.LOCAL_MEM_SIZE, device.handle)
+        self.spare_local = device.handle.local_mem_size - declared
+        # set_arg recognises bytes only after throwing C++ exceptions, which makes it fifty times slower.
+        self.set_bytes = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
+
+
+class Library:
+    """The entries that one executor has built."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._entries: dict[tuple[str, str, str], Entry] = {}
+
+    def entry(self, kernel: Kernel, op_name: str) -> Entry:
+        key = kernel.source, kernel.options, kernel.name or f"the one for {op_name}"
+        if key not in self._entries:
+            listed = self._device.build(kernel.source, kernel.options).get_info(cl.program_info.KERNEL_NAMES)
+            names = [name for name in listed.split(";") if name]
+            name = kernel.name or (names[0] if len(names) == 1 else op_name)
+            if name not in names:
+                found = f"pass one of {', '.join(sorted(names))} as name=" if names else "it has no __kernel function"
+                raise DeviceError(f"the source for {op_name} has no kernel named {name!r}; {found}")
+            self._entries[key] = Entry(self._device, kernel, name)
+        return self._entries[key]
+
+
+class _Binding(NamedTuple):
+    """Where each of a kernel's parameters, by index, gets its value."""
+
+    buffers: list[tuple[int, int]]  # from the operator's argument at this position
+    scalars: list[tuple[int, int, Callable[[Any], bytes]]]  # likewise, through a packer
+    constants: list[tuple[int, bytes]]
+    scratch: list[tuple[int, Any]]
+
+
+class Launch:
+    """Raises `Unsupported` if the kernel doesn't fit the arguments."""
+
+    def __init__(self, entry: Entry, kernel: Kernel, op: Operator, arguments: Sequence[Any]) -> None:
+        self._entry = entry
+        self._kernel = kernel
+        self._names = [parameter.name for parameter in op.parameters]
+        # Each array carries its position in place of a buffer, to be recognised in what an `args` function returns.
+        self._stand_ins = [
+            value._replace(buffer=position) if isinstance(value, DeviceArray) else None
+            for position, value in enumerate(arguments)
+        ]
+        written = (
+            value.size
+            for parameter, value in zip(op.parameters, arguments, strict=True)
+            if isinstance(value, DeviceArray) and parameter.access is not None and parameter.access.writes
+        )
+        self._elements = next(written, None)
+        has_scalars = any(stand_in is None for stand_in in self._stand_ins)
+        self._rebind = has_scalars and callable(kernel.args)
+        self._resize = has_scalars and (callable(kernel.grid) or callable(kernel.group))
+        visible = self._visible(arguments)
+        self._binding = self._bind(visible)
+        self._sizes = self._size(visible)
+
+    def enqueue(self, queue: Any, arguments: Sequence[Any], wait_for: list[Any] | None) -> Any:
+        binding, (grid, group) = self._binding, self._sizes
+        if self._rebind or self._resize:
+            visible = self._visible(arguments)
+            if self._rebind:
+                binding = self._bind(visible)
+            if self._resize:
+                grid, group = self._size(visible)
+        if 0 in grid:  # an error before OpenCL 2.1
+            return cl.enqueue_marker(queue, wait_for)
+        handle, set_bytes = self._entry.handle, self._entry.set_bytes
+        buffers, scalars, constants, scratch = binding
+        for index, position in buffers:
+            handle.set_arg(index, arguments[position].buffer)
+        for index, position, pack in scalars:
+            set_bytes(index, self._packed(index, pack, arguments[position]))
+        for index, data in constants:
+            set_bytes(index, data)
+        for index, memory in scratch:
+            handle.set_arg(index, memory)
+        return cl.enqueue_nd_range_kernel(queue, handle, grid, group, None, wait_for)
+
+    def _visible(self, arguments: Sequence[Any]) -> list[Any]:
+        return [stand_in or value for stand_in, value in zip(self._stand_ins, arguments, strict=True)]
+
+    def _bind(self, arguments: list[Any]) -> _Binding:
+        entry, args = self._entry, self._kernel.args
+        values = self._names if args is None else args(*arguments) if callable(args) else args
+        if isinstance(values, DeviceArray) or not isinstance(values, tuple | list):
+            raise TypeError(f"args of kernel {entry.name} must return a tuple, not {type(values).__name__}")
+        if len(values) != len(entry.slots):
+            declared = ", ".join(map(str, entry.slots))
+            raise Unsupported(f"kernel {entry.name} takes {len(entry.slots)} arguments ({declared}), not {len(values)}")
+        binding = _Binding([], [], [], [])
+        local_bytes = 0
+        for index, (slot, value) in enumerate(zip(entry.slots, values, strict=True)):
+            position = None
+            if isinstance(value, str):
+                if value not in self._names:
+                    raise ValueError(f"args names {value!r}, but the parameters are {', '.join(self._names)}")
+                position = self._names.index(value)
+                value = arguments[position]
+            if isinstance(value, DeviceArray):
+                if not slot.holds(value.dtype):
+                    raise self._misfit(slot, f"{self._names[value.buffer]}, an array of {value.dtype}")
+                binding.buffers.append((index, value.buffer))
+            elif isinstance(value, Local) and slot.space == "local":
+                binding.scratch.append((index, cl.LocalMemory(value.nbytes)))
+                local_bytes += value.nbytes
+            elif (pack := slot.packer(value)) is None:
+                raise self._misfit(slot, f"the {type(value).__name__} {value!r}")
+            elif position is None:
+                binding.constants.append((index, self._packed(index, pack, value)))
+            else:
+                binding.scalars.append((index, position, pack))
+        if local_bytes > entry.spare_local:  # some drivers abort the process instead of refusing
+            room = f"the device has {entry.spare_local:,} to spare"
+            raise Unsupported(f"kernel {entry.name} asks for {local_bytes:,} bytes of local memory, and {room}")
+        return binding
+
+    def _packed(self, index: int, pack: Callable[[Any], bytes], value: Any) -> bytes:
+        try:
+            return pack(value)
+        except (struct.error, OverflowError):
+            raise self._misfit(self._entry.slots[index], f"{value!r}, which is out of its range") from None
+
+    def _misfit(self, slot: Slot, given: str) -> Unsupported:
+        meaning = "" if slot.dtype is None else f" ({slot.dtype})"
+        return Unsupported(f"kernel {self._entry.name} takes {slot}{meaning}, but was given {given}")
+
+    def _size(self, arguments: list[Any]) -> tuple[_Sizes, _Sizes | None]:
+        entry, grid, group = self._entry, self._kernel.grid, self._kernel.group
+        if callable(grid):
+            grid = extent("grid", grid(*arguments))
+        elif grid is None:
+            if self._elements is None:
+                raise Unsupported(f"kernel {entry.name} needs grid=, as its operator writes no array")
+            grid = (self._elements,)
+        if callable(group):
+            group = extent("group", group(*arguments))
+        if group is not None:
+            if len(group) != len(grid):
+                raise Unsupported(f"kernel {entry.name} has grid {grid} and group {group}, of different lengths")
+            grid = tuple([-(-items // side) * side for items, side in zip(grid, group, strict=True)])
+        if entry.required_group[0]:
+            group = group or entry.required_group[: len(grid)]
+            whole = not any(items % side for items, side in zip(grid, group, strict=True))
+            if (*group, 1, 1)[:3] != entry.required_group or not whole:
+                needs = f"requires whole groups of {entry.required_group}"
+                raise Unsupported(f"kernel {entry.name} {needs}, but has grid {grid} and group {self._kernel.group}")
+        if group and (math.prod(group) > entry.largest_group or any(map(int.__gt__, group, entry.largest_sides))):
+            limits = f"{entry.largest_group} work-items, with sides up to {entry.largest_sides}"
+            raise Unsupported(f"kernel {entry.name} has group {group}, but the device allows {limits}")
+        return grid, group

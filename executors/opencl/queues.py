@@ -1,0 +1,265 @@
+"""Getting commands into a device's queues, and out again in order.
+
+A command is enqueued as soon as those before it are, tied to them by events. One that must wait for the host (for a
+staging block, or a copy into it) is held here with its followers, never behind a user event: drivers disagree on those.
+
+Queues run in order, so only the oldest command of each is polled and has a callback. Queues are flushed when they were
+idle, before another waits on them, and at each poll.
+
+Failures are passed on here, not by the driver. After a command fails on the device, drivers variously run, fail,
+pretend to finish or forget the ones behind it, so all that were in flight fail, and fresh queues take over.
+"""
+
+from collections import deque
+from contextlib import suppress
+from time import perf_counter_ns, sleep
+from typing import Any
+
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from executors.opencl.clock import Clock
+from executors.opencl.commands import Command
+from executors.opencl.completion import make_watcher
+from executors.opencl.copier import Copier
+from executors.opencl.device import Device
+from executors.opencl.staging import Block, Staging
+from taskgraph.device import DeviceError, Doorbell
+
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_RUNNING = cl.command_execution_status.RUNNING
+_PATIENCE_NS = 1_000_000_000  # for a command to start or end, after another has failed
+
+_forgotten: list[Any] = []  # releasing what a driver will never finish would block for ever
+
+
+class Lane:
+    def __init__(self, name: str, queue: Any, doorbell: Doorbell) -> None:
+        self.name = name
+        self.queue = queue
+        self.commands: deque[Command] = deque()
+        self.watcher = make_watcher(doorbell)
+        self.watched: Command | None = None
+        self.unflushed = False
+        self.free_ns = 0  # when its last command ended
+
+    def flush(self) -> None:
+        self.unflushed = False
+        with suppress(cl.Error):  # the commands' own statuses will tell
+            self.queue.flush()
+
+    def watch(self, command: Command) -> None:
+        if self.watched is not command and self.watcher.watch(command.event):
+            self.watched = command
+
+
+class Queues:
+    def __init__(self, device: Device, streams: int, doorbell: Doorbell, timed: bool) -> None:
+        self.shares_memory = device.shares_memory
+        self._device = device
+        self._doorbell = doorbell
+        self._clock = Clock() if timed else None
+        names = ["queue 0"] if streams == 1 else ["upload 0", *(f"compute {i}" for i in range(streams)), "download 0"]
+        self._lanes = [Lane(name, self._new_queue(), doorbell) for name in names]
+        self.upload_lane, self.download_lane = self._lanes[0], self._lanes[-1]
+        self.compute_lanes = self._lanes[1:-1] or self._lanes
+        self._staging = Staging(None if device.shares_memory else self._new_queue())
+        self._copier = Copier(doorbell)
+        self._starved: deque[Command] = deque()  # waiting for a staging block
+        self._retries: deque[Command] = deque()
+        self._refused: deque[Command] = deque()  # failed without reaching the device
+        self._ended: list[Command] = []
+        self._unfinished = 0
+        self._give_up_ns = 0
+
+    def submit(self, command: Command) -> Command:
+        self._unfinished += 1
+        self._advance(command)
+        return command
+
+    def poll(self) -> list[Command]:
+        while self._unfinished:
+            for command, error in self._copier.finished():
+                command.error = command.error or error
+                if command.queue_lane is None:
+                    self._retries.append(command)
+                else:
+                    self._end(command)
+            while self._retries:
+                self._advance(self._retries.popleft())
+            count = len(self._ended)
+            while self._refused and all(earlier.ended for earlier in self._refused[0].after):
+                self._end(self._refused.popleft())
+            blocked = bool(self._refused)
+            for lane in self._lanes:
+                if lane.commands:
+                    blocked |= self._collect(lane)
+            if not self._retries and not (blocked and len(self._ended) > count):
+                break
+        ended, self._ended = self._ended, []
+        return ended
+
+    def close(self) -> None:
+        while self._unfinished:
+            if not self.poll():
+                sleep(0.0005)  # not clFinish, which may never return after a failure
+        self._copier.close()
+        self._staging.close()
+        for lane in self._lanes:
+            lane.watcher.close()
+
+    def hold(self, command: Command, earlier: Command) -> None:
+        """Tries `command` again when `earlier` is enqueued or ends."""
+        if earlier.followers is None:
+            earlier.followers = []
+        earlier.followers.append(command)
+
+    def take_block(self, command: Command, nbytes: int) -> Block | None:
+        """Every holder has its predecessors enqueued already, so blocks always come back."""
+        block = self._staging.take(nbytes)
+        if block is None:
+            self._starved.append(command)
+        return block
+
+    def copy_on_thread(self, command: Command, target: NDArray[Any], source: NDArray[Any]) -> None:
+        self._copier.copy(command, target, source)
+
+    def _new_queue(self) -> Any:
+        properties = cl.command_queue_properties.PROFILING_ENABLE if self._clock else 0
+        return cl.CommandQueue(self._device.context, self._device.handle, properties)
+
+    def _advance(self, command: Command) -> None:
+        """Enqueues the command, unless it has failed or has something to wait for."""
+        for earlier in command.after:
+            if earlier.queue_lane is None:
+                return self.hold(command, earlier)
+            if earlier.error is not None:
+                command.error = earlier.error
+        lane = command.choose_lane(self)
+        if command.error is None:
+            try:
+                if not command.before(self):
+                    return None
+                self._enqueue(command, lane)
+            except cl.Error as error:
+                command.error = self._translate(error.code, str(error))
+            except Exception as error:  # from a kernel's `args` or `grid`, or a host array
+                command.error = error
+        command.lane, command.queue_lane = lane.name, lane
+        if command.event is None:
+            self._refused.append(command)
+            self._doorbell.ring()
+        if command.followers:
+            self._retries += command.followers
+            command.followers = None
+        return None
+
+    def _enqueue(self, command: Command, lane: Lane) -> None:
+        wait_for = []
+        for earlier in command.after:
+            other = earlier.queue_lane
+            if other is not lane and other is not None and earlier.event is not None:
+                if other.unflushed:
+                    other.flush()
+                wait_for.append(earlier.event)
+        if self._clock:
+            command.start_ns = perf_counter_ns()
+        command.event = command.enqueue(lane.queue, wait_for or None)
+        lane.commands.append(command)
+        if len(lane.commands) == 1:
+            lane.flush()
+            lane.watch(command)
+        else:
+            lane.unflushed = True
+
+    def _collect(self, lane: Lane) -> bool:
+        """Takes finished commands off the lane. True if it stopped at one whose predecessor has yet to be taken."""
+        if lane.unflushed:
+            lane.flush()
+        commands = lane.commands
+        while commands:
+            command = commands[0]
+            for earlier in command.after:
+                if not earlier.ended:
+                    return True
+                if earlier.error is not None:
+                    command.error = earlier.error
+            try:
+                status = command.event.get_info(_STATUS)
+            except cl.Error as error:
+                status = error.code
+            if status > 0:
+                if command.error is None or status == _RUNNING or not 0 < self._give_up_ns < perf_counter_ns():
+                    lane.watch(command)
+                    return False
+                self._write_off(command, lane)
+            elif command.error is None:
+                if status < 0:
+                    self._fail_all(self._translate(status, cl.status_code.to_string(status, "status %d")))
+                elif self._clock:
+                    self._time(command, lane, self._clock)
+            commands.popleft()
+            command.event = lane.watched = None
+            try:
+                if command.error is None and not command.afterwards(self):
+                    continue
+            except Exception as error:
+                command.error = error
+            self._end(command)
+        return False
+
+    def _time(self, command: Command, lane: Lane, clock: Clock) -> None:
+        start, end = clock.span(command.event, command.start_ns)
+        # Calibration moves by microseconds, which mustn't show as work out of order.
+        start = max(start, lane.free_ns, *[earlier.end_ns for earlier in command.after])
+        command.start_ns = start
+        command.end_ns = lane.free_ns = max(start, end)
+
+    def _end(self, command: Command) -> None:
+        if command.error is not None and self._clock:
+            command.start_ns = command.end_ns = perf_counter_ns()
+        command.ended = True
+        command.after = ()
+        command.forget()
+        if command.block is not None:
+            self._staging.give_back(command.block)
+            command.block = None
+            self._feed_starved()
+        if command.followers:
+            self._retries += command.followers
+            command.followers = None
+        self._unfinished -= 1
+        self._ended.append(command)
+
+    def _feed_starved(self) -> None:
+        """In order, until one still finds no block; that one keeps its place."""
+        while waiting := len(self._starved):
+            self._advance(self._starved.popleft())
+            if len(self._starved) == waiting:
+                self._starved.rotate()
+                return
+
+    def _fail_all(self, error: Exception) -> None:
+        self._give_up_ns = perf_counter_ns() + _PATIENCE_NS
+        for lane in self._lanes:
+            lane.flush()
+            for command in lane.commands:
+                command.error = command.error or error
+            _forgotten.append(lane.queue)
+            with suppress(cl.Error):  # the context is lost too, and so every later command fails
+                lane.queue = self._new_queue()
+
+    def _write_off(self, command: Command, lane: Lane) -> None:
+        _forgotten.append((command.event, command.block))
+        if lane.watched is command:
+            lane.watcher.close()
+            lane.watcher = make_watcher(self._doorbell)
+        if command.block is not None:
+            self._staging.write_off(command.block)
+            command.block = None
+            self._feed_starved()
+
+    def _translate(self, code: int, message: str) -> Exception:
+        if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
+            return MemoryError(f"{self._device.name} ran out of memory: {message}")
+        return DeviceError(f"a command failed on {self._device.name}: {message}")
