@@ -1,8 +1,10 @@
 """Operators on images: float arrays with values from 0 to 1. Float16 is computed in float32, and rounded once."""
 
 import itertools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
@@ -10,6 +12,7 @@ from taskgraph.graph.outputs import Layout, Outline
 RADIUS = 2
 SIGMA_SPACE = 1.5  # pixels
 SIGMA_RANGE = 0.1  # neighbours that differ by much more than this are across an edge, and barely count
+_BAND = 1 << 17  # values filtered at a time, so that the temporaries stay in cache
 
 
 def _like_floats(image: Outline) -> Outline | Layout:
@@ -36,18 +39,26 @@ def denoise(image: In, out: Out) -> None:
     """
     if image.size == 0:
         return
-    height, width = image.shape[:2]
-    centre = image.astype(np.promote_types(image.dtype, np.float32), copy=False)
-    padded = np.pad(centre, [(RADIUS, RADIUS)] * 2 + [(0, 0)] * (image.ndim - 2), mode="edge")
-    total, weights = np.zeros_like(centre), np.zeros_like(centre)
+    padded = np.pad(image, [(RADIUS, RADIUS)] * 2 + [(0, 0)] * (image.ndim - 2), mode="edge")
+    padded = padded.astype(np.promote_types(image.dtype, np.float32), copy=False)
+    rows = max(1, _BAND // image[0].size)
     with np.errstate(under="ignore"):  # a weight that vanishes is the point of the filter
-        for y, x in itertools.product(range(2 * RADIUS + 1), repeat=2):
-            neighbour = padded[y : y + height, x : x + width]
-            distance = ((y - RADIUS) ** 2 + (x - RADIUS) ** 2) / (2 * SIGMA_SPACE**2)
-            weight = np.exp(np.square(neighbour - centre) * (-1 / (2 * SIGMA_RANGE**2)) - distance)
-            total += weight * neighbour
-            weights += weight
-        out[...] = total / weights
+        for top in range(0, len(image), rows):
+            out[top : top + rows] = _bilateral(padded[top : top + rows + 2 * RADIUS])
+
+
+def _bilateral(padded: NDArray[Any]) -> NDArray[Any]:
+    centre = padded[RADIUS:-RADIUS, RADIUS:-RADIUS]
+    height, width = centre.shape[:2]
+    total, weights = np.zeros_like(centre), np.zeros_like(centre)
+    for y, x in itertools.product(range(2 * RADIUS + 1), repeat=2):
+        neighbour = padded[y : y + height, x : x + width]
+        distance = ((y - RADIUS) ** 2 + (x - RADIUS) ** 2) / (2 * SIGMA_SPACE**2)
+        weight = np.exp(np.square(neighbour - centre) * (-1 / (2 * SIGMA_RANGE**2)) - distance)
+        total += weight * neighbour
+        weights += weight
+    total /= weights
+    return total
 
 
 @op(out=_like_floats)

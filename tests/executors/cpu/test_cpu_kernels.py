@@ -23,7 +23,7 @@ def noise(shape, dtype="f4"):
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
 @pytest.mark.parametrize("op", OPS, ids=repr)
 def test_any_shape_matches_the_reference(op, dtype):
-    for shape in [(0, 4), (4, 4, 0), (1, 1), (1, 9), (9, 1), (2, 2, 7), (67, 71), (40, 37, 3)]:
+    for shape in [(0, 4), (4, 4, 0), (1, 1), (1, 9), (9, 1), (2, 2, 7), (67, 71), (150, 301, 3)]:
         x = noise(shape, dtype)
         assert_allclose(on_cpu(op, x), op(x), rtol=0, atol=TOLERANCE[x.itemsize], strict=True)
 
