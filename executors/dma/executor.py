@@ -4,6 +4,7 @@ A kernel is a Python callable, which gets NumPy views of the device's memory. A 
 gives it, or the time that the host needs for the real work if that is longer.
 """
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from executors.cpu.kernels import fastest
 from executors.dma.buffer import Buffer, contents
 from executors.dma.engines import EngineJob, Engines
 from executors.dma.link import Link
@@ -28,6 +30,8 @@ from taskgraph.device import (
     Operator,
     Unsupported,
 )
+
+_REHEARSAL_ELEMENTS = 8192  # enough that a kernel takes its compiled path
 
 
 class _Kernel(NamedTuple):
@@ -98,7 +102,10 @@ class SimulatedExecutor(Executor):
     def prepare(self, op: Operator, arguments: Sequence[Any]) -> _Kernel:
         seconds = self.profile.kernel_seconds(Workload.of(arguments))
         accesses = tuple(parameter.access for parameter in op.parameters)
-        return _Kernel(self._function(op, arguments), accesses, math.ceil(seconds * 1e9))
+        kernel = _Kernel(self._function(op, arguments), accesses, math.ceil(seconds * 1e9))
+        if kernel.function is not op.reference and not op.implementations(self._info.kind):
+            _rehearse(kernel, arguments)
+        return kernel
 
     def allocate(self, nbytes: int) -> Buffer:
         if self._allocated + nbytes > self._info.memory:
@@ -135,7 +142,7 @@ class SimulatedExecutor(Executor):
             raise Unsupported(f"a kernel for the simulated {kind} is a Python callable, not {registered[0]!r}")
         if not op.builtin:
             raise Unsupported(f"{op.name} has no {kind} kernel; add one with {op.name}.register({kind!r}, function)")
-        return op.reference
+        return fastest(op.name, op.reference)
 
     def _copy(self, direction: str, nbytes: int, work: Callable[[], None], after: Sequence[Job]) -> Job:
         return self._started().submit(EngineJob(direction, work, partial(self._link.book, direction, nbytes)), after)
@@ -154,6 +161,20 @@ def _compute(kernel: _Kernel, arguments: Sequence[Any]) -> None:
             if access is Access.READ:
                 values[i].flags.writeable = False  # other kernels share this copy
     kernel.function(*values)
+
+
+def _rehearse(kernel: _Kernel, arguments: Sequence[Any]) -> None:
+    """Runs a built-in kernel on small arrays, so that compiling it counts as building and not as the device's time."""
+    samples = list(arguments)
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, DeviceArray):
+            side = math.ceil(_REHEARSAL_ELEMENTS ** (1 / max(1, min(2, argument.ndim))))
+            sample = DeviceArray(None, tuple(min(n, side) for n in argument.shape), argument.dtype)
+            if sample.size > 16 * _REHEARSAL_ELEMENTS:
+                return
+            samples[i] = sample._replace(buffer=Buffer(sample.nbytes))
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):  # the real call will raise whatever matters
+        _compute(kernel, samples)
 
 
 def _number(name: str, value: float) -> float:

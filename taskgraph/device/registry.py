@@ -26,6 +26,10 @@ def kinds() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *_entry_points()]))
 
 
+def knows(kind: str) -> bool:
+    return kind in _BUILT_IN or kind in _entry_points()
+
+
 def load(kind: str) -> Any:
     """The executor class for a kind. Raises `LookupError` if there is none."""
     if kind in _BUILT_IN:

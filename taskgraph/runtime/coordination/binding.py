@@ -1,0 +1,66 @@
+"""Turns a task's arguments into operands, and refuses those that no device could take faithfully."""
+
+from typing import Any
+
+import numpy as np
+
+from taskgraph.device import DeviceArray, Unsupported
+from taskgraph.graph.regions import Region
+from taskgraph.runtime.coordination.work import Operand, Work
+
+
+def bind(work: Work) -> None:
+    """Reads no array's contents. Raises what the operator raises for wrong arguments."""
+    op = work.route.op
+    given = work.run.execution.arguments(work.task)
+    arguments, work.value = op.bind(given)
+    signature: list[Any] = [op, op.revision]
+    operands = []
+    for position, access in enumerate(op.accesses):
+        argument = arguments[position]
+        if access is None:
+            signature.append((type(argument), argument if isinstance(argument, np.dtype | type | str) else None))
+        else:
+            operands.append(Operand(position, argument, access, fresh=given[position] is None))
+            signature.append((argument.shape, argument.dtype))
+    work.arguments, work.operands, work.signature = arguments, operands, tuple(signature)
+
+
+def outlines(work: Work) -> list[Any]:
+    """The arguments as `Executor.prepare` takes them."""
+    arguments = list(work.arguments or ())
+    for operand in work.operands:
+        arguments[operand.position] = DeviceArray(None, operand.array.shape, operand.array.dtype)
+    return arguments
+
+
+def check_portable(work: Work) -> None:
+    """Raises `Unsupported` unless dense copies of the operands mean what the operands do."""
+    assert work.arguments is not None
+    parameters = work.route.op.parameters
+    for (name, access), argument in zip(parameters, work.arguments, strict=True):
+        if access is None:
+            if _holds_array(argument):
+                raise Unsupported(f"{name!r} holds an array, and only tg.In, tg.Out and tg.InOut ones go to a device")
+        elif type(argument) is not np.ndarray and not isinstance(argument, np.memmap):
+            raise Unsupported(f"{name!r} is a {type(argument).__name__}, and a device takes only plain arrays")
+        elif argument.dtype.hasobject:
+            raise Unsupported(f"{name!r} holds Python objects, which can't be copied to a device")
+
+    written = [operand for operand in work.operands if operand.writes and not operand.fresh and operand.array.size]
+    for count, operand in enumerate(written):
+        array, name = operand.array, parameters[operand.position].name
+        if not array.flags.forc and Region.of(array).nbytes < array.nbytes:
+            raise Unsupported(f"{name!r} is written, and some of its elements share memory")
+        for other in written[:count]:
+            if Region.of(array).overlaps(Region.of(other.array)):
+                raise Unsupported(f"{name!r} and {parameters[other.position].name!r} overlap, and both are written")
+        if operand.reads:
+            for other in work.operands:
+                other.private |= not other.writes and other.layout == operand.layout
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_array, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, np.ndarray)

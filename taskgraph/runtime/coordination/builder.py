@@ -1,0 +1,85 @@
+"""Opens a device and builds its kernels, on a thread of its own, because both can take seconds.
+
+Tasks that need the same kernel share one build. A kernel, or the fact that none fits, is remembered; a failure to open
+or to build is not, so a later task tries again.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+from taskgraph.device import Doorbell, Executor, Unsupported
+from taskgraph.runtime.coordination.binding import outlines
+from taskgraph.runtime.coordination.work import Work, echo
+
+MAX_KERNELS = 1024
+
+Resume: TypeAlias = Callable[[Work, BaseException | None], None]
+
+
+class Builder:
+    def __init__(
+        self,
+        executor: Executor,
+        name: str,
+        doorbell: Doorbell,
+        post: Callable[[Callable[[], None]], None],
+        resume: Resume,
+    ) -> None:
+        """`post` has the coordinator call a function; `resume` is called there for each task that waited."""
+        self.opened = False
+        self._executor = executor
+        self._doorbell = doorbell
+        self._post = post
+        self._resume = resume
+        self._kernels: OrderedDict[tuple[Any, ...], tuple[Any, str | None]] = OrderedDict()  # kernel, or why not
+        self._waiting: dict[tuple[Any, ...], list[Work]] = {}
+        self._requests: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"taskgraph {name} builder", daemon=True)
+        self._thread.start()
+
+    def supply(self, work: Work) -> bool:
+        """Sets `work.kernel`, or returns False and resumes the task later. Raises `Unsupported` if none fits."""
+        signature = work.signature
+        known = self._kernels.get(signature)
+        if known is not None:
+            self._kernels.move_to_end(signature)
+            work.kernel, refusal = known
+            if refusal is not None:
+                raise Unsupported(refusal)
+            return True
+        if signature not in self._waiting:
+            self._requests.put(partial(self._build, signature, outlines(work), work.run.execution.tracing))
+        self._waiting.setdefault(signature, []).append(work)
+        return False
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while (request := self._requests.get()) is not None:
+            request()
+
+    def _build(self, signature: tuple[Any, ...], arguments: list[Any], timed: bool) -> None:
+        kernel, error = None, None
+        try:
+            if not self.opened:
+                self._executor.start(self._doorbell, timed)
+                self.opened = True
+            kernel = self._executor.prepare(signature[0], arguments)
+        except BaseException as raised:
+            error = raised
+        self._post(partial(self._built, signature, kernel, error))
+
+    def _built(self, signature: tuple[Any, ...], kernel: Any, error: BaseException | None) -> None:
+        if error is None or isinstance(error, Unsupported):
+            self._kernels[signature] = kernel, None if error is None else str(error)
+            if len(self._kernels) > MAX_KERNELS:
+                self._kernels.popitem(last=False)
+            error = None
+        for count, work in enumerate(self._waiting.pop(signature)):
+            self._resume(work, echo(error) if count and error is not None else error)

@@ -1,0 +1,104 @@
+"""Works out, once for each plan and runtime, which tasks the coordinator must see.
+
+An operator that may run on a device goes to that device's queue, or to the host's if it has a choice. A CPU task goes
+to the host's queue only if it needs a gate. All the rest go straight to the workers, and cost what they would in a
+graph with no devices.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.errors import GraphError
+from taskgraph.graph.op import Op
+from taskgraph.runtime.coordination.catalogue import Catalogue
+from taskgraph.runtime.coordination.sites import Device, Host, Site
+from taskgraph.runtime.coordination.usage import Candidates, gated_tasks, later_readers
+
+if TYPE_CHECKING:
+    from taskgraph.planning.plan import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What is known in advance of a task that may run on a device."""
+
+    op: Op
+    candidates: Candidates
+    priority: float
+    is_root: bool  # no device task comes just before it
+    retries: int
+    contends: bool  # it must acquire resources, or its turn to accumulate
+    followers: tuple[int, ...]  # the successors that may be enqueued behind it
+    readers: frozenset[Candidates]  # where its results will be wanted
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    queue_of: NDArray[np.uint8]  # by task; 0 is the CPU workers
+    queues: frozenset[int]
+    routes: dict[int, Route]
+
+
+def route(plan: Plan, catalogue: Catalogue) -> Routing | None:
+    """None if all of the plan runs on the CPU. Raises `GraphError` for an `on=` that can't be met."""
+    host = catalogue.host
+    offloaded = _offloaded_tasks(plan, catalogue)
+    if not offloaded:
+        return None
+    queue_of = np.zeros(plan.task_count, np.uint8)
+    accesses = {task: found for task in range(plan.task_count) if (found := plan.accesses(task))}
+    queue_of[gated_tasks(plan, accesses, offloaded)] = host.queue
+    readers = later_readers(plan, accesses, offloaded, host)
+    plain = {task for task in offloaded if not (plan.options(task).retries or plan.contends(task))}
+    consumers = {int(successor) for task in offloaded for successor in plan.successors(task)}
+    routes = {}
+    for task, candidates in offloaded.items():
+        options = plan.options(task)
+        queue_of[task] = candidates[0].queue if len(candidates) == 1 else host.queue
+        followers = (int(successor) for successor in plan.successors(task) if successor in plain)
+        routes[task] = Route(
+            op=plan.op_tasks[task],
+            candidates=candidates,
+            priority=options.priority,
+            is_root=task not in consumers,
+            retries=options.retries,
+            contends=plan.contends(task),
+            followers=tuple(followers) if task in plain else (),
+            readers=readers[task],
+        )
+    return Routing(queue_of, frozenset(np.unique(queue_of).tolist()) - {0}, routes)
+
+
+def _offloaded_tasks(plan: Plan, catalogue: Catalogue) -> dict[int, Candidates]:
+    """The tasks that may run on a device, with all the places where they may run."""
+    known: dict[tuple[Op | None, tuple[str, ...] | None], Candidates] = {}
+    offloaded = {}
+    for task in sorted({*plan.op_tasks, *plan.pinned_tasks}):
+        key = plan.op_tasks.get(task), plan.options(task).on
+        if key not in known:
+            try:
+                known[key] = _candidates(*key, catalogue)
+            except GraphError as error:
+                raise GraphError(f"task {plan.name(task)!r} can't run: {error}") from None
+        if known[key] != (catalogue.host,):
+            offloaded[task] = known[key]
+    return offloaded
+
+
+def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:
+    allowed: list[Site] = catalogue.unnamed() if on is None else catalogue.named(on)
+    able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))
+    if able:
+        return able
+    kinds = list(dict.fromkeys(site.info.kind for site in allowed if isinstance(site, Device)))
+    if op is None:
+        raise GraphError(f"a plain function runs only on the CPU, not on {kinds[0]!r}; make it an operator with @tg.op")
+    raise GraphError(
+        f"{op.name} has no implementation for {' or '.join(map(repr, kinds))}; "
+        f"add one with {op.name}.register({kinds[0]!r}, ...), or allow 'cpu' in on="
+    )

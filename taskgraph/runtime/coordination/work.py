@@ -1,0 +1,116 @@
+"""The coordinator's records of a run, and of one task in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from taskgraph.access import Access
+from taskgraph.device import DeviceError, Job
+from taskgraph.memory.replica import Replica, layout_of
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.coordination.routing import Route, Routing
+    from taskgraph.runtime.coordination.sites import Device, Site
+    from taskgraph.runtime.execution import Execution
+
+
+class RunState:
+    """It is also the owner, in the directory, of the replicas that the run uses."""
+
+    def __init__(self, execution: Execution, number: int) -> None:
+        self.execution = execution
+        self.routing: Routing = execution.routing
+        self.number = number
+        self.early: dict[int, Work] = {}  # tasks taken up before they were ready
+        self.leaders: dict[int, dict[int, Work]] = {}  # for a task, its predecessors that are launched but not finished
+        self.jobs = 0  # in flight
+        self.when_idle: Callable[[], None] | None = None
+
+
+class Operand:
+    """An array that an operator's task takes."""
+
+    __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "replica", "writes")
+
+    def __init__(self, position: int, array: NDArray[Any], access: Access, fresh: bool) -> None:
+        self.position = position
+        self.array = array
+        self.layout = layout_of(array)
+        self.reads = access is not Access.WRITE
+        self.writes = access is not Access.READ
+        self.fresh = fresh  # allocated for this task, so nothing overlaps it
+        self.private = False  # an input that is also updated: it needs a second copy, which stays as it was
+        self.replica: Replica | None = None
+
+
+class Work:
+    """One attempt at an operator's task."""
+
+    __slots__ = (
+        "arguments",
+        "candidates",
+        "device",
+        "doomed",
+        "ended",
+        "error",
+        "followers",
+        "held",
+        "job",
+        "kernel",
+        "leaders",
+        "operands",
+        "rank",
+        "ready",
+        "route",
+        "run",
+        "serial",
+        "signature",
+        "superseded",
+        "task",
+        "value",
+    )
+
+    def __init__(self, run: RunState, task: int, route: Route, ready: bool) -> None:
+        self.run = run
+        self.task = task
+        self.route = route
+        self.ready = ready  # it has come out of its queue; until then the execution must hear nothing of it
+        self.rank = (-route.priority, run.number, route.is_root, task)
+        self.candidates: tuple[Site, ...] = route.candidates
+        self.device: Device | None = None
+        self.leaders: list[Work] = []  # the launches that it runs ahead of the end of
+        self.followers: list[Work] = []
+        self.arguments: list[Any] | None = None
+        self.value: Any = None
+        self.operands: list[Operand] = []
+        self.signature: tuple[Any, ...] = ()
+        self.kernel: Any = None
+        self.job: Job | None = None
+        self.serial = 0  # its place in the order of launches
+        self.held: list[Any] = []  # blocks, until the launch ends
+        self.superseded: list[Replica] = []  # dirty ones under its outputs, which are needed again if it fails
+        self.ended = False
+        self.doomed = False  # a leader failed, so it didn't really run
+        self.error: BaseException | None = None
+
+    def __lt__(self, other: Work) -> bool:
+        return self.rank < other.rank
+
+    @property
+    def name(self) -> str:
+        return self.run.execution.plan.name(self.task)
+
+    def forget(self) -> None:
+        """Lets go of the arrays, so that they die with their last use, and of the chain of earlier launches."""
+        self.arguments = self.value = self.error = None
+        self.operands, self.leaders, self.followers, self.superseded = [], [], [], []
+
+
+def echo(error: BaseException) -> DeviceError:
+    """The same failure for another task. Each task's exception gets a note of its own, so they can't share one."""
+    repeated = DeviceError(str(error) or repr(error))
+    repeated.__cause__ = error
+    return repeated

@@ -1,0 +1,64 @@
+"""A runtime's devices: all that the rest of the runtime knows of them.
+
+Nothing starts until it is needed: the coordinator with the first run that may use a device, and each device with the
+first task that is placed on it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from taskgraph.device import Executor
+from taskgraph.runtime.coordination.catalogue import Catalogue
+from taskgraph.runtime.coordination.coordinator import Coordinator
+from taskgraph.runtime.coordination.placement import Eager
+from taskgraph.runtime.coordination.routing import Routing, route
+from taskgraph.runtime.coordination.sites import Host
+
+if TYPE_CHECKING:
+    from taskgraph.planning.plan import Plan
+    from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.pool import WorkerPool
+
+
+class Devices:
+    """Every method is for any thread."""
+
+    def __init__(self, executors: Sequence[Executor], discover: bool, pool: WorkerPool) -> None:
+        self._pool = pool
+        self._catalogue = Catalogue(executors, discover, Host(pool.threads, pool.new_queue()), pool.new_queue)
+        self._coordinator: Coordinator | None = None
+        self._routing = threading.Lock()  # apart from the next, since looking for a device can take seconds
+        self._starting = threading.Lock()
+
+    def route(self, plan: Plan) -> Routing | None:
+        """None if all of the plan runs on the CPU. Raises `GraphError` for an `on=` that can't be met."""
+        cached = plan.cache.get(self)
+        if cached is None or any(op.revision != revision for op, revision in cached[0]):
+            with self._routing:
+                revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
+                cached = plan.cache[self] = revisions, route(plan, self._catalogue)
+        routing: Routing | None = cached[1]
+        return routing
+
+    def begin(self, execution: Execution) -> None:
+        """Call before the first task of a routed execution becomes ready."""
+        self._started().begin(execution)
+
+    def end(self, execution: Execution, done: Callable[[], None]) -> None:
+        """Call once all of its tasks have ended. The coordinator calls `done` when the host's arrays are up to date."""
+        self._started().end(execution, done)
+
+    def close(self) -> None:
+        with self._starting:
+            coordinator = self._coordinator
+        if coordinator is not None:
+            coordinator.close()
+
+    def _started(self) -> Coordinator:
+        with self._starting:
+            if self._coordinator is None:
+                self._coordinator = Coordinator(self._pool, self._catalogue.host, Eager())
+            return self._coordinator
