@@ -103,10 +103,11 @@ class Transfer(Command):
 
     def _stage(self, queues: "Queues") -> bool:
         array = self.array
-        if array.nbytes > LARGEST_BLOCK:
+        nbytes = array.nbytes
+        if nbytes > LARGEST_BLOCK or (nbytes <= INLINE_BYTES and queues.shares_memory):
             self.dense = np.empty(array.shape, array.dtype)
             return True
-        self.block = queues.take_block(self, array.nbytes)
+        self.block = queues.take_block(self, nbytes)
         if self.block is None:
             return False
         self.dense = np.ndarray(array.shape, array.dtype, self.block)
@@ -149,17 +150,15 @@ class Download(Transfer):
     __slots__ = ()
 
     def before(self, queues: "Queues") -> bool:
-        if not self.array.size:
-            return True
-        if self._can_go_direct(queues):
-            unfinished = next((earlier for earlier in self.after if not earlier.ended), None)
-            if unfinished is None:
-                self.dense = self.array
-                return True
-            if self.array.nbytes > INLINE_BYTES:  # waiting costs less than a second copy
-                queues.hold(self, unfinished)
+        nbytes = self.array.nbytes
+        if nbytes <= INLINE_BYTES or not self._can_go_direct(queues):
+            return not nbytes or self._stage(queues)
+        for earlier in self.after:
+            if not earlier.ended:  # waiting costs less than a second copy
+                queues.hold(self, earlier)
                 return False
-        return self._stage(queues)
+        self.dense = self.array
+        return True
 
     def choose_lane(self, queues: "Queues") -> "Lane":
         return queues.download_lane

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from executors.opencl.drivers import INSTALL_HINT, register_intel_runtime
+from executors.opencl.drivers import INSTALL_HINT, has_cache_folder, register_intel_runtime
 from taskgraph.device import DeviceError
 
 _PROBE = "__kernel void probe(__global int *x) { x[get_global_id(0)] += 1; }"
@@ -21,6 +21,9 @@ _KEPT_PROGRAMS = 512
 
 _devices: dict[int, "Device"] = {}
 _driver_pid: int | None = None
+
+if not has_cache_folder():  # as in a read-only container, where pyopencl would otherwise fail to make any kernel
+    cl._PYOPENCL_NO_CACHE = True
 
 
 class Device:

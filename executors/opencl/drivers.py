@@ -40,6 +40,17 @@ def register_intel_runtime() -> None:
             return
 
 
+def has_cache_folder() -> bool:
+    """Whether the folder that pyopencl caches in is writable, or can be made."""
+    if sys.platform != "linux":
+        return True
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.abspath(os.path.join(caches, "pytools"))
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
 def _listed_libraries() -> list[str]:
     return [library for library in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if library]
 

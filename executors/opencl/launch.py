@@ -32,6 +32,7 @@ class Entry:
         self.required_group = tuple(self.handle.get_work_group_info(about.COMPILE_WORK_GROUP_SIZE, device.handle))
         declared = self.handle.get_work_group_info(about.LOCAL_MEM_SIZE, device.handle)
         self.spare_local = device.handle.local_mem_size - declared
+        self.binding: _Binding | None = None  # whose constants it holds
         # set_arg recognises bytes only after throwing C++ exceptions, which makes it fifty times slower.
         self.set_bytes = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
 
@@ -100,16 +101,20 @@ class Launch:
                 grid, group = self._size(visible)
         if 0 in grid:  # an error before OpenCL 2.1
             return cl.enqueue_marker(queue, wait_for)
-        handle, set_bytes = self._entry.handle, self._entry.set_bytes
+        entry = self._entry
+        handle, set_bytes = entry.handle, entry.set_bytes
         buffers, scalars, constants, scratch = binding
+        if entry.binding is not binding:
+            entry.binding = None
+            for index, data in constants:
+                set_bytes(index, data)
+            for index, memory in scratch:
+                handle.set_arg(index, memory)
+            entry.binding = binding
         for index, position in buffers:
             handle.set_arg(index, arguments[position].buffer)
         for index, position, pack in scalars:
             set_bytes(index, self._packed(index, pack, arguments[position]))
-        for index, data in constants:
-            set_bytes(index, data)
-        for index, memory in scratch:
-            handle.set_arg(index, memory)
         return cl.enqueue_nd_range_kernel(queue, handle, grid, group, None, wait_for)
 
     def _visible(self, arguments: Sequence[Any]) -> list[Any]:

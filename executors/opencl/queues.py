@@ -10,6 +10,7 @@ Failures are passed on here, not by the driver. After a command fails on the dev
 pretend to finish or forget the ones behind it, so all that were in flight fail, and fresh queues take over.
 """
 
+import ctypes
 from collections import deque
 from contextlib import suppress
 from time import perf_counter_ns, sleep
@@ -30,7 +31,9 @@ _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _RUNNING = cl.command_execution_status.RUNNING
 _PATIENCE_NS = 1_000_000_000  # for a command to start or end, after another has failed
 
-_forgotten: list[Any] = []  # releasing what a driver will never finish would block for ever
+# What a failure touched is never released: that blocks if the driver has abandoned it, and can crash PoCL.
+_forgotten: list[Any] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_forgotten))  # not even at exit
 
 
 class Lane:
@@ -45,8 +48,10 @@ class Lane:
 
     def flush(self) -> None:
         self.unflushed = False
-        with suppress(cl.Error):  # the commands' own statuses will tell
+        try:
             self.queue.flush()
+        except cl.Error:
+            return  # the commands' own statuses will tell
 
     def watch(self, command: Command) -> None:
         if self.watched is not command and self.watcher.watch(command.event):
@@ -96,6 +101,9 @@ class Queues:
                     blocked |= self._collect(lane)
             if not self._retries and not (blocked and len(self._ended) > count):
                 break
+        for lane in self._lanes:
+            if lane.unflushed:
+                lane.flush()
         ended, self._ended = self._ended, []
         return ended
 
@@ -130,17 +138,22 @@ class Queues:
 
     def _advance(self, command: Command) -> None:
         """Enqueues the command, unless it has failed or has something to wait for."""
+        lane = command.choose_lane(self)
+        crosses = False
         for earlier in command.after:
-            if earlier.queue_lane is None:
-                return self.hold(command, earlier)
+            if earlier.queue_lane is not lane:
+                if earlier.queue_lane is None:
+                    return self.hold(command, earlier)
+                crosses = True
             if earlier.error is not None:
                 command.error = earlier.error
-        lane = command.choose_lane(self)
         if command.error is None:
             try:
                 if not command.before(self):
                     return None
-                self._enqueue(command, lane)
+                if self._clock:
+                    command.start_ns = perf_counter_ns()
+                command.event = command.enqueue(lane.queue, self._wait_list(command, lane) if crosses else None)
             except cl.Error as error:
                 command.error = self._translate(error.code, str(error))
             except Exception as error:  # from a kernel's `args` or `grid`, or a host array
@@ -149,12 +162,19 @@ class Queues:
         if command.event is None:
             self._refused.append(command)
             self._doorbell.ring()
+        elif lane.commands:
+            lane.commands.append(command)
+            lane.unflushed = True
+        else:
+            lane.commands.append(command)
+            lane.flush()
+            lane.watch(command)
         if command.followers:
             self._retries += command.followers
             command.followers = None
         return None
 
-    def _enqueue(self, command: Command, lane: Lane) -> None:
+    def _wait_list(self, command: Command, lane: Lane) -> list[Any] | None:
         wait_for = []
         for earlier in command.after:
             other = earlier.queue_lane
@@ -162,20 +182,10 @@ class Queues:
                 if other.unflushed:
                     other.flush()
                 wait_for.append(earlier.event)
-        if self._clock:
-            command.start_ns = perf_counter_ns()
-        command.event = command.enqueue(lane.queue, wait_for or None)
-        lane.commands.append(command)
-        if len(lane.commands) == 1:
-            lane.flush()
-            lane.watch(command)
-        else:
-            lane.unflushed = True
+        return wait_for or None
 
     def _collect(self, lane: Lane) -> bool:
         """Takes finished commands off the lane. True if it stopped at one whose predecessor has yet to be taken."""
-        if lane.unflushed:
-            lane.flush()
         commands = lane.commands
         while commands:
             command = commands[0]
@@ -224,7 +234,8 @@ class Queues:
         if command.block is not None:
             self._staging.give_back(command.block)
             command.block = None
-            self._feed_starved()
+            if self._starved:
+                self._feed_starved()
         if command.followers:
             self._retries += command.followers
             command.followers = None
@@ -245,12 +256,13 @@ class Queues:
             lane.flush()
             for command in lane.commands:
                 command.error = command.error or error
+                _forgotten.append(command.event)
             _forgotten.append(lane.queue)
             with suppress(cl.Error):  # the context is lost too, and so every later command fails
                 lane.queue = self._new_queue()
 
     def _write_off(self, command: Command, lane: Lane) -> None:
-        _forgotten.append((command.event, command.block))
+        _forgotten.append(command.block)
         if lane.watched is command:
             lane.watcher.close()
             lane.watcher = make_watcher(self._doorbell)

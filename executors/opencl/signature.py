@@ -43,7 +43,7 @@ class Slot(NamedTuple):
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         """Whether an array of `dtype` can be passed here."""
-        if self.space != "buffer":
+        if self.space != "buffer" or dtype.hasobject:
             return False
         if self.dtype is None:
             return self.type_name == "void" or dtype.kind == ("b" if self.type_name == "bool" else "V")
