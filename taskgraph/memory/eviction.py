@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from taskgraph.memory.replica import Replica
 
 
-def victims(replicas: Iterable[Replica], nbytes: int, keep: Container[Replica]) -> list[Replica]:
+def victims(replicas: Iterable[Replica], nbytes: int, keep: Container[Replica | None]) -> list[Replica]:
     """Replicas that add up to `nbytes`, or all that can go if those are fewer. A kernel's operands can't."""
     clean: list[Replica] = []
     leaving: list[Replica] = []

@@ -53,7 +53,7 @@ class Admission:
             return Verdict.FULL
         work.held = blocks
         try:
-            if work.route.contends and not work.run.execution.acquire(work.task):
+            if work.route.contends and not work.run.acquire(work.task):
                 return Verdict.WITHDRAWN
             for group, block in zip(missing, blocks, strict=True):
                 self._fill(work, group, block)
@@ -147,7 +147,7 @@ class Admission:
         directory, replica = self._directory, operand.replica
         assert replica is not None
         if not operand.fresh:
-            for other in directory.overlapping(replica.region):
+            for other in directory.overlapping(Region.of(operand.array)):
                 if other is replica:
                     continue
                 if other.dirty:

@@ -59,6 +59,7 @@ class Builder:
     def close(self) -> None:
         self._requests.put(None)
         self._thread.join()
+        self._waiting.clear()
 
     def _serve(self) -> None:
         while (request := self._requests.get()) is not None:
@@ -81,5 +82,5 @@ class Builder:
             if len(self._kernels) > MAX_KERNELS:
                 self._kernels.popitem(last=False)
             error = None
-        for count, work in enumerate(self._waiting.pop(signature)):
+        for count, work in enumerate(self._waiting.pop(signature, ())):
             self._resume(work, echo(error) if count and error is not None else error)

@@ -83,7 +83,7 @@ class Catalogue:
         same_kind.append(Device(executor, len(same_kind), self._new_queue()))
 
     def _absence(self, on: Sequence[str]) -> str:
-        present = ", ".join(site.name for site in (self.host, *self.devices))
+        present = ", ".join([self.host.name, *(device.name for device in self.devices)])
         reasons = [self._why_not[kind] for name in on if (kind := name.partition(":")[0]) in self._why_not]
         hint = "" if self._discover else "A runtime that is given executors starts no others."
         return " ".join(

@@ -75,9 +75,13 @@ class Dispatcher:
 
     def close(self) -> None:
         """Closes every device that was opened, even if one of them raises."""
+        for device in self._wanted:
+            device.waiting.clear()
         with ExitStack() as stack:
+            stack.callback(self._host.reset)
             for device, builder in self.builders.items():
                 builder.close()
+                stack.callback(device.reset)
                 if builder.opened:
                     stack.callback(device.executor.close)
                     stack.callback(device.pool.trim, 0)
@@ -123,6 +127,8 @@ class Dispatcher:
                 return True
             verdict = self._admission.admit(work, device)
         except Exception as error:
+            if work.job is not None:  # it was launched, so the fault is in the books
+                raise
             self._give_up(work, error)
             return True
         if verdict is Verdict.LAUNCHED:
@@ -219,7 +225,7 @@ class Dispatcher:
             run.leaders.get(follower, {}).pop(task, None)
         work.forget()
         if error is None and not work.doomed:
-            run.execution.finish(task)
+            run.finish(task)
             return
         failed, work.doomed = not work.doomed, True  # so its followers are withdrawn
         run.execution.set_value(task, None)
@@ -233,7 +239,7 @@ class Dispatcher:
         if not work.ready:
             return
         if work.run.execution.should_skip(work.task):
-            work.run.execution.release(work.task)
+            work.run.release(work.task)
         elif error is None:
             self._line_up(Work(work.run, work.task, work.route, ready=True))
         else:
@@ -244,7 +250,7 @@ class Dispatcher:
         if isinstance(error, Exception) and work.route.retries and execution.may_retry(work.task):
             self._line_up(Work(work.run, work.task, work.route, ready=True))
         else:
-            execution.fail(work.task, error, (work.device or self._host).name)
+            work.run.fail(work.task, error, (work.device or self._host).name)
 
     def _withdraw(self, work: Work) -> None:
         work.forget()

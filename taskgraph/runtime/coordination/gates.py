@@ -23,8 +23,7 @@ class Gates:
         self, run: RunState, task: int, passed: Callable[[], None] | None = None, error: BaseException | None = None
     ) -> None:
         """Hands a task to the CPU workers once its arrays are valid on the host, and then calls `passed`."""
-        execution = run.execution
-        if execution.should_skip(task):
+        if run.execution.should_skip(task):
             error = None
         elif error is None:
             try:
@@ -33,9 +32,9 @@ class Gates:
             except Exception as raised:
                 error = raised
         if error is None:
-            execution.release(task)
+            run.release(task)
         else:
-            execution.fail(task, error, "cpu:0")
+            run.fail(task, error, "cpu:0")
         if passed is not None:
             passed()
 
@@ -61,7 +60,7 @@ class Gates:
         if not self._traffic.fetch([array for array, _ in arrays], partial(self.admit, run, task, passed)):
             return False
         # A turn to accumulate must be taken here: on a worker, a device could take one between this gate and the task.
-        if run.execution.plan.contends(task) and not run.execution.acquire(task):
+        if run.execution.plan.contends(task) and not run.acquire(task):
             if passed is not None:
                 passed()
             return False

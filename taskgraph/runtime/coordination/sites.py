@@ -21,6 +21,9 @@ class Host:
     def __init__(self, threads: int, queue: int) -> None:
         self.queue = queue  # of gates, and of tasks with a choice
         self.slots = 2 * threads  # one in hand for each worker hides the time until the coordinator looks again
+        self.reset()
+
+    def reset(self) -> None:
         self.placed: list[tuple[Execution, int]] = []  # tasks that had a choice and may not have ended
         self.gated = 0  # more of those, which wait for downloads
 
@@ -39,9 +42,12 @@ class Device:
         self.info = executor.describe()
         self.name = f"{self.info.kind}:{index}"
         self.queue = queue
-        self.pool = Pool(executor, self.info.memory)
         self.slots = min(self.info.streams, 3) + 1  # one task in each of upload, compute and download, and one in hand
         self.window = max(8, 4 * self.info.streams)  # the most launches in flight: beyond it, priorities still count
+        self.reset()
+
+    def reset(self) -> None:
+        self.pool = Pool(self.executor, self.info.memory)
         self.waiting: list[Work] = []  # a heap of the tasks placed here and not yet launched
         self.parked = 0  # more of those, which wait for a build or a download
         self.launches = 0  # in flight

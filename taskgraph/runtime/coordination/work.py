@@ -28,6 +28,29 @@ class RunState:
         self.leaders: dict[int, dict[int, Work]] = {}  # for a task, its predecessors that are launched but not finished
         self.jobs = 0  # in flight
         self.when_idle: Callable[[], None] | None = None
+        self.done: Callable[[], None] | None = None  # set once all its tasks have ended
+        self.in_hand: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
+        self.lost: BaseException | None = None  # why its replicas are gone
+
+    def finish(self, task: int) -> None:
+        self.in_hand.remove(task)
+        self.execution.finish(task)
+
+    def fail(self, task: int, error: BaseException, site: str) -> None:
+        self.in_hand.remove(task)
+        self.execution.fail(task, error, site)
+
+    def release(self, task: int) -> None:
+        """Hands a task to the CPU workers, to run or to skip."""
+        self.in_hand.remove(task)
+        self.execution.release(task)
+
+    def acquire(self, task: int) -> bool:
+        """Takes the task's resources and turns. If it can't, the task will come out of its queue again."""
+        acquired = self.execution.acquire(task)
+        if not acquired:
+            self.in_hand.remove(task)
+        return acquired
 
 
 class Operand:
