@@ -60,11 +60,11 @@ class Directory:
         self._unindexed.clear()
         return [replica for found in self._index.overlapping(region) for replica in self._at[found]]
 
-    def newer_than_host(self, view: NDArray[Any]) -> list[Replica]:
-        """The replicas that must be downloaded before the host's `view` is valid."""
-        if not self._dirty or not view.nbytes:
+    def newer_than_host(self, region: Region) -> list[Replica]:
+        """The replicas that must be downloaded before the host's bytes in `region` are valid."""
+        if not self._dirty:
             return []
-        return [replica for replica in self.overlapping(Region.of(view)) if replica.dirty]
+        return [replica for replica in self.overlapping(region) if replica.dirty]
 
     def add(self, replica: Replica, view: NDArray[Any], dirty: bool) -> None:
         """Lists a replica, which holds its block from now on."""

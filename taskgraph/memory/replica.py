@@ -41,10 +41,10 @@ class Replica:
         "watch",
     )
     watch: Watch
-    region: Region
 
-    def __init__(self, layout: Layout, block: Block) -> None:
+    def __init__(self, layout: Layout, region: Region, block: Block) -> None:
         self.layout = layout
+        self.region = region
         self.block = block
         self.array = DeviceArray(block.buffer, layout[1], layout[3])
         self.dirty = False  # the host's bytes are older than these
@@ -56,7 +56,6 @@ class Replica:
         self._kept: NDArray[Any] | None = None
 
     def attach(self, view: NDArray[Any], dirty: bool, on_death: Callable[[Watch], None]) -> None:
-        self.region = Region.of(view)
         root = view
         while isinstance(root.base, np.ndarray):
             root = root.base

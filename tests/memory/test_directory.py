@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from executors import NPUExecutor
+from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.eviction import victims
 from taskgraph.memory.pool import Pool
@@ -15,7 +16,7 @@ def pool():
 
 def listed(directory, pool, view, dirty=False):
     (block,) = pool.take([view.nbytes])
-    replica = Replica(layout_of(view), block)
+    replica = Replica(layout_of(view), Region.of(view), block)
     directory.add(replica, view, dirty)
     block.let_go()
     return replica
@@ -41,8 +42,8 @@ def test_a_transpose_is_another_replica_of_the_same_bytes(pool):
     replica = listed(directory, pool, a[:, :2], dirty=True)
     assert directory.find(pool, layout_of(a[:, :2])) is replica
     assert directory.find(pool, layout_of(a[:, :2].T)) is None
-    assert directory.newer_than_host(a.T[1]) == [replica]
-    assert directory.newer_than_host(a.T[2]) == []
+    assert directory.newer_than_host(Region.of(a.T[1])) == [replica]
+    assert directory.newer_than_host(Region.of(a.T[2])) == []
 
 
 def test_a_replica_goes_with_its_array(pool):

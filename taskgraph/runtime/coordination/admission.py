@@ -14,7 +14,6 @@ from enum import Enum, auto
 from functools import partial
 
 from taskgraph.device import Job
-from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.eviction import victims
 from taskgraph.memory.pool import Block
@@ -74,12 +73,13 @@ class Admission:
                 if not operand.private:
                     operand.replica = directory.find(device.pool, operand.layout)
                 if operand.replica is None:
-                    stale += directory.newer_than_host(operand.array)
+                    stale += directory.newer_than_host(operand.region)
                 elif operand.writes and operand.replica.waiters is not None:
                     stale.append(operand.replica)
-            elif under := directory.newer_than_host(operand.array):
-                region = Region.of(operand.array)
-                stale += [old for old in under if old.waiters is not None or not region.covers(old.region)]
+            else:
+                for old in directory.newer_than_host(operand.region):
+                    if old.waiters is not None or not operand.region.covers(old.region):
+                        stale.append(old)
         return stale
 
     def _reserve(self, work: Work, device: Device, sizes: list[int]) -> list[Block] | None:
@@ -110,7 +110,7 @@ class Admission:
     def _fill(self, work: Work, group: list[Operand], block: Block) -> None:
         """Makes the replica that a group of identical operands lacks."""
         first = group[0]
-        replica = Replica(first.layout, block)
+        replica = Replica(first.layout, first.region, block)
         for operand in group:
             operand.replica = replica
         if first.reads and first.array.nbytes:
@@ -147,7 +147,7 @@ class Admission:
         directory, replica = self._directory, operand.replica
         assert replica is not None
         if not operand.fresh:
-            for other in directory.overlapping(Region.of(operand.array)):
+            for other in directory.overlapping(operand.region):
                 if other is replica:
                     continue
                 if other.dirty:
@@ -200,8 +200,10 @@ class Admission:
 
 def check_fits(work: Work, device: Device) -> None:
     """Raises `MemoryError` if the task's own operands are too much for the empty device."""
-    sizes = [_size(group[0]) for group in _groups(work.operands)]
     info = device.info
+    if sum(map(_size, work.operands)) <= (info.largest_buffer or info.memory):
+        return
+    sizes = [_size(group[0]) for group in _groups(work.operands)]
     if sum(sizes) > info.memory:
         raise MemoryError(f"its arrays need {sum(sizes):,} bytes on {device.name}, which has {info.memory:,}")
     if info.largest_buffer is not None and max(sizes, default=0) > info.largest_buffer:

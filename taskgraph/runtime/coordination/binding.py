@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from taskgraph.device import DeviceArray, Unsupported
-from taskgraph.graph.regions import Region
 from taskgraph.runtime.coordination.work import Operand, Work
 
 
@@ -49,11 +48,11 @@ def check_portable(work: Work) -> None:
 
     written = [operand for operand in work.operands if operand.writes and not operand.fresh and operand.array.size]
     for count, operand in enumerate(written):
-        array, name = operand.array, parameters[operand.position].name
-        if not array.flags.forc and Region.of(array).nbytes < array.nbytes:
+        name = parameters[operand.position].name
+        if operand.region.nbytes < operand.array.nbytes:
             raise Unsupported(f"{name!r} is written, and some of its elements share memory")
         for other in written[:count]:
-            if Region.of(array).overlaps(Region.of(other.array)):
+            if operand.region.overlaps(other.region):
                 raise Unsupported(f"{name!r} and {parameters[other.position].name!r} overlap, and both are written")
         if operand.reads:
             for other in work.operands:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from taskgraph.device import DeviceError, Job
 from taskgraph.device.span import Span
+from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.replica import Replica
 from taskgraph.runtime.coordination.sites import Device
@@ -81,7 +82,7 @@ class Traffic:
     def fetch(self, views: Iterable[NDArray[Any]], then: Then) -> bool:
         """Whether the host's `views` are valid. If not, `then` is called when it is worth asking again."""
         self._directory.reap()
-        stale = [replica for view in views for replica in self._directory.newer_than_host(view)]
+        stale = [replica for view in views for replica in self._directory.newer_than_host(Region.of(view))]
         if stale:
             self.download_all(stale, then)
         return not stale

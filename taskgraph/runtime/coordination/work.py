@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.device import DeviceError, Job
+from taskgraph.graph.regions import Region
+from taskgraph.memory.pool import Block
 from taskgraph.memory.replica import Replica, layout_of
 
 if TYPE_CHECKING:
@@ -56,12 +58,13 @@ class RunState:
 class Operand:
     """An array that an operator's task takes."""
 
-    __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "replica", "writes")
+    __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "region", "replica", "writes")
 
     def __init__(self, position: int, array: NDArray[Any], access: Access, fresh: bool) -> None:
         self.position = position
         self.array = array
         self.layout = layout_of(array)
+        self.region = Region.of(array)
         self.reads = access is not Access.WRITE
         self.writes = access is not Access.READ
         self.fresh = fresh  # allocated for this task, so nothing overlaps it
@@ -113,7 +116,7 @@ class Work:
         self.kernel: Any = None
         self.job: Job | None = None
         self.serial = 0  # its place in the order of launches
-        self.held: list[Any] = []  # blocks, until the launch ends
+        self.held: list[Block] = []  # blocks, until the launch ends
         self.superseded: list[Replica] = []  # dirty ones under its outputs, which are needed again if it fails
         self.ended = False
         self.doomed = False  # a leader failed, so it didn't really run
