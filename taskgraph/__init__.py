@@ -2,6 +2,7 @@
 
 from taskgraph import ops
 from taskgraph.errors import Cancelled, CycleError, GraphError, RaceError, RunError
+from taskgraph.formats.networkx import from_networkx
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.marks import accumulate, read, update, write
 from taskgraph.graph.op import In, InOut, Out, op
@@ -21,6 +22,7 @@ __all__ = [
     "RunError",
     "Task",
     "accumulate",
+    "from_networkx",
     "op",
     "ops",
     "read",

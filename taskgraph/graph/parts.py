@@ -60,6 +60,14 @@ def box_of(part: Part, labels: dict[str, int]) -> Box:
     return box
 
 
+def boxes_meet(a: Box, b: Box) -> bool:
+    return all(low < b[axis][1] and b[axis][0] < high for axis, (low, high) in a.items() if axis in b)
+
+
+def box_covers(a: Box, b: Box) -> bool:
+    return all(axis in b and low <= b[axis][0] and b[axis][1] <= high for axis, (low, high) in a.items())
+
+
 def _bound_positions(box: Box, path: str, keys: tuple[Any, ...]) -> None:
     for axis, key in enumerate(keys):
         if key is Ellipsis:

@@ -93,7 +93,7 @@ class Neighbours:
         labels: dict[str, int] = {}
         boxes = [parts.box_of(part, labels) for part in pieces.values()]
         if len(boxes) <= _FEW:
-            self._relate_in_pairs(list(pieces), boxes, _boxes_meet, _box_covers)
+            self._relate_in_pairs(list(pieces), boxes, parts.boxes_meet, parts.box_covers)
         else:
             self._relate_in_groups(list(pieces), _stack(boxes), ())
 
@@ -167,14 +167,6 @@ def _clusters(regions: dict[Region, int]) -> Iterator[list[Region]]:
             reach = region.end
     if len(ordered) - begin > 1:
         yield ordered[begin:]
-
-
-def _boxes_meet(a: parts.Box, b: parts.Box) -> bool:
-    return all(low < b[axis][1] and b[axis][0] < high for axis, (low, high) in a.items() if axis in b)
-
-
-def _box_covers(a: parts.Box, b: parts.Box) -> bool:
-    return all(axis in b and low <= b[axis][0] and b[axis][1] <= high for axis, (low, high) in a.items())
 
 
 def _stack(boxes: list[parts.Box]) -> Boxes:

@@ -1,0 +1,121 @@
+"""A graph's edges, each with the reason for it. Unlike a plan, this can be had for a graph that can't run.
+
+Nodes from `len(graph)` on are joins: those that inference made, and one on each side of a group that needs it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from taskgraph.graph.arguments import contents, view_of
+from taskgraph.graph.graph import Graph
+from taskgraph.graph.parts import Part
+from taskgraph.graph.table import Table
+from taskgraph.planning.inference import infer
+
+Kind = Literal["value", "inferred", "order"]
+Edge = tuple[int, int]
+
+
+class Edges:
+    """An edge with several reasons has the first of: value, order, inferred."""
+
+    def __init__(self, graph: Graph) -> None:
+        table = self._table = graph._table
+        self._tasks = len(table)
+        self._calls, self._targets, self._accesses = _uses(table)
+        calls = len(table.functions)
+        inferred = infer(self._calls, self._targets, self._accesses, calls)
+        self.joins = inferred.joins
+        self.kinds: dict[Edge, Kind] = {}
+        self._sides: dict[tuple[int, bool], int] = {}  # by a group's call, and whether it is the way in
+        self._group_of: dict[int, int] = {}  # the call, by join
+
+        for call in range(calls):
+            for position in table.positions(call):
+                if (operand := table.operands[position]) >= 0:
+                    self.kinds[operand, self.entry(call)] = "value"
+        for edge in zip(table.edge_before, table.edge_after, strict=True):
+            self.kinds.setdefault(edge, "order")
+        for group in table.groups:
+            for edge in zip((group.before + group.first).tolist(), (group.after + group.first).tolist(), strict=True):
+                self.kinds.setdefault(edge, "order")
+        for before, after in zip(inferred.before, inferred.after, strict=True):
+            tail = self._side(before, False) if before < calls else before - calls + self._tasks
+            head = self._side(after, True) if after < calls else after - calls + self._tasks
+            self.kinds.setdefault((tail, head), "inferred")
+
+    def entry(self, call: int) -> int:
+        """The node that a call's arguments arrive at."""
+        return self._side(call, True)
+
+    def is_entry(self, join: int) -> bool:
+        return self._sides.get((self._group_of.get(join, -1), True)) == join
+
+    def _side(self, call: int, entering: bool) -> int:
+        tasks = self._table.tasks_of(call)
+        if len(tasks) == 1:
+            return tasks[0]
+        if (call, entering) not in self._sides:
+            join = self._sides[call, entering] = self._tasks + self.joins
+            self._group_of[join] = call
+            self.joins += 1
+            for task in tasks:
+                self.kinds[(join, task) if entering else (task, join)] = "order" if entering else "inferred"
+        return self._sides[call, entering]
+
+    def uses(self, node: int, limit: int) -> list[tuple[Any, int]]:
+        """The target and access of a task's or a group's first few uses of data."""
+        call = self._table.call_of(node) if node < self._tasks else self._group_of.get(node, -1)
+        rows = range(bisect_left(self._calls, call), bisect_right(self._calls, call))
+        return [(self._targets[row], self._accesses[row]) for row in rows[:limit]]
+
+    def between_tasks(self) -> dict[Edge, Kind]:
+        """With every path through joins as one edge, of the kind that it starts with."""
+        sources: dict[int, list[int]] = {}
+        for before, after in self.kinds:
+            sources.setdefault(after, []).append(before)
+        edges: dict[Edge, Kind] = {}
+        for task in range(self._tasks):
+            nodes, seen = [task], set()
+            for node in nodes:
+                for source in sources.get(node, ()):
+                    if source < self._tasks:
+                        if self.kinds[source, node] == "value" or (source, task) not in edges:
+                            edges[source, task] = self.kinds[source, node]
+                    elif source not in seen:
+                        seen.add(source)
+                        nodes.append(source)
+        return edges
+
+
+def _uses(table: Table) -> tuple[list[int], list[Any], list[int]]:
+    calls, targets, accesses = [], [], []
+    for call in range(len(table.functions) if table.marks else 0):
+        for position in table.positions(call):
+            for target in _targets(table, position, ()):
+                calls.append(call)
+                targets.append(target)
+                accesses.append(int(table.marks.get(position, 0)))
+    return calls, targets, accesses
+
+
+def _targets(table: Table, position: int, keys: tuple[Any, ...]) -> Iterator[Any]:
+    pending = [(position, keys)]
+    while pending:
+        position, keys = pending.pop()
+        operand, keys = table.operands[position], table.keys.get(position, ()) + keys
+        if operand < 0:
+            value = table.constants[~operand]
+            for key in keys:
+                if not isinstance(value, np.ndarray) or (view := view_of(value, key)) is None:
+                    break
+                value = view
+            yield from contents(value)
+            continue
+        aliases = table.aliases.get(operand, (None,))
+        if None in aliases:
+            yield Part(operand, keys)
+        pending += [(alias, keys if len(aliases) == 1 else ()) for alias in aliases if alias is not None]
