@@ -1,0 +1,155 @@
+"""The core's entry points: all that Python calls to run tasks. Importing this compiles them, or loads the cache."""
+
+from taskgraph.core import cpython, deque, parking, queue, ring, worker
+from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST
+from taskgraph.core.dependencies import send, wake_for_lane
+from taskgraph.core.jit import compiled, entry
+from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
+from taskgraph.core.layout import Inline
+from taskgraph.core.pointers import address_of, size_of, view
+from taskgraph.core.python_tasks import finish_task
+from taskgraph.core.state import LANE_JOIN, ROOTS, TO_LANE, TO_WORKERS, Lane, Pool, Run, Worker, item_of
+from taskgraph.core.system import allocate, free, now_ns, yield_processor
+
+MAX_WORKERS = 4096
+MAX_DEVICE_QUEUES = 250
+QUEUE_CAPACITY = 8192  # of a first segment; no less than the threads that use it
+DEQUE_CAPACITY = 1024
+WAIT_SPIN_NS = 100_000
+
+
+@entry
+def open_pool(pool: Pool) -> None:
+    pool.workers = allocate(8 * MAX_WORKERS)  # type: ignore[assignment]
+    pool.idlers = view(parking.Idlers, allocate(size_of(parking.Idlers)))
+    pool.idlers.parkers = allocate(8 * MAX_WORKERS)  # type: ignore[assignment]
+    pool.inbox = queue.new_queue(QUEUE_CAPACITY)
+    pool.device_queues = allocate(8 * MAX_DEVICE_QUEUES)  # type: ignore[assignment]
+    pool.lane = view(Lane, allocate(size_of(Lane)))
+    pool.lane.inbox = queue.new_queue(QUEUE_CAPACITY)
+    pool.lane.arrivals = queue.new_queue(QUEUE_CAPACITY)
+    pool.lane.current_roots = deque.EMPTY
+
+
+@entry
+def add_worker(pool: Pool, ring_capacity: int) -> int:
+    """Returns its address, or 0 if there is no room. The GIL keeps two threads from adding at once."""
+    if pool.idlers.count.load(RELAXED) == MAX_WORKERS:
+        return 0
+    new = view(Worker, allocate(size_of(Worker)))
+    new.index = pool.idlers.count.load(RELAXED)
+    new.deque = deque.new_deque(DEQUE_CAPACITY)
+    new.parker = parking.new_parker()
+    new.ring = ring.new_ring(ring_capacity)
+    pool.workers[new.index] = new
+    pool.idlers.parkers[new.index] = new.parker
+    pool.idlers.count.store(new.index + 1, RELEASE)
+    return address_of(new)
+
+
+@entry
+def work(pool: Pool, me: Worker) -> None:
+    worker.work(pool, me)
+
+
+@entry
+def retire(leaver: Worker) -> None:
+    leaver.retired.store(1, SEQ_CST)
+    parking.unpark(leaver.parker)
+
+
+@entry
+def free_pool(pool: Pool) -> None:
+    """Once its threads have ended."""
+    for index in range(pool.idlers.count.load(RELAXED)):
+        old = pool.workers[index]
+        deque.free_deque(old.deque)
+        parking.free_parker(old.parker)
+        free(address_of(old.ring))
+        free(address_of(old.arguments))
+        free(address_of(old))
+    for index in range(MAX_DEVICE_QUEUES):
+        queue.free_queue(pool.device_queues[index])
+    queue.free_queue(pool.inbox)
+    queue.free_queue(pool.lane.inbox)
+    queue.free_queue(pool.lane.arrivals)
+    free(address_of(pool.lane.stack))
+    free(address_of(pool.lane.heap))
+    free(address_of(pool.lane))
+    free(address_of(pool.device_queues))
+    free(address_of(pool.idlers.parkers))
+    free(address_of(pool.idlers))
+    free(address_of(pool.workers))
+
+
+# How `start` is called.
+QUEUED = 0  # behind the runs that are already there
+AWAITED = 1  # likewise, and the caller is about to wait for it
+FIRST = 2  # ahead of them, as part of a task that is running. The caller must then `announce`, or serve the lane
+
+
+@compiled
+def _publish_roots(pool: Pool, run: Run, first: bool) -> None:
+    program = run.program
+    pool.runs[run.slot] = run
+    run.next_lane_root = program.worker_roots_end
+    for position in range(program.lane_roots_end, program.roots_end):
+        root = program.roots[position]
+        send(pool, program.routes[root], item_of(run, root))
+    if program.worker_roots_end > 0:
+        send(pool, TO_WORKERS, item_of(run, ROOTS))
+    if program.lane_roots_end == program.worker_roots_end:
+        return
+    if first:
+        push_ready(pool.lane, run, ROOTS)
+    else:
+        queue.put(pool.lane.inbox if program.ranked != 0 else pool.lane.arrivals, item_of(run, ROOTS))
+        wake_for_lane(pool)
+
+
+@entry
+def start(pool: Pool, run: Run, manner: int) -> None:
+    """Does nothing the second time, so a caller that was interrupted can just call it again."""
+    if run.started != 0:
+        return
+    run.started = 1
+    if manner != AWAITED:
+        _publish_roots(pool, run, manner == FIRST)
+        return
+    # A short run ends before a sleeping caller could be woken. Neither side should find the GIL taken, either.
+    thread_state = cpython.release_gil()
+    _publish_roots(pool, run, False)
+    deadline = now_ns() + WAIT_SPIN_NS
+    while (run.ended.load(ACQUIRE) == 0 or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
+        yield_processor()
+    cpython.take_gil(thread_state)
+
+
+@entry
+def finish(pool: Pool, run: Run, task: int, outcome: int) -> bool:
+    """Ends a task that no worker is running. Returns whether the run ended. The caller must then `announce`."""
+    return finish_task(pool, run, task, outcome)
+
+
+@entry
+def announce(pool: Pool) -> None:
+    """Makes sure that a worker will come for what this thread left in the lane."""
+    publish_backlog(pool.lane)
+    if lane_has_work(pool.lane):
+        wake_for_lane(pool)
+
+
+@entry
+def release(pool: Pool, run: Run, task: int, to_cpu: bool) -> None:
+    """Queues a ready task again: for the CPU, or wherever it went the first time."""
+    program = run.program
+    route = program.routes[task]
+    if to_cpu:
+        route = TO_LANE if program.ranked != 0 or program.kinds[task] >= LANE_JOIN else TO_WORKERS
+    send(pool, route, item_of(run, task))
+
+
+@entry
+def read_events(source: Worker, target: Inline[ring.Event], most: int) -> int:
+    """The GIL makes its callers one reader."""
+    return ring.read_events(source.ring, target, most)

@@ -1,0 +1,24 @@
+"""Calling C from compiled code. Functions are linked by name, not by address, so that the code can be cached."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from llvmlite import binding
+from numba import types
+
+from taskgraph.core.pointers import signature_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def c_function(name: str, library: Any = ctypes.pythonapi) -> Callable[[F], F]:
+    """Binds a declaration to a C function. Pointers, sizes and `long long` are `int`; a C `int` is `Int32`."""
+
+    def bind(declaration: F) -> F:
+        # Our own symbol: numba declares some of these too, with other types.
+        symbol = f"taskgraph_{declaration.__name__}"
+        binding.add_symbol(symbol, ctypes.cast(library[name], ctypes.c_void_p).value)
+        return cast(F, types.ExternalFunction(symbol, signature_of(declaration)))
+
+    return bind

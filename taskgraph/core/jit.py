@@ -1,0 +1,102 @@
+"""Compiling the core, and caching the machine code on disk.
+
+`compiled` functions call each other, and are linked into the `entry` points that Python calls. Only entry points are
+cached. numba would key each on its own file, and miss a change to a callee, so the key covers every file of the core.
+"""
+
+import contextlib
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+import taskgraph.core.atomics  # noqa: F401  (registers the methods of Atomic)
+from taskgraph.core.pointers import signature_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+if sys.maxsize < 2**32 or "t" in getattr(sys, "abiflags", ""):
+    raise ImportError("taskgraph needs a 64-bit CPython with the GIL")
+
+_OPTIONS = {"nopython": True, "_nrt": False, "boundscheck": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Compiled(CPUDispatcher):
+    """Compiles once, for the annotated types, rather than again for each constant that a caller passes."""
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        if not self.overloads:
+            self.compile(signature_of(self.py_func))
+            self.disable_compile()
+        return super().get_call_template(args, kws)
+
+
+def compiled(function: F) -> F:
+    """A function that only other compiled code calls."""
+    return cast(F, _Compiled(function, targetoptions={**_OPTIONS, "no_cpython_wrapper": True}))
+
+
+def inlined(function: F) -> F:
+    """A `compiled` function on the path of every task."""
+    return cast(F, _Compiled(function, targetoptions={**_OPTIONS, "no_cpython_wrapper": True, "forceinline": True}))
+
+
+def entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that Python calls, with addresses for its pointers. It keeps the GIL unless it releases it itself."""
+    # The machine code itself, with no dispatch on types.
+    return cast(Callable[..., Any], _compile(function, _OPTIONS).entry_point)
+
+
+def c_callback(function: Callable[..., Any]) -> int:
+    """The address of a function that C code may call, on any thread."""
+    result = _compile(function, {**_OPTIONS, "no_cfunc_wrapper": False})
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+def cached_dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    dispatcher = CPUDispatcher(function, targetoptions=dict(options))
+    with contextlib.suppress(RuntimeError):  # nowhere to write: compile in every process
+        dispatcher.enable_caching()
+        dispatcher._cache._cache_file._source_stamp = _sources_digest()
+    return dispatcher
+
+
+def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    dispatcher = cached_dispatcher(function, options)
+    with _jit_enabled():
+        try:
+            dispatcher.compile(signature_of(function))
+        except Exception:  # a damaged or full cache must not stop a program; a real error comes again
+            dispatcher = CPUDispatcher(function, targetoptions=dict(options))
+            dispatcher.compile(signature_of(function))
+    _dispatchers.append(dispatcher)
+    (result,) = dispatcher.overloads.values()
+    return result
+
+
+_dispatchers: list[Any] = []  # they own the machine code
+
+
+@functools.cache
+def _sources_digest() -> str:
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging the user's functions; the core can't run uncompiled."""
+    with global_compiler_lock:
+        disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = disabled

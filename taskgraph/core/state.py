@@ -1,0 +1,162 @@
+"""What the workers share: a compiled `Program`, each `Run` of it, and the `Pool` that they belong to.
+
+Tasks run on one of two sides. *Compiled* tasks need no GIL, and are spread by work stealing. All others go through
+the *lane*, whose ready tasks are guarded by the GIL itself. Queues hold *items*: a run's slot and a task, in one word.
+"""
+
+from taskgraph.core.cpython import Object
+from taskgraph.core.deque import Deque
+from taskgraph.core.jit import inlined
+from taskgraph.core.layout import Array, Atomic, Atomic32, Byte, Inline, Int32, Isolated, Struct
+from taskgraph.core.parking import Idlers, Parker
+from taskgraph.core.queue import Queue
+from taskgraph.core.ring import Ring
+
+# Kinds of task. A join has no function; it only collects edges.
+JOIN = 0
+COMPILED = 1  # returns None
+COMPILED_INT = 2
+COMPILED_FLOAT = 3
+COMPILED_BOOL = 4
+LANE_JOIN = 5  # this and the kinds below belong to the lane. An input is one of these
+PYTHON = 6  # a plain call of a function on its operands
+MANAGED = 7  # the runtime makes the call, for operators, retries, resources and checks
+
+# Where a ready task goes.
+TO_WORKERS = 0
+TO_LANE = 1
+TO_QUEUE = 2  # plus the number of the device queue, counted from 0
+
+# A task's `progress` word counts its unfinished predecessors until it starts, and then holds its state.
+POISONED = 1 << 30  # set beside the count: a predecessor failed or was skipped
+RUNNING = -1
+DONE = -2
+FAILED = -3
+SKIPPED = -4
+CANCELLED = -5
+
+ROOTS = (1 << 31) - 1  # in place of a task: the item stands for the run's roots that nobody has claimed
+MAX_COMPILED_OPERANDS = 64
+
+
+class Program(Struct):
+    """Immutable, and shared by any number of runs. Arrays are by task unless they say otherwise."""
+
+    successor_bounds: Array[Int32]
+    successors: Array[Int32]
+    call_of: Array[Int32]
+    first_of_group: Array[Int32]  # by call; -1 unless the call is an add_many
+    operand_bounds: Array[Int32]  # by call
+    operands: Array[Int32]  # a task, or ~i for constant i
+    kinds: Array[Byte]
+    routes: Array[Byte]
+    roots: Array[Int32]  # those for the workers, then those for the lane, then those for devices
+    constants: Object  # a list
+    functions: Object  # a list, by call
+    trampolines: Array[int]  # by call; these three are for compiled tasks
+    machine_code: Array[int]  # by call
+    constant_words: Array[int]  # by constant
+    ranked: int  # whether tasks start in order of priority. Then all go through the lane
+    priorities: Array[float]
+    worker_roots_end: int
+    lane_roots_end: int
+    roots_end: int
+
+
+class Run(Struct):
+    program: Program
+    owner: Object  # the first argument of every hook
+    progress: Array[Atomic32]
+    uses: Array[Int32]  # consumers yet to finish, plus one if the value is kept. Guarded by the GIL
+    values: Object  # a list
+    scalars: Array[int]  # the results of compiled tasks
+    context: Object  # each Python task runs in a copy
+    slot: int
+    serial: int
+    recording: int  # whether to write events
+    shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
+    started: int
+    stopped: Atomic  # tasks that haven't started are cancelled
+    ended: Atomic
+    remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
+    next_worker_root: int  # each belongs to the holder of that side's ROOTS item
+    next_lane_root: int
+
+
+class RankedItem(Struct):
+    priority: float
+    tiebreak: int
+    item: int
+
+
+class Lane(Struct):
+    inbox: Queue  # tasks readied without the GIL
+    arrivals: Queue  # the ROOTS items of runs
+    backlog: Isolated  # whether the fields below hold work, for threads without the GIL
+    holders: Atomic  # workers that hold the GIL, wait for it, or are in a task that released it
+    watched: Atomic  # whether a sleeper will wake by itself to look for a stall
+    started: Isolated  # counts tasks, so that a stall shows
+
+    # Guarded by the GIL.
+    stack: Array[int]
+    stack_size: int
+    stack_capacity: int
+    heap: Inline[RankedItem]
+    heap_size: int
+    heap_capacity: int
+    pushes: int
+    current_roots: int  # the arrival being served, or EMPTY
+
+
+class Hooks(Struct):
+    """Python objects that the workers need. Functions are called as `hook(run.owner, task, value)`."""
+
+    call_managed: Object
+    on_failure: Object
+    on_continuation: Object  # the task returned a Task; it stays running until the runtime finishes it
+    on_end: Object
+    on_ring_full: Object
+    offer_gil: Object  # any Python function: entering one yields the GIL to a thread that has asked for it
+    parked: Object  # from call_managed: the task didn't start, and will be released again
+    task_type: Object
+    item_type: Object
+    none: Object
+
+
+class Worker(Struct):
+    index: int
+    deque: Deque
+    parker: Parker
+    ring: Ring
+    thread_state: int
+    arguments: Array[Object]
+    argument_capacity: int
+    current_owner: Object  # of the Python task that it is running
+    current_task: int
+    retired: Isolated
+
+
+class Pool(Struct):
+    hooks: Hooks
+    runs: Array[Run]  # by slot
+    workers: Array[Worker]  # `idlers.count` of them
+    idlers: Idlers
+    inbox: Queue  # compiled tasks readied by threads that aren't on that side
+    lane: Lane
+    device_queues: Array[Queue]
+    doorbell: Parker  # the coordinator's
+
+
+@inlined
+def item_of(run: Run, task: int) -> int:
+    return run.slot << 32 | task
+
+
+@inlined
+def run_of(pool: Pool, item: int) -> Run:
+    return pool.runs[item >> 32]
+
+
+@inlined
+def task_of(item: int) -> int:
+    return item & ROOTS
