@@ -1,5 +1,8 @@
 """Run a graph of tasks across CPUs, GPUs and accelerators."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from taskgraph import ops
 from taskgraph.errors import Cancelled, CycleError, GraphError, RaceError, RunError
 from taskgraph.formats.networkx import from_networkx
@@ -7,6 +10,9 @@ from taskgraph.graph.graph import Graph
 from taskgraph.graph.marks import accumulate, read, update, write
 from taskgraph.graph.op import In, InOut, Out, op
 from taskgraph.graph.task import Task
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.process import Run, Runtime, run
 
 __version__ = "0.1.0"
 
@@ -19,13 +25,30 @@ __all__ = [
     "InOut",
     "Out",
     "RaceError",
+    "Run",
     "RunError",
+    "Runtime",
     "Task",
     "accumulate",
     "from_networkx",
     "op",
     "ops",
     "read",
+    "run",
     "update",
     "write",
 ]
+
+# These load numba, which a program that only builds a graph can do without.
+_LAZY = {"Run": "runtime.process", "Runtime": "runtime.process", "run": "runtime.process"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

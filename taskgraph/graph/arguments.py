@@ -73,7 +73,7 @@ def contents(value: Any) -> Iterator[Any]:
 
 
 def _items(container: Any) -> Iterable[Any]:
-    return dict.values(container) if isinstance(container, dict) else container  # type: ignore[no-any-return]
+    return dict.values(container) if isinstance(container, dict) else container
 
 
 def flatten(value: Any, operands: list[Operand], access: Access = Access.READ, depth: int = 0) -> Nest | None:
@@ -98,7 +98,7 @@ def flatten(value: Any, operands: list[Operand], access: Access = Access.READ, d
 def _rebuilder(container: Any) -> Callable[[list[Any]], Any]:
     kind = type(container)
     if kind is list or kind is tuple:
-        return kind  # type: ignore[no-any-return]
+        return kind
     if isinstance(container, tuple):
         return partial(_rebuild_tuple, kind, getattr(container, "__dict__", None))
     # A blank copy keeps the type and its attributes, without keeping the Tasks alive or seeing later changes.
@@ -136,7 +136,7 @@ def view_of(array: np.ndarray[Any, Any], key: Any) -> np.ndarray[Any, Any] | Non
         return None
     try:
         # The ellipsis makes a single element a 0-d view.
-        return array[parts if any(part is ... for part in parts) else (*parts, ...)]  # type: ignore[no-any-return]
+        return array[parts if any(part is ... for part in parts) else (*parts, ...)]
     except (IndexError, TypeError, ValueError):
         return None  # the task that uses the key will raise this
 

@@ -63,9 +63,9 @@ class Graph:
         A Task among the arguments stands for its value, and is waited for. Tasks, arrays and marks are also found
         inside lists, tuples and dicts.
         """
-        if on is cost is needs is None and not (priority or keep or retries):
+        if on is None and cost is None and needs is None and not (priority or keep or retries):
             options = DEFAULTS
-            if kwargs is name is None and after is _NO_TASKS and type(fn) is not Op and callable(fn):
+            if kwargs is None and name is None and after is _NO_TASKS and type(fn) is not Op and callable(fn):
                 # The common call is recorded in line: a function call here would cost as much as running the task.
                 table = self._table
                 operands = table.operands

@@ -7,8 +7,8 @@ graph with no devices.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,7 @@ class Routing:
     queue_of: NDArray[np.uint8]  # by task; 0 is the CPU workers
     queues: frozenset[int]
     routes: dict[int, Route]
+    programs: dict[Any, Any] = field(default_factory=dict)  # the runtime's cache
 
 
 def route(plan: Plan, catalogue: Catalogue) -> Routing | None:

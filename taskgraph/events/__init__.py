@@ -1,0 +1,1 @@
+"""What happened: the events that workers write, and their readers."""

@@ -1,0 +1,177 @@
+"""A graph compiled into arrays. A plan is immutable and cached, and knows nothing of any runtime."""
+
+from array import array
+from collections.abc import Sequence
+from ctypes import addressof
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.access import Access
+from taskgraph.core import linking
+from taskgraph.core.state import POISONED
+from taskgraph.errors import CycleError, GraphError
+from taskgraph.graph.graph import Graph
+from taskgraph.graph.op import Op
+from taskgraph.graph.options import Options
+from taskgraph.planning.ordering import UNORDERED, ordering_of
+from taskgraph.planning.uses import Uses
+
+MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with that bit
+_ZERO = array("i", [0])
+_LONGEST_CYCLE_SHOWN = 40
+
+
+def plan_of(graph: Graph) -> "Plan":
+    """Works for a cyclic graph too, so that it can be drawn."""
+    plan: Plan | None = graph._plan
+    if plan is None:
+        plan = graph._plan = Plan(graph)
+    return plan
+
+
+class Plan:
+    """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
+        self.graph_name = graph.name
+        self.call_count = calls = len(table.functions)
+        self.task_count = tasks = calls + table.extra_tasks
+        self.inputs = table.inputs.copy()
+        self.has_writes = bool(table.marks)
+        self.may_leave_cpu = Op in map(type, table.functions) or (
+            bool(table.options) and any(options.on not in (None, ("cpu",)) for options in table.options.values())
+        )
+        self.operands = array("i", table.operands)
+        self.operand_bounds = array("i", table.operand_bounds)
+        self.programs: dict[Any, Any] = {}  # for the CPU alone; those with devices belong to their routing
+
+        ordered = table.marks or table.edge_before or table.groups
+        before, after, joins, self.group_entries, self.locks = (
+            ordering_of(table, tasks, calls) if ordered else UNORDERED
+        )
+        self.size = size = tasks + joins
+        most_edges = len(before) + len(self.operands)
+        if most_edges > MAX_EDGES:
+            raise GraphError(f"a graph holds at most {MAX_EDGES:,} edges and arguments, and this has {most_edges:,}")
+        group_sizes, group_entries = _ZERO * calls, _ZERO * calls
+        for group in table.groups:
+            group_sizes[group.call] = group.size
+            group_entries[group.call] = self.group_entries.get(group.call, 0)
+
+        self.call_of = _ZERO * size
+        self.first_of_group = _ZERO * calls
+        self.consumers = _ZERO * tasks
+        self.in_degrees = _ZERO * size
+        self.successor_bounds = _ZERO * (size + 1)
+        self.successor_list = _ZERO * most_edges
+        self.links = linking.Links.C(
+            size,
+            calls,
+            self.operand_bounds.buffer_info()[0],
+            self.operands.buffer_info()[0],
+            group_sizes.buffer_info()[0],
+            group_entries.buffer_info()[0],
+            len(before),
+            before.buffer_info()[0],
+            after.buffer_info()[0],
+            self.call_of.buffer_info()[0],
+            self.first_of_group.buffer_info()[0],
+            self.consumers.buffer_info()[0],
+            self.in_degrees.buffer_info()[0],
+            self.successor_bounds.buffer_info()[0],
+            self.successor_list.buffer_info()[0],
+        )
+        self.cyclic = linking.link(addressof(self.links)) and len(self.topological_order()) < size
+
+    def successors(self, task: int) -> Sequence[int]:
+        """With a repeat for each further edge between the same two."""
+        return self.successor_list[self.successor_bounds[task] : self.successor_bounds[task + 1]]
+
+    def predecessors(self, task: int) -> Sequence[int]:
+        bounds, sources = self._reversed
+        return sources[bounds[task] : bounds[task + 1]].tolist()  # type: ignore[no-any-return]
+
+    def edges(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Every edge, as (from, to), joins included."""
+        counts = np.ediff1d(np.array(self.successor_bounds, np.int32))
+        after = np.array(self.successor_list[: self.successor_bounds[-1]], np.int32)
+        return np.repeat(np.arange(self.size, dtype=np.int32), counts), after
+
+    def topological_order(self) -> Sequence[int]:
+        """Leaves out the tasks on or behind a cycle."""
+        waiting, order = self.in_degrees[:], _ZERO * self.size
+        links = addressof(self.links)
+        return order[: linking.sort_topologically(links, waiting.buffer_info()[0], order.buffer_info()[0])]
+
+    def sources(self, task: int) -> list[int]:
+        """The tasks whose values it takes."""
+        call = self.call_of[task]
+        return [task for task in self.operands[self.operand_bounds[call] : self.operand_bounds[call + 1]] if task >= 0]
+
+    def name(self, task: int) -> str:
+        return self.table.name(task)
+
+    def options(self, task: int) -> Options:
+        return self.table.options_of(task)
+
+    def is_kept(self, task: int) -> bool:
+        return self.consumers[task] == 0 or self.options(task).keep
+
+    def contends(self, task: int) -> bool:
+        """Whether it needs resources, or a turn to accumulate."""
+        return self.options(task).needs is not None or self.call_of[task] in self.locks
+
+    def accesses(self, task: int) -> list[tuple[Any, Access]]:
+        """Each target is an array, a `Part` of a task's value, or another object."""
+        return self.uses.of_call(self.call_of[task])
+
+    @cached_property
+    def uses(self) -> Uses:
+        return Uses(self.table, self.call_count)
+
+    @cached_property
+    def op_tasks(self) -> dict[int, Op]:
+        functions = self.table.functions[: self.call_count]
+        return {self.table.tasks_of(call)[0]: fn for call, fn in enumerate(functions) if type(fn) is Op}
+
+    @cached_property
+    def pinned_tasks(self) -> list[int]:
+        """Those with an `on=`."""
+        pinned = (call for call, options in self.call_options().items() if options.on is not None)
+        return [self.table.tasks_of(call)[0] for call in pinned]
+
+    def call_options(self) -> dict[int, Options]:
+        """Only for the calls that were given any."""
+        return {call: options for call, options in self.table.options.copy().items() if call < self.call_count}
+
+    @cached_property
+    def cache(self) -> WeakKeyDictionary[Any, Any]:
+        """For what others work out from the plan, under a key that they own."""
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _reversed(self) -> tuple[NDArray[Any], NDArray[np.int32]]:
+        before, after = self.edges()
+        return np.concatenate(([0], np.cumsum(self.in_degrees))), before[np.argsort(after, kind="stable")]
+
+    def cycle_error(self) -> CycleError:
+        stuck = set(range(self.size)).difference(self.topological_order())
+        path: dict[int, int] = {}
+        task = min(stuck)
+        while task not in path:  # a stuck task always has a stuck predecessor
+            path[task] = len(path)
+            task = next(before for before in self.predecessors(task) if before in stuck)
+        cycle = [member for member in reversed(list(path)[path[task] :]) if member < self.task_count]
+        first = cycle.index(min(cycle))
+        names = [repr(self.name(member)) for member in (cycle[first:] + cycle[:first])[:_LONGEST_CYCLE_SHOWN]]
+        if len(cycle) > len(names):
+            names.append(f"({len(cycle) - len(names):,} more)")
+        hint = " (tasks that share written data also wait for each other, in the order they were added)"
+        return CycleError(
+            f"graph {self.graph_name!r} has a cycle: {' -> '.join([*names, names[0]])}{hint if self.has_writes else ''}"
+        )

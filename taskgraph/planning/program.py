@@ -1,0 +1,131 @@
+"""A plan made ready for the workers: how each task is called, and where it goes when it is ready."""
+
+import math
+from array import array
+from collections.abc import Callable
+from ctypes import addressof
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.core import linking, state
+from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LANE_JOIN, MANAGED, PYTHON
+from taskgraph.graph.op import Op
+from taskgraph.planning.callers import Assembler, assembling, is_compiled, without_gil
+from taskgraph.planning.compiled_calls import CompiledCalls
+from taskgraph.planning.plan import Plan
+
+_ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
+_PYTHON, _LANE_JOIN = array("B", [PYTHON]), array("B", [LANE_JOIN])
+_NO_BYTE, _NO_TASK = array("B", [0]), array("i", [0])
+
+
+class Program:
+    """`queue_of` sends tasks to device queues, numbered from 1. With `managed`, the runtime makes every call, in an
+    order that it may shuffle. The plan must outlive this, and it holds no reference to it, so that neither is a cycle.
+    """
+
+    has_scalars = False  # whether a compiled task returns a number
+    has_objects = True  # whether any value is a Python object
+    needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
+    _compiled: CompiledCalls | None = None
+
+    def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
+        if plan.cyclic:
+            raise plan.cycle_error()
+        table = plan.table
+        self.functions: list[Callable[..., Any]] = table.functions  # by call; each takes the call's operands
+        self.uses = plan.consumers
+        self.kinds = _LANE_JOIN * plan.size
+        self._routes = _NO_BYTE * plan.size
+        self._roots = _NO_TASK * plan.size
+        self.struct = struct = state.Program.C(
+            plan.successor_bounds.buffer_info()[0],
+            plan.successor_list.buffer_info()[0],
+            plan.call_of.buffer_info()[0],
+            plan.first_of_group.buffer_info()[0],
+            plan.operand_bounds.buffer_info()[0],
+            plan.operands.buffer_info()[0],
+            self.kinds.buffer_info()[0],
+            self._routes.buffer_info()[0],
+            self._roots.buffer_info()[0],
+            id(table.constants),
+        )
+        self.address = addressof(struct)
+
+        kind_of_call = _PYTHON * plan.call_count
+        for task in plan.inputs.values():
+            kind_of_call[plan.call_of[task]] = LANE_JOIN
+        if table.options or managed:
+            self._apply_options(plan, kind_of_call, managed)
+        for call in plan.locks:
+            kind_of_call[call] = MANAGED
+        if table.layouts or table.keys or not _ORDINARY.issuperset(map(type, table.functions)):
+            self._choose_callers(plan, kind_of_call)
+        if queue_of is not None:
+            self._routes[: len(queue_of)] = array("B", queue_of.tobytes())
+        struct.functions = id(self.functions)
+        linking.route(self.address, addressof(plan.links), plan.task_count, kind_of_call.buffer_info()[0])
+        if struct.roots_end + 1024 < plan.size:
+            del self._roots[struct.roots_end :]
+            struct.roots = self._roots.buffer_info()[0]
+
+    def _apply_options(self, plan: Plan, kind_of_call: "array[int]", managed: bool) -> None:
+        options_by_call = plan.call_options()
+        self.uses = plan.consumers[:]
+        needs = {}
+        for call, options in options_by_call.items():
+            self.uses[plan.table.tasks_of(call)[0]] += options.keep
+            if options.retries or options.needs:
+                kind_of_call[call] = MANAGED
+            if options.needs:
+                needs[tuple(options.needs.items())] = (plan.table.tasks_of(call)[0], options.needs)
+        self.needs = tuple(needs.values())
+        if managed:
+            kind_of_call[:] = array("B", (MANAGED if kind == PYTHON else kind for kind in kind_of_call))
+        if managed or any(options.priority for options in options_by_call.values()):
+            # What has no function goes first, so that it never holds back a task of a higher priority.
+            self._priorities = array("d", [0]) * plan.task_count + array("d", [math.inf]) * (
+                plan.size - plan.task_count
+            )
+            for task in plan.inputs.values():
+                self._priorities[task] = math.inf
+            for call, options in options_by_call.items():
+                self._priorities[plan.table.tasks_of(call)[0]] = options.priority
+            self.struct.ranked, self.struct.priorities = True, self._priorities.buffer_info()[0]
+
+    def _choose_callers(self, plan: Plan, kind_of_call: "array[int]") -> None:
+        table = plan.table
+        self.functions = table.functions[: plan.call_count]
+        may_assemble = table.layouts or table.keys
+        for call, function in enumerate(self.functions):
+            if type(function) is Op:
+                kind_of_call[call] = MANAGED
+                continue
+            assembler = Assembler(table, call) if may_assemble else None
+            if assembler is not None and assembler.is_trivial:
+                assembler = None
+            if is_compiled(function):
+                if assembler is None and kind_of_call[call] == PYTHON and self._compile(plan, kind_of_call, call):
+                    continue
+                function = self.functions[call] = without_gil(function)
+            if assembler is not None:
+                self.functions[call] = assembling(function, assembler, plan.first_of_group[call] >= 0)
+
+        kinds = set(kind_of_call)
+        self.has_scalars = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
+        self.has_objects = max(kinds, default=JOIN) >= LANE_JOIN
+        if any(COMPILED <= kind <= COMPILED_BOOL for kind in kinds):
+            self.kinds[plan.task_count :] = array("B", [JOIN]) * (plan.size - plan.task_count)
+            for call, entry in plan.group_entries.items():  # a join and its many successors belong on one side
+                self.kinds[entry] = JOIN if kind_of_call[call] < LANE_JOIN else LANE_JOIN
+
+    def _compile(self, plan: Plan, kind_of_call: "array[int]", call: int) -> bool:
+        if self._compiled is None:
+            self._compiled = compiled = CompiledCalls(plan, kind_of_call)
+            self.struct.trampolines = compiled.trampolines.buffer_info()[0]
+            self.struct.machine_code = compiled.machine_code.buffer_info()[0]
+            self.struct.constant_words = compiled.constant_words.buffer_info()[0]
+        return self._compiled.choose(plan, call)

@@ -1,0 +1,108 @@
+"""Which data each task uses, and how.
+
+An operator's value is the array that it was given to write, so a use of that Task is a use of the array. Every other
+value doesn't exist yet, and is named by a `Part`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from taskgraph.access import Access
+from taskgraph.graph.arguments import ATOMS, contents, view_of
+from taskgraph.graph.op import Op
+from taskgraph.graph.parts import Part
+from taskgraph.graph.table import Table
+
+
+class Uses:
+    def __init__(self, table: Table, call_count: int) -> None:
+        self._table = table
+        self._call_count = call_count
+        # For each aliasing task, the data of each of its outputs. In task order, so chains need no recursion.
+        self._outputs: dict[int, list[list[Any]]] = {}
+        for task, positions in list(table.aliases.items()):
+            self._outputs[task] = [
+                [Part(task, (index,))] if position is None else self.targets(position)
+                for index, position in enumerate(positions)
+            ]
+
+    def of_call(self, call: int) -> list[tuple[Any, Access]]:
+        marks = self._table.marks
+        return [
+            (target, marks.get(position, Access.READ))
+            for position in self._table.positions(call)
+            for target in self.targets(position)
+        ]
+
+    def targets(self, position: int) -> list[Any]:
+        """The data behind one operand: arrays, `Part`s and other objects."""
+        table = self._table
+        operand = table.operands[position]
+        if operand < 0:
+            constant = table.constants[~operand]
+            return [constant] if type(constant) is np.ndarray else list(contents(constant))
+        keys = table.keys.get(position, ())
+        outputs = self._outputs.get(operand)
+        if outputs is None:
+            return [Part(operand, keys)]
+        if len(outputs) > 1 and keys and isinstance(table.function(operand), Op) and _is_position(keys[0], outputs):
+            outputs, keys = [outputs[keys[0]]], keys[1:]
+        elif table.call_of(operand) in table.layouts and not isinstance(table.function(operand), Op):
+            keys = ()  # they index a container around the data
+        targets = [target for output in outputs for target in output]
+        return [_narrowed(targets[0], keys)] if len(targets) == 1 else targets
+
+    def columns(self) -> tuple[list[int], list[Any], list[int]]:
+        """Every use that may order tasks: its task (a group's first), its target and its access."""
+        table = self._table
+        operands, constants, marks, bounds = table.operands, table.constants, table.marks, table.operand_bounds
+        relevant = self._written_values()
+        extra_after = {group.call: group.size - 1 for group in table.groups}
+        tasks: list[int] = []
+        targets: list[Any] = []
+        accesses: list[int] = []
+        task = 0
+        for call in range(self._call_count):
+            for position in range(bounds[call], bounds[call + 1]):
+                operand = operands[position]
+                if operand < 0:
+                    constant = constants[~operand]
+                    if type(constant) is np.ndarray:
+                        tasks.append(task)
+                        targets.append(constant)
+                        accesses.append(marks.get(position, 0))
+                        continue
+                    if type(constant) in ATOMS:
+                        continue
+                elif operand not in relevant:
+                    continue
+                found = self.targets(position)
+                tasks += [task] * len(found)
+                targets += found
+                accesses += [marks.get(position, 0)] * len(found)
+            task += 1 + extra_after.get(call, 0) if extra_after else 1
+        return tasks, targets, accesses
+
+    def _written_values(self) -> set[int]:
+        """The tasks whose values are written, or may stand for data that is."""
+        operands = self._table.operands
+        written = (position for position in list(self._table.marks) if operands[position] >= 0)
+        parts = (target for position in written for target in self.targets(position) if type(target) is Part)
+        return {part.task for part in parts} | self._outputs.keys()
+
+
+def _is_position(key: Any, items: list[Any]) -> bool:
+    return type(key) is int and -len(items) <= key < len(items)
+
+
+def _narrowed(target: Any, keys: tuple[Any, ...]) -> Any:
+    """As much of `target[key]...` as can be told in advance; never less than the truth."""
+    if type(target) is Part:
+        return Part(target.task, target.keys + keys)
+    for key in keys:
+        view = view_of(target, key) if isinstance(target, np.ndarray) else None
+        if view is None:
+            break
+        target = view
+    return target

@@ -1,0 +1,82 @@
+"""A task that returns a Task of another graph continues as that graph, and blocks no thread meanwhile.
+
+When the task that gives a continuation its value continues in turn, and nothing else waits for it, the new graph joins
+the same `Continuation` and the old one is free to end. So a loop takes constant memory.
+"""
+
+from typing import Any
+
+from taskgraph.core import entry
+from taskgraph.core.state import DONE, FAILED
+from taskgraph.errors import GraphError
+from taskgraph.graph.arguments import pick
+from taskgraph.graph.inclusion import check_input_names
+from taskgraph.graph.task import Item, Task
+from taskgraph.runtime.execution import Execution
+
+
+class Continuation:
+    __slots__ = ("children", "execution", "outcome", "task", "value")
+
+    def __init__(self, execution: Execution, task: int) -> None:
+        self.execution = execution
+        self.task = task
+        self.children = 0  # executions that haven't ended
+        self.outcome = DONE
+        self.value: Any = None
+
+    def child_ended(self, child: Execution) -> Execution | None:
+        """Returns the continued task's execution, if that has now ended too."""
+        execution, outcome = self.execution, child.outcome
+        if outcome == DONE and child.result is not None:
+            task, keys = child.result
+            try:
+                self.value = pick(child.value(task), keys)
+            except BaseException as error:
+                execution.note_failure(self.task, error, "cpu:0")
+                outcome = FAILED
+        with execution.submission.lock:
+            if outcome != DONE and self.outcome != FAILED:
+                self.outcome = outcome
+            self.children -= 1
+            if self.children:
+                return None
+        if self.outcome == DONE:
+            execution.values[self.task] = self.value
+        elif self.outcome == FAILED:
+            execution.failed = True
+        return execution if execution.complete(self.task, self.outcome) else None
+
+
+def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
+    """Called on the worker that ran `task`, which then goes on to serve the lane."""
+    result, keys = (returned, ()) if isinstance(returned, Task) else (returned._task, returned._keys)
+    graph, submission = result._graph, execution.submission
+    try:
+        if graph._table is execution.plan.table:
+            raise GraphError(f"it returned {result!r}, of its own graph; to continue, return a Task of a new Graph")
+        if graph._table.inputs:
+            check_input_names(graph.name, graph._table.inputs, {})
+        child = Execution(submission, *submission.prepare(graph))
+    except BaseException as error:
+        execution.fail(task, error, "cpu:0")
+        return
+
+    if child.values:
+        child.uses[result._index] += 1
+    continuation = execution.continuation
+    is_tail = False
+    if continuation is not None and execution.result is not None and execution.result[0] == task:
+        is_tail = not execution.plan.successors(task) and execution.plan.call_of[task] not in execution.plan.locks
+        if is_tail:
+            keys += execution.result[1]
+            execution.result = None
+    if continuation is None or not is_tail:
+        continuation = Continuation(execution, task)
+    child.continuation, child.result = continuation, (result._index, keys)
+    with submission.lock:
+        continuation.children += 1
+    submission.add(child)
+    child.start(entry.FIRST)
+    if is_tail and execution.complete(task, DONE):
+        execution.end()

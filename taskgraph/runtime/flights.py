@@ -1,0 +1,101 @@
+"""The runs in flight on one runtime. Runs that share written data start one after another, in order of submission.
+
+A run that a task submits is part of that task. It can't wait for another run, which may be waiting for the task, so it
+is refused instead.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterable
+
+from taskgraph.core import entry
+from taskgraph.errors import RaceError
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.footprint import footprints
+from taskgraph.runtime.submission import Submission
+
+
+class Flights:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._order: dict[Submission, None] = {}  # all of them, oldest first
+        self._nested: set[Submission] = set()  # those that a task submitted
+        self._writers = 0  # those whose graph has a mark that writes
+        self._held: dict[Submission, Execution] = {}  # those that haven't started
+        self._behind: dict[Submission, list[Submission]] = {}  # each held one, under one run that it waits for
+        self.refusal: str | None = None  # why the runtime takes no more runs
+
+    def admit(self, submission: Submission, execution: Execution) -> bool:
+        """Returns whether the caller should start it now."""
+        with self._lock:
+            if self.refusal is not None and not (submission.callers and self._order):
+                raise RuntimeError(self.refusal)
+            writes = submission.plan.has_writes
+            blocker = self._blocker(submission) if self._order and (writes or self._writers) else None
+            if blocker is not None and submission.callers:
+                raise RaceError(
+                    f"graph {submission.plan.graph_name!r}, submitted by a task, shares written data with a run of "
+                    f"{blocker.plan.graph_name!r} that is in flight; return a Task of it to continue as it instead"
+                )
+            self._writers += writes
+            self._order[submission] = None
+            if submission.callers:
+                self._nested.add(submission)
+            if blocker is not None:
+                self._held[submission] = execution
+                self._behind.setdefault(blocker, []).append(submission)
+            return blocker is None
+
+    def __contains__(self, submission: Submission) -> bool:
+        return submission in self._order
+
+    def all(self) -> list[Submission]:
+        with self._lock:
+            return list(self._order)
+
+    def land(self, submission: Submission) -> None:
+        with self._lock:
+            del self._order[submission]
+            self._nested.discard(submission)
+            self._writers -= submission.plan.has_writes
+
+    def start_unblocked(self, landed: Submission) -> None:
+        if not self._behind:
+            return
+        with self._lock:
+            for submission in self._behind.pop(landed, ()):
+                if submission not in self._held:
+                    continue
+                if (blocker := self._blocker(submission)) is not None:
+                    self._behind.setdefault(blocker, []).append(submission)
+                else:
+                    self.let_go(submission)
+
+    def let_go(self, submission: Submission) -> None:
+        """Starts a run if it is held. A cancelled one touches nothing, so it needn't wait."""
+        with self._lock:
+            if (execution := self._held.pop(submission, None)) is not None:
+                execution.start(entry.QUEUED)
+
+    def _blocker(self, submission: Submission) -> Submission | None:
+        """The newest run that it must wait for, which in a series of them is the only one."""
+        for other in self._rivals(submission):
+            if (submission.plan.has_writes or other.plan.has_writes) and _conflict(submission, other):
+                return other
+        return None
+
+    def _rivals(self, submission: Submission) -> Iterable[Submission]:
+        if submission.callers:
+            callers = {execution.submission for execution, _ in submission.callers}
+            return (other for other in self._order if other not in self._held and other not in callers)
+        if submission not in self._order:
+            return reversed(self._order)
+        earlier = itertools.takewhile(lambda other: other is not submission, self._order)
+        return reversed([*earlier, *self._nested])
+
+
+def _conflict(first: Submission, second: Submission) -> bool:
+    for submission in (first, second):
+        if submission.footprint is None:
+            submission.footprint = footprints(submission.plan, submission.inputs)
+    return any(ours.conflicts(theirs) for ours in first.footprint for theirs in second.footprint)

@@ -1,0 +1,79 @@
+"""What the compiled workers call back. Each hook takes an execution, a task and a value."""
+
+from ctypes import addressof
+from typing import Any
+
+from taskgraph.core import state
+from taskgraph.graph.op import Op
+from taskgraph.graph.task import Item, Task
+from taskgraph.runtime.continuation import continue_as
+from taskgraph.runtime.execution import Execution
+
+_PARKED = object()
+
+
+def call_managed(execution: Execution, task: int, _: None) -> Any:
+    plan = execution.plan
+    if not (plan.locks or execution.program.needs) or not plan.contends(task):
+        return _call_with_retries(execution, task)
+    if not execution.acquire(task):
+        return _PARKED
+    result = None
+    try:
+        result = _call_with_retries(execution, task)
+    finally:
+        # A task that continues holds its marks until its graph ends, but not its resources.
+        execution.submission.resources.release(execution, task, keep_locks=isinstance(result, Task | Item))
+    return result
+
+
+def _call_with_retries(execution: Execution, task: int) -> Any:
+    while True:
+        try:
+            return _call(execution, task)
+        except Exception:
+            if not execution.may_retry(task):
+                raise
+
+
+def _call(execution: Execution, task: int) -> Any:
+    plan = execution.plan
+    call = plan.call_of[task]
+    function = execution.program.functions[call]
+    if type(function) is Op:
+        arguments, value = function.bind(execution.arguments(task))
+        execution.pool.host.kernel(function, arguments)(*arguments)
+        return value
+    first = plan.first_of_group[call]
+    return function(*execution.operands(task)) if first < 0 else function(task - first, *execution.operands(task))
+
+
+def _on_failure(execution: Execution, task: int, error: BaseException) -> None:
+    execution.note_failure(task, error, "cpu:0")
+
+
+def _on_end(execution: Execution, task: int, _: None) -> None:
+    execution.end()
+
+
+def _on_ring_full(execution: Execution, task: int, _: None) -> None:
+    execution.pool.log.drain()
+
+
+def _offer_gil(execution: None, task: int, _: None) -> None:
+    pass
+
+
+_HOOKS = state.Hooks.C(
+    call_managed=id(call_managed),
+    on_failure=id(_on_failure),
+    on_continuation=id(continue_as),
+    on_end=id(_on_end),
+    on_ring_full=id(_on_ring_full),
+    offer_gil=id(_offer_gil),
+    parked=id(_PARKED),
+    task_type=id(Task),
+    item_type=id(Item),
+    none=id(None),
+)
+ADDRESS = addressof(_HOOKS)

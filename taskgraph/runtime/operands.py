@@ -1,0 +1,69 @@
+"""Finding the arrays in a ready task's operands without reading them, since their contents may be on a device."""
+
+import array
+import contextlib
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.access import Access
+from taskgraph.graph.arguments import contents, view_of
+from taskgraph.graph.table import Table
+
+
+def arrays(table: Table, call: int, operands: Sequence[Any]) -> list[tuple[NDArray[Any], Access]]:
+    found = []
+    for position, operand in zip(table.positions(call), operands, strict=True):
+        access = table.marks.get(position, Access.READ)
+        target, exact = _follow(operand, table.keys.get(position, ()))
+        if access is Access.WRITE and not exact:
+            access = Access.UPDATE
+        found += [(held, access) for held in _arrays_in(target)]
+    return found
+
+
+def indexed_arrays(table: Table, call: int, operands: Sequence[Any]) -> list[NDArray[Any]]:
+    found: list[NDArray[Any]] = []
+    for position, operand in zip(table.positions(call), operands, strict=True):
+        if position in table.keys:
+            target, exact = _follow(operand, table.keys[position])
+            if not exact or (isinstance(target, np.ndarray) and target.ndim == 0):  # an element is a copy too
+                found += _arrays_in(target)
+    return found
+
+
+def _follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
+    """Applies keys for as long as that reads no array and runs no user code. Also says if it applied them all."""
+    for key in keys:
+        if isinstance(value, np.ndarray):
+            view = view_of(value, key)
+            if view is None:
+                return value, False
+            value = view
+        elif type(value) in (list, tuple, dict):
+            try:
+                value = value[key]
+            except (LookupError, TypeError):
+                return value, False  # the task will raise this
+        else:
+            return value, False
+    return value, True
+
+
+def _arrays_in(value: Any) -> Iterator[NDArray[Any]]:
+    for held in (value,) if type(value) is np.ndarray else contents(value):
+        if isinstance(held, np.ndarray):
+            yield held
+        elif (as_array := bytes_of(held)) is not None:
+            yield as_array
+
+
+def bytes_of(value: Any) -> NDArray[Any] | None:
+    """The memory of a mutable buffer, which an array may share."""
+    if isinstance(value, bytearray | memoryview | array.array | mmap.mmap):
+        with contextlib.suppress(ValueError, BufferError):  # closed, or with no memory to show
+            return np.asarray(memoryview(value))
+    return None

@@ -1,0 +1,171 @@
+"""The worker threads of one runtime, and the native state that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+from array import array
+from collections.abc import Iterator
+from ctypes import addressof
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from taskgraph.core import entry, state
+from taskgraph.device import HostExecutor
+from taskgraph.errors import GraphError
+from taskgraph.events.log import RING_CAPACITY, EventLog
+
+if TYPE_CHECKING:
+    from taskgraph.core.doorbell import Doorbell
+    from taskgraph.runtime.execution import Execution
+
+MAX_RUNS = 1 << 20  # in flight, counting each continuation that hasn't ended
+_BATCH = 1024
+
+
+class _ThisThread(threading.local):
+    pool: WorkerPool | None = None
+    worker: Any = None  # its struct
+
+
+this_thread = _ThisThread()
+open_pools: set[WorkerPool] = set()  # those with threads, which must end before the interpreter does
+
+
+class WorkerPool:
+    def __init__(self, host: HostExecutor, hooks: int) -> None:
+        self.host = host
+        self.process = os.getpid()
+        self.threads = host.threads
+        self.executions: dict[int, Execution] = {}  # by slot
+        self.serials = itertools.count(1)
+        self._free_slots: list[int] = []
+        self._new_slots = itertools.count()
+        self._run_table = np.zeros(MAX_RUNS, np.int64)  # only the pages in use take memory
+        self._struct = state.Pool.C(hooks, self._run_table.ctypes.data)
+        self.address = addressof(self._struct)
+        entry.open_pool(self.address)
+
+        self._workers: list[int] = []
+        self._unused_workers: list[int] = []
+        self._running: dict[threading.Thread, int] = {}
+        self._queue_numbers = itertools.count(1)
+        self.log = EventLog(self._workers)
+        open_pools.add(self)
+        try:
+            for _ in range(self.threads):
+                self._start_thread()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self, join: bool = True) -> None:
+        """Once no run is in flight."""
+        running = self._running.copy()
+        for worker in running.values():
+            entry.retire(worker)
+        for thread in running if join else ():
+            thread.join()
+        if not self._running:
+            open_pools.discard(self)
+
+    def __del__(self, free: Any = entry.free_pool) -> None:  # each thread holds a reference, so they have all ended
+        if hasattr(self, "log"):
+            free(self.address)
+
+    def register(self, execution: Execution) -> int:
+        """Returns its slot."""
+        try:
+            slot = self._free_slots.pop()
+        except IndexError:
+            slot = next(self._new_slots)
+            if slot >= MAX_RUNS:
+                raise GraphError(f"a runtime has at most {MAX_RUNS:,} runs and continuations in flight") from None
+        self.executions[slot] = execution
+        return slot
+
+    def unregister(self, slot: int) -> None:
+        del self.executions[slot]
+        self._free_slots.append(slot)
+
+    @contextlib.contextmanager
+    def stand_in(self) -> Iterator[None]:
+        """Adds a worker while one of ours is blocked, so that what it waits for can run."""
+        thread = self._start_thread()
+        try:
+            yield
+        finally:
+            if (worker := self._running.get(thread)) is not None:
+                entry.retire(worker)
+
+    def _start_thread(self) -> threading.Thread:
+        try:
+            worker = self._unused_workers.pop()
+            state.Worker.C.from_address(worker).retired = 0
+        except IndexError:
+            worker = entry.add_worker(self.address, RING_CAPACITY)
+            if worker == 0:
+                raise RuntimeError(
+                    f"a runtime has at most {entry.MAX_WORKERS} threads, counting tasks that wait for other runs; "
+                    "return a Task of a new graph instead of waiting"
+                ) from None
+            self._workers.append(worker)
+        struct = state.Worker.C.from_address(worker)
+        thread = threading.Thread(
+            target=self._work, args=(struct,), name=f"taskgraph worker {struct.index}", daemon=True
+        )
+        self._running[thread] = worker
+        try:
+            thread.start()
+        except RuntimeError:
+            self._unused_workers.append(self._running.pop(thread))
+            raise
+        return thread
+
+    def _work(self, worker: Any) -> None:
+        this_thread.pool, this_thread.worker = self, worker
+        if (cpus := self.host.affinity) and hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(OSError):  # the process may have lost that CPU since
+                os.sched_setaffinity(0, {cpus[worker.index % len(cpus)]})
+        entry.work(self.address, addressof(worker))
+        this_thread.pool = this_thread.worker = None
+        self._unused_workers.append(self._running.pop(threading.current_thread()))
+        if not self._running:
+            open_pools.discard(self)
+
+    # The rest is for the coordinator. Its entry points are compiled only when a runtime has devices.
+
+    @cached_property
+    def doorbell(self) -> Doorbell:
+        from taskgraph.core.doorbell import Doorbell
+
+        doorbell = Doorbell()
+        self._struct.doorbell = doorbell.address
+        return doorbell
+
+    @cached_property
+    def _device_entry(self) -> Any:
+        self.doorbell.ring()  # it must exist before a task is queued
+        return import_module("taskgraph.core.device_entry")
+
+    def new_queue(self) -> int:
+        """Returns its number, from 1."""
+        number = next(self._queue_numbers)
+        if number > entry.MAX_DEVICE_QUEUES:
+            raise GraphError(f"a runtime has at most {entry.MAX_DEVICE_QUEUES - 1} devices")
+        self._device_entry.add_queue(self.address, number - 1)
+        return number
+
+    @cached_property
+    def _taken(self) -> array[int]:
+        return array("q", [0]) * _BATCH
+
+    def take(self, queue: int) -> list[tuple[Execution, int]]:
+        """Some of the queue's oldest tasks; none only if it is empty."""
+        count = self._device_entry.take_items(self.address, queue - 1, self._taken.buffer_info()[0], _BATCH)
+        return [(self.executions[item >> 32], item & state.ROOTS) for item in self._taken[:count]]

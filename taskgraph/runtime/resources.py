@@ -1,0 +1,132 @@
+"""Counted resources (`needs=`), and turns to accumulate, which are resources of one unit within an execution.
+
+A task takes all that it needs or nothing, so tasks can't deadlock over them. One that must wait is parked, off any
+thread, under a resource that it lacks. Whoever frees that resource grants it to the waiters and queues them again.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from taskgraph.core.state import RUNNING
+from taskgraph.errors import GraphError
+from taskgraph.graph.options import count
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.execution import Execution
+
+Demand = dict[Hashable, int]
+
+
+class _Turn(NamedTuple):
+    execution: int
+    lock: int
+
+
+class _Waiter(NamedTuple):
+    rank: tuple[float, int]
+    execution: Execution
+    task: int
+    demand: Demand
+
+
+class Resources:
+    def __init__(self, capacities: Mapping[str, int] | None) -> None:
+        if not isinstance(capacities, Mapping | None):
+            raise TypeError(f"resources must be a dict such as {{'db': 2}}, not {capacities!r}")
+        self._capacities: Demand = {name: count(f"resources[{name!r}]", n) for name, n in (capacities or {}).items()}
+        self._used: Counter[Hashable] = Counter()
+        self._held: dict[Execution, dict[int, Demand]] = {}
+        self._waiters: dict[Hashable, list[_Waiter]] = {}  # heaps
+        self._arrivals = itertools.count()
+        self._lock = threading.RLock()
+
+    def check(self, task_name: str, needs: Mapping[str, int], callers: Iterable[tuple[Execution, int]]) -> None:
+        """`callers` are the tasks that this run is nested in. What they hold can't come back before it ends."""
+        for name, amount in needs.items():
+            if name not in self._capacities:
+                raise GraphError(
+                    f"task {task_name!r} needs {name!r}, which this runtime doesn't have; "
+                    f"give it as Runtime(resources={{{name!r}: {max(amount, 1)}}})"
+                )
+            lent = sum(self._held.get(execution, {}).get(task, {}).get(name, 0) for execution, task in callers)
+            if amount > self._capacities[name] - lent:
+                held = f", of which the task that started this run holds {lent}" if lent else ""
+                raise GraphError(
+                    f"task {task_name!r} needs {amount} of {name!r}, but there are only {self._capacities[name]}{held}"
+                )
+
+    def acquire(self, execution: Execution, task: int) -> bool:
+        plan = execution.plan
+        options = plan.options(task)
+        demand: Demand = {name: amount for name, amount in (options.needs or {}).items() if amount}
+        demand |= {_Turn(id(execution), lock): 1 for lock in plan.locks.get(plan.call_of[task], ())}
+        with self._lock:
+            if task in self._held.get(execution, ()):
+                return True
+            waiter = _Waiter((-options.priority, next(self._arrivals)), execution, task, demand)
+            lacking = self._lacking(demand)
+            if lacking is None:
+                self._grant(waiter)
+                return True
+            if execution.progress[task] == RUNNING:
+                execution.progress[task] = 0
+            if execution.stopped:
+                execution.requeue(task)
+            else:
+                heapq.heappush(self._waiters.setdefault(lacking, []), waiter)
+            return False
+
+    def release(self, execution: Execution, task: int, keep_locks: bool = False) -> None:
+        with self._lock:
+            held = self._held.get(execution, {})
+            demand = held.pop(task, {})
+            if keep_locks:
+                held[task] = {key: demand.pop(key) for key in list(demand) if isinstance(key, _Turn)}
+            self._used -= Counter(demand)
+            for key in demand:
+                self._serve(key)
+
+    def release_all(self, execution: Execution) -> None:
+        """For tasks that were granted their needs, and then cancelled."""
+        with self._lock:
+            for task in list(self._held.get(execution, ())):
+                self.release(execution, task)
+            self._held.pop(execution, None)
+
+    def dismiss_stopped(self) -> None:
+        """A stopped run's tasks must not wait for resources just to be cancelled."""
+        with self._lock:
+            for waiters in self._waiters.values():
+                stopped = [waiter for waiter in waiters if waiter.execution.stopped]
+                leaving = {waiter.rank for waiter in stopped}
+                waiters[:] = sorted(waiter for waiter in waiters if waiter.rank not in leaving)
+                for waiter in stopped:
+                    waiter.execution.requeue(waiter.task)
+            for key in list(self._waiters):
+                self._serve(key)
+
+    def _lacking(self, demand: Demand) -> Any:
+        short = (key for key, amount in demand.items() if self._used[key] + amount > self._capacities.get(key, 1))
+        return next(short, None)
+
+    def _grant(self, waiter: _Waiter) -> None:
+        self._used.update(waiter.demand)
+        self._held.setdefault(waiter.execution, {})[waiter.task] = waiter.demand
+
+    def _serve(self, key: Hashable) -> None:
+        waiters = self._waiters.get(key, [])
+        while waiters and self._lacking({key: waiters[0].demand[key]}) is None:
+            waiter = heapq.heappop(waiters)
+            if (lacking := self._lacking(waiter.demand)) is not None:
+                heapq.heappush(self._waiters.setdefault(lacking, []), waiter)
+            else:
+                self._grant(waiter)
+                waiter.execution.requeue(waiter.task)
+        if not waiters:
+            self._waiters.pop(key, None)

@@ -1,0 +1,171 @@
+"""What a user holds of a run: a way to wait for it, and its results."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from taskgraph.core import state
+from taskgraph.device.span import Span
+from taskgraph.errors import Cancelled, RunError
+from taskgraph.graph.arguments import pick
+from taskgraph.graph.task import Item, Task, TaskGroup
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.submission import Submission
+
+if TYPE_CHECKING:
+    from taskgraph.observe.trace import Trace
+
+_STATES = {
+    state.RUNNING: "running",
+    state.DONE: "done",
+    state.FAILED: "failed",
+    state.SKIPPED: "skipped",
+    state.CANCELLED: "cancelled",
+}
+
+
+class Run:
+    """One run of a graph, from `Runtime.submit` or `Runtime.run`."""
+
+    _error: BaseException | None = None
+    _trace: "Trace | None" = None
+
+    def __init__(self, submission: Submission, execution: Execution) -> None:
+        self._submission = submission
+        self._execution = execution
+
+    @property
+    def inputs(self) -> Mapping[str, Any]:
+        return self._submission.inputs
+
+    def done(self) -> bool:
+        """Whether the run has ended, in any way."""
+        return self._submission.ended
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Returns the run once it has ended, or raises its `error`. A timeout cancels nothing."""
+        if not self._submission.wait(timeout):
+            raise TimeoutError(f"the run of {self._execution.plan.graph_name!r} is still going after {timeout} s")
+        if (error := self.error) is not None:
+            raise error
+        return self
+
+    def __await__(self) -> Generator[Any, None, "Run"]:
+        """Cancelling the coroutine that waits cancels nothing else."""
+        if not self.done():
+            import asyncio
+
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
+            self._submission.when_ended(wake)
+            with self._submission.blocking():
+                yield from ended.wait().__await__()
+        return self.wait()
+
+    def cancel(self) -> None:
+        """Starts no more tasks. Those that are running finish, and then `wait` raises `Cancelled`."""
+        self._submission.cancel()
+
+    @property
+    def error(self) -> BaseException | None:
+        """What `wait` raises. None until the run has ended, and if it succeeded."""
+        submission = self._submission
+        if not (submission.ended and (submission.stopped or submission.errors or submission.cancelled)):
+            return None
+        with submission.lock:
+            if self._error is None:
+                self._error = self._make_error()
+        return self._error
+
+    def _make_error(self) -> BaseException:
+        submission, name = self._submission, self._execution.plan.graph_name
+        failure = None
+        if submission.errors:
+            failure = RunError(f"the run of {name!r} failed", submission.errors)
+            failure.run = self
+            for note in submission.spoiled:
+                failure.add_note(note)
+        if submission.interruption is not None:
+            return submission.interruption
+        if failure is not None and not submission.cancelled:
+            return failure
+        cancelled = Cancelled(f"the run of {name!r} was cancelled")
+        cancelled.__cause__ = failure
+        return cancelled
+
+    def state(self, task: Task | str) -> str:
+        """One of "pending", "running", "done", "failed", "skipped" (a predecessor failed) and "cancelled"."""
+        return _STATES.get(self._execution.progress[self._index_of(task)], "pending")
+
+    def __getitem__(self, task: Task | Item | str | Sequence[Task]) -> Any:
+        """A task's value, once the run has ended. Raises `LookupError` if it has none, or if that was freed."""
+        if isinstance(task, Item):
+            return pick(self[task._task], task._keys)
+        if isinstance(task, TaskGroup):
+            return [self[member] for member in task]
+        execution, index = self._execution, self._index_of(task)
+        self._submission.wait()
+        plan = execution.plan
+        if execution.progress[index] != state.DONE:
+            raise LookupError(
+                f"task {plan.name(index)!r} has no value: its state is {_STATES[execution.progress[index]]!r}"
+            ) from self.error
+        if not plan.is_kept(index):
+            raise LookupError(
+                f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
+            )
+        if self._submission.lost_data and index in plan.op_tasks:
+            raise LookupError(
+                f"the value of task {plan.name(index)!r} may have been lost with its device"
+            ) from self.error
+        return execution.value(index)
+
+    __iter__ = None  # or Python would iterate with __getitem__
+
+    @property
+    def trace(self) -> "Trace":
+        """The spans of the run, once it has ended. Needs `Runtime(trace=True)`."""
+        from taskgraph.observe.trace import Trace
+
+        submission = self._submission
+        if not submission.tracing:
+            raise RuntimeError("this run has no trace; run it on a Runtime(trace=True)")
+        submission.wait()
+        if self._trace is None:
+            workers = [("cpu:0", _lane(index)) for index in range(submission.pool.threads)]
+            self._trace = Trace(partial(_spans, submission), workers)
+        return self._trace
+
+    def __repr__(self) -> str:
+        error = self.error
+        status = "in flight" if not self.done() else "done" if error is None else type(error).__name__
+        return f"<Run of {self._execution.plan.graph_name!r}: {status}>"
+
+    def _index_of(self, task: object) -> int:
+        plan = self._execution.plan
+        if isinstance(task, Task):
+            index = task._index if task._graph._table is plan.table else None
+        elif isinstance(task, str):
+            index = plan.table.find(task)
+        else:
+            raise TypeError(f"expected a Task or a task's name, not a {type(task).__name__}")
+        if index is None or index >= plan.task_count:
+            raise KeyError(f"{task!r} is not a task of this run of {plan.graph_name!r}")
+        return index
+
+
+def _lane(worker: int) -> str:
+    return f"worker {worker}"
+
+
+def _spans(submission: Submission) -> Iterator[Span]:
+    for table, batches in submission.events:
+        for events in batches:
+            for task, worker, start_ns, end_ns in events[["task", "source", "start_ns", "time_ns"]].tolist():
+                yield Span(table.name(task), "compute", "cpu:0", _lane(worker), start_ns, end_ns)
+    yield from submission.spans

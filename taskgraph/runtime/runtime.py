@@ -1,0 +1,213 @@
+"""The runtime: CPU workers and devices that run any number of graphs, submitted from any thread."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from taskgraph.core import entry
+from taskgraph.device import Executor, HostExecutor, registry
+from taskgraph.graph.graph import Graph
+from taskgraph.graph.inclusion import check_input_names
+from taskgraph.planning.plan import Plan, plan_of
+from taskgraph.planning.program import Program
+from taskgraph.runtime import hooks
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.flights import Flights
+from taskgraph.runtime.footprint import checked_footprints
+from taskgraph.runtime.pool import WorkerPool, this_thread
+from taskgraph.runtime.resources import Resources
+from taskgraph.runtime.run import Run
+from taskgraph.runtime.stream import stream
+from taskgraph.runtime.submission import Callers, Submission, current_tasks
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.devices import Devices
+
+open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+_POLICIES = ("auto", "eager")
+
+
+class Runtime:
+    """Always has the CPU. With no executors it also starts other devices when a task first needs them."""
+
+    def __init__(
+        self,
+        *executors: Executor | HostExecutor,
+        policy: str = "auto",
+        trace: bool = False,
+        resources: Mapping[str, int] | None = None,
+    ) -> None:
+        if policy not in _POLICIES:
+            raise ValueError(f"there is no policy called {policy!r}; the policies are {', '.join(_POLICIES)}")
+        host, self._executors = _sorted_executors(executors)
+        self._discover = not executors
+        self._trace = bool(trace)
+        self._resources = Resources(resources)
+        self._flights = Flights()
+        self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
+        self._lock = threading.Lock()
+        self._pool = WorkerPool(host, hooks.ADDRESS)
+        self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
+        self._finalizer.atexit = False  # `process` cancels the runs first
+        open_runtimes.add(self)
+
+    def run(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
+        """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
+        return self._submit(graph, inputs, keep_going, wait=True).wait()
+
+    def submit(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
+        """Starts a run and returns at once. With `keep_going`, a failure stops only the tasks that depend on it."""
+        return self._submit(graph, inputs, keep_going, wait=False)
+
+    def stream(
+        self,
+        graph: Graph,
+        inputs: Iterable[Mapping[str, Any]],
+        depth: int = 4,
+        *,
+        keep_going: bool = False,
+        progress: bool | str = False,
+    ) -> Iterator[Run]:
+        """Runs the graph on each set of inputs, at most `depth` at a time, and yields the finished runs in order.
+
+        With `keep_going`, failed runs are yielded too; see `run.error`. `progress` shows a bar, and may be its label.
+        """
+        return stream(self, graph, inputs, depth, keep_going, progress)
+
+    def close(self, cancel: bool = False) -> None:
+        """Waits for the runs in flight, or cancels them first, and stops every thread. Later submits raise."""
+        if not self._finalizer.alive:
+            return
+        if any(execution.pool is self._pool for execution, _ in current_tasks()):
+            raise RuntimeError("a task can't close the runtime that it runs on")
+        self._flights.refusal = "this runtime is closed"
+        try:
+            self._drain(cancel)
+        except BaseException:  # Ctrl-C
+            self._drain(cancel=True)
+            raise
+        finally:
+            if not self._flights.all() and self._finalizer.detach():
+                open_runtimes.discard(self)
+                _shut_down(self._pool, self._devices, join=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(cancel=kind is not None)
+
+    def _drain(self, cancel: bool) -> None:
+        while submissions := self._flights.all():  # their tasks may submit more
+            for submission in reversed(submissions) if cancel else ():  # newest first, so that none is unblocked
+                submission.cancel()
+            for submission in submissions:
+                submission.wait()
+
+    def _disown(self) -> None:
+        """In a forked child, which has none of the threads, and may find any lock taken."""
+        self._finalizer.detach()
+        self._flights = Flights()
+        self._flights.refusal = "this runtime belongs to the process that forked this one; make a new Runtime"
+
+    def _submit(self, graph: Graph, inputs: Mapping[str, Any] | None, keep_going: bool, wait: bool) -> Run:
+        callers = current_tasks() if this_thread.pool is not None else ()
+        if self._flights.refusal is not None and not callers:
+            raise RuntimeError(self._flights.refusal)
+        if not isinstance(graph, Graph):
+            raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
+        plan, program, routing = self._prepare(graph, callers)
+        if inputs is not None and not isinstance(inputs, Mapping):
+            raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
+        inputs = {} if inputs is None else dict(inputs)
+        submission = Submission(self, plan, inputs, keep_going, callers)
+        if inputs or plan.inputs:
+            check_input_names(plan.graph_name, plan.inputs, inputs)
+            if plan.has_writes:
+                submission.footprint = checked_footprints(plan, inputs)
+
+        execution = Execution(submission, plan, program, routing)
+        try:
+            for name, task in plan.inputs.items():
+                execution.values[task] = inputs[name]
+            submission.executions.add(execution)
+            if self._flights.admit(submission, execution):
+                self._start(execution, wait)
+            if wait and not submission.ended:
+                submission.wait()
+        except BaseException:
+            self._abandon(submission, execution)
+            raise
+        return Run(submission, execution)
+
+    def _start(self, execution: Execution, awaited: bool) -> None:
+        if not execution.plan.size:
+            execution.end()
+        elif execution.submission.callers:
+            execution.start(entry.FIRST)
+            entry.announce(self._pool.address)
+        else:
+            execution.start(entry.AWAITED if awaited else entry.QUEUED)
+
+    def _abandon(self, submission: Submission, execution: Execution) -> None:
+        """After a refusal or a Ctrl-C at any point of `_submit`. No task may be left writing to the user's data."""
+        with submission.lock:
+            if submission.ended:
+                return
+            if submission not in self._flights:
+                submission.executions.clear()
+                self._pool.unregister(execution.struct.slot)
+                return
+        submission.cancel()
+        if not execution.struct.started:
+            self._start(execution, awaited=False)
+        submission.wait()
+
+    def _prepare(self, graph: Graph, callers: Callers) -> tuple[Plan, Program, Any]:
+        plan = plan_of(graph)
+        routing = self._devices_on_demand().route(plan) if plan.may_leave_cpu else None
+        programs = plan.programs if routing is None else routing.programs
+        program = programs.get(False)
+        if program is None:
+            program = programs[False] = Program(plan, None if routing is None else routing.queue_of)
+        for task, needs in program.needs:
+            self._resources.check(plan.name(task), needs, callers)
+        return plan, program, routing
+
+    def _devices_on_demand(self) -> Devices:
+        if not self._devices:
+            from taskgraph.runtime.devices import Devices
+
+            with self._lock:
+                if not self._devices:
+                    self._devices.append(Devices(self._executors, self._discover, self._pool))
+        return self._devices[0]
+
+
+def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor]]:
+    hosts: list[HostExecutor] = []
+    devices: list[Executor] = []
+    for executor in executors:
+        if isinstance(executor, HostExecutor):
+            hosts.append(executor)
+        elif not isinstance(executor, Executor):
+            raise TypeError(f"Runtime takes executors, such as CPUExecutor(threads=4), not {executor!r}")
+        elif any(executor is other for other in devices):
+            raise ValueError(f"{executor!r} is given twice; each executor is one device")
+        else:
+            devices.append(executor)
+    if len(hosts) > 1:
+        raise ValueError("a runtime has one CPU executor; give it more threads instead")
+    return hosts[0] if hosts else registry.load("cpu")(), devices
+
+
+def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
+    try:
+        if devices:
+            devices.pop().close()
+    finally:
+        pool.close(join)

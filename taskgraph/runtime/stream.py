@@ -1,0 +1,94 @@
+"""Running one graph on a series of inputs, a few at a time, with the results in order."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from taskgraph.errors import RunError
+from taskgraph.graph.graph import Graph
+from taskgraph.runtime.run import Run
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.runtime import Runtime
+
+Inputs = Mapping[str, Any]
+
+
+def stream(
+    runtime: Runtime, graph: Graph, inputs: Iterable[Inputs], depth: int, keep_going: bool, progress: bool | str
+) -> Iterator[Run]:
+    """Checks its arguments now; a generator would wait for the first `next`."""
+    if operator.index(depth) < 1:
+        raise ValueError(f"depth must be at least 1, not {depth}")
+    if isinstance(inputs, Mapping):
+        raise TypeError("stream takes a series of dicts, one for each run, not one dict")
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
+    label = progress if isinstance(progress, str) else graph.name
+    bar = _bar(label, operator.length_hint(inputs) or None) if progress else contextlib.nullcontext(lambda: None)
+    return _in_order((runtime.submit(graph, item, keep_going=keep_going) for item in inputs), depth, keep_going, bar)
+
+
+def _in_order(
+    source: Iterator[Run], depth: int, keep_going: bool, bar: contextlib.AbstractContextManager[Callable[[], None]]
+) -> Iterator[Run]:
+    runs: deque[Run] = deque()
+    source_error = None
+    try:
+        with bar as advance:
+            while True:
+                try:
+                    runs.append(next(source))
+                except StopIteration:
+                    break
+                except Exception as error:
+                    source_error = error
+                    break
+                # A result that is ready isn't held back for a source that may be slow.
+                if len(runs) == depth or runs[0].done():
+                    yield _oldest(runs, keep_going, advance)
+            while runs:
+                yield _oldest(runs, keep_going, advance)
+    except GeneratorExit:
+        # The collector may close a generator on any thread, so only a thread that can't be needed may wait.
+        _cancel(runs, wait=not threading.current_thread().name.startswith("taskgraph "))
+        raise
+    except BaseException:
+        _cancel(runs, wait=True)
+        raise
+    if source_error is not None:
+        raise source_error
+
+
+def _oldest(runs: deque[Run], keep_going: bool, advance: Callable[[], None]) -> Run:
+    try:
+        runs[0].wait()
+    except RunError:
+        if not keep_going:
+            raise
+    advance()
+    return runs.popleft()
+
+
+def _cancel(runs: deque[Run], wait: bool) -> None:
+    for run in reversed(runs):  # newest first, so that none is unblocked
+        run.cancel()
+    for run in runs if wait else ():
+        run._submission.wait()
+
+
+@contextlib.contextmanager
+def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    text = TextColumn("{task.description}", markup=False)
+    columns = (text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
+        bar = bars.add_task("".join(c if c.isprintable() else repr(c)[1:-1] for c in label), total=total)
+        yield lambda: bars.advance(bar)

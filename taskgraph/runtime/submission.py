@@ -1,0 +1,171 @@
+"""One submitted graph, from its submission to its end: what its executions share, and how it turned out."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from taskgraph.runtime.pool import this_thread
+
+if TYPE_CHECKING:
+    from taskgraph.device.span import Span
+    from taskgraph.events.log import Events
+    from taskgraph.graph.graph import Graph
+    from taskgraph.graph.table import Table
+    from taskgraph.planning.plan import Plan
+    from taskgraph.planning.program import Program
+    from taskgraph.runtime.devices import Devices
+    from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.resources import Resources
+    from taskgraph.runtime.runtime import Runtime
+
+# A signal may land on another thread, and then only shows when the main thread runs Python again.
+_SIGNAL_POLL_SECONDS = 0.05
+_MOST_REGIONS_LISTED = 20
+
+Callers = tuple[tuple["Execution", int], ...]
+
+
+class Submission:
+    ended = False
+    stopped = False
+    cancelled = False
+    lost_data = False  # a device's results couldn't be copied back
+    interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
+    footprint: Any = None  # for `conflicts`
+
+    def __init__(
+        self, runtime: Runtime, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers
+    ) -> None:
+        self.runtime: Runtime = runtime  # until the end: a run keeps its runtime alive, but a result doesn't
+        self.pool = runtime._pool
+        self.tracing = runtime._trace
+        self.plan = plan
+        self.inputs = inputs
+        self.keep_going = keep_going
+        self.callers = callers  # the running tasks that submitted this one, innermost first
+        self.context = contextvars.copy_context()
+        self.executions: set[Execution] = set()  # those that haven't ended
+        self.errors: list[Exception] = []
+        self.spoiled: list[str] = []  # the data that failed tasks were writing
+        self.spans: list[Span] = []  # of the devices
+        self.events: list[tuple[Table, list[Events]]] = []  # of the CPU workers
+        self.lock = threading.RLock()
+        self._callbacks: list[Callable[[], None]] = []
+
+    @property
+    def devices(self) -> Devices:
+        return self.runtime._devices_on_demand()
+
+    @property
+    def resources(self) -> Resources:
+        return self.runtime._resources
+
+    def prepare(self, graph: Graph) -> tuple[Plan, Program, Any]:
+        return self.runtime._prepare(graph, self.callers)
+
+    def add(self, execution: Execution) -> None:
+        self.executions.add(execution)
+        if self.stopped:  # checked after, so that a `stop` at the same time can't miss it
+            execution.stop()
+
+    def cancel(self) -> None:
+        with self.lock:
+            if self.ended:
+                return
+            self.cancelled |= not self.stopped  # a failure that came first stays the reason
+            runtime = self.runtime
+        self._stop(runtime)
+        runtime._flights.let_go(self)
+
+    def _stop(self, runtime: Runtime) -> None:
+        if not self.stopped:
+            self.stopped = True
+            for execution in self.executions.copy():
+                execution.stop()
+        runtime._resources.dismiss_stopped()
+
+    def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
+        if not isinstance(error, Exception):
+            if self.interruption is None:
+                self.interruption = error
+            self._stop(self.runtime)
+        else:
+            self.add_error(error)
+        with contextlib.suppress(Exception):  # a strange exception may refuse notes; the run must still end
+            name = execution.plan.name(task)
+            note = f"in task {name!r} on {device}, added at {execution.plan.table.caller(task)}"
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+            for array, access in execution.arrays(task):
+                if access.writes and len(self.spoiled) < _MOST_REGIONS_LISTED:
+                    self.spoiled.append(
+                        f"task {name!r} may have partly written a {array.dtype} array of shape {array.shape}"
+                    )
+
+    def add_error(self, error: Exception) -> None:
+        self.errors.append(error)
+        if not self.keep_going:
+            self._stop(self.runtime)
+
+    def end(self) -> None:
+        with self.lock:
+            runtime = self.runtime
+            runtime._flights.land(self)
+            self.ended = True
+            del self.runtime, self.context, self.callers
+            self.footprint = None
+        for callback in self._callbacks:
+            callback()
+        self._callbacks.clear()
+        runtime._flights.start_unblocked(self)
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """`callback` must be quick and never raise: it runs on whichever thread ends the run."""
+        with self.lock:
+            if not self.ended:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def blocking(self) -> contextlib.AbstractContextManager[None]:
+        """For a thread that is about to wait for this. Refuses a wait that could never end."""
+        if self.pool.process != os.getpid():
+            raise RuntimeError("this run belongs to the process that forked this one")
+        if any(execution.submission is self for execution, _ in current_tasks()):
+            raise RuntimeError("a task can't wait for the run that it is part of")
+        return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether it has ended."""
+        if self.ended or (timeout is not None and timeout <= 0):
+            return self.ended
+        blocking = self.blocking()
+        ending = threading.Lock()
+        ending.acquire()
+        self.when_ended(ending.release)
+        deadline = time.monotonic() + timeout if timeout is not None else float("inf")
+        try:
+            with blocking:
+                while not self.ended and (left := deadline - time.monotonic()) > 0:
+                    ending.acquire(timeout=min(left, _SIGNAL_POLL_SECONDS))
+        finally:
+            with self.lock:
+                if not self.ended:
+                    self._callbacks.remove(ending.release)
+        return self.ended
+
+
+def current_tasks() -> Callers:
+    """The task that this thread is running, and those that submitted its run."""
+    worker, pool = this_thread.worker, this_thread.pool
+    if pool is None or not worker.current_owner:
+        return ()
+    execution = ctypes.cast(worker.current_owner, ctypes.py_object).value
+    return ((execution, worker.current_task), *execution.submission.callers)
