@@ -1,19 +1,14 @@
-"""A graph's edges, each with the reason for it. Unlike a plan, this can be had for a graph that can't run.
+"""A graph's edges, each with the reason for it. A plan has the same edges, but doesn't keep their reasons.
 
 Nodes from `len(graph)` on are joins: those that inference made, and one on each side of a group that needs it.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
-
-from taskgraph.graph.arguments import contents, view_of
 from taskgraph.graph.graph import Graph
-from taskgraph.graph.parts import Part
-from taskgraph.graph.table import Table
 from taskgraph.planning.inference import infer
+from taskgraph.planning.uses import Uses
 
 Kind = Literal["value", "inferred", "order"]
 Edge = tuple[int, int]
@@ -24,10 +19,10 @@ class Edges:
 
     def __init__(self, graph: Graph) -> None:
         table = self._table = graph._table
-        self._tasks = len(table)
-        self._calls, self._targets, self._accesses = _uses(table)
-        calls = len(table.functions)
-        inferred = infer(self._calls, self._targets, self._accesses, calls)
+        tasks, calls = len(table), len(table.functions)
+        self._tasks = tasks
+        self._users, self._targets, self._accesses = Uses(table, calls).columns() if table.marks else ([], [], [])
+        inferred = infer(self._users, self._targets, self._accesses, tasks)
         self.joins = inferred.joins
         self.kinds: dict[Edge, Kind] = {}
         self._sides: dict[tuple[int, bool], int] = {}  # by a group's call, and whether it is the way in
@@ -43,8 +38,8 @@ class Edges:
             for edge in zip((group.before + group.first).tolist(), (group.after + group.first).tolist(), strict=True):
                 self.kinds.setdefault(edge, "order")
         for before, after in zip(inferred.before, inferred.after, strict=True):
-            tail = self._side(before, False) if before < calls else before - calls + self._tasks
-            head = self._side(after, True) if after < calls else after - calls + self._tasks
+            tail = self._side(table.call_of(before), False) if before < tasks else before
+            head = self._side(table.call_of(after), True) if after < tasks else after
             self.kinds.setdefault((tail, head), "inferred")
 
     def entry(self, call: int) -> int:
@@ -68,8 +63,11 @@ class Edges:
 
     def uses(self, node: int, limit: int) -> list[tuple[Any, int]]:
         """The target and access of a task's or a group's first few uses of data."""
-        call = self._table.call_of(node) if node < self._tasks else self._group_of.get(node, -1)
-        rows = range(bisect_left(self._calls, call), bisect_right(self._calls, call))
+        call = self._table.call_of(node) if node < self._tasks else self._group_of.get(node)
+        if call is None:
+            return []
+        user = self._table.tasks_of(call)[0]
+        rows = range(bisect_left(self._users, user), bisect_right(self._users, user))
         return [(self._targets[row], self._accesses[row]) for row in rows[:limit]]
 
     def between_tasks(self) -> dict[Edge, Kind]:
@@ -89,33 +87,3 @@ class Edges:
                         seen.add(source)
                         nodes.append(source)
         return edges
-
-
-def _uses(table: Table) -> tuple[list[int], list[Any], list[int]]:
-    calls, targets, accesses = [], [], []
-    for call in range(len(table.functions) if table.marks else 0):
-        for position in table.positions(call):
-            for target in _targets(table, position, ()):
-                calls.append(call)
-                targets.append(target)
-                accesses.append(int(table.marks.get(position, 0)))
-    return calls, targets, accesses
-
-
-def _targets(table: Table, position: int, keys: tuple[Any, ...]) -> Iterator[Any]:
-    pending = [(position, keys)]
-    while pending:
-        position, keys = pending.pop()
-        operand, keys = table.operands[position], table.keys.get(position, ()) + keys
-        if operand < 0:
-            value = table.constants[~operand]
-            for key in keys:
-                if not isinstance(value, np.ndarray) or (view := view_of(value, key)) is None:
-                    break
-                value = view
-            yield from contents(value)
-            continue
-        aliases = table.aliases.get(operand, (None,))
-        if None in aliases:
-            yield Part(operand, keys)
-        pending += [(alias, keys if len(aliases) == 1 else ()) for alias in aliases if alias is not None]
