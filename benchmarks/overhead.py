@@ -1,0 +1,141 @@
+"""What a task costs on the CPU, over five shapes of graph, and whether a second worker halves the time."""
+
+import hashlib
+import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from importlib import metadata
+
+import taskgraph as tg
+from benchmarks.harness import WORKERS, Bench, Contender, Missing, expect_equal, geometric_mean, section, timed
+from benchmarks.peers import native
+from benchmarks.workloads import values
+from benchmarks.workloads.compiled import Stamping, empty_on_peer, empty_on_taskgraph, iterations_lasting
+from benchmarks.workloads.shapes import SHAPES, Shape, Step, edges_of, stencil, wavefront
+from executors import CPUExecutor
+
+
+def _runtime(threads: int = WORKERS) -> tg.Runtime:
+    return tg.Runtime(CPUExecutor(threads=threads))
+
+
+def _mean_speedup(bench: Bench, contender: str, over: str, **target: float) -> None:
+    mean = geometric_mean(each.speedup(contender, over) for each in bench.comparisons)
+    bench.ratio(f"speed of {contender} over {over}, geometric mean", mean, **target)
+
+
+def _run_again(runtime: tg.Runtime, shape: Shape, step: Step, size: int, repeats: int = 1) -> Contender:
+    graph, outputs = values.build(shape, step, size)
+    expected = shape(values.combine, size)
+    return timed(
+        lambda: runtime.run(graph),
+        check=lambda run: expect_equal([run[task] for task in outputs], expected),
+        repeats=repeats,
+    )
+
+
+@section
+def compiled(bench: Bench) -> None:
+    """Empty compiled tasks, the graph run again, against C++ Taskflow."""
+    size, repeats = bench.size(65_536, quick=256), 5
+    with _runtime() as runtime, ExitStack() as stack:
+        peer: native.Peer | Missing
+        try:
+            program = native.build("taskflow", header="taskflow/taskflow.hpp")
+        except native.NotInstalled as error:
+            peer = Missing(str(error))
+        else:
+            peer = stack.enter_context(native.running(program, WORKERS))
+            bench.note(f"{peer.ask('version')}, built with {native.COMPILER} {' '.join(native.FLAGS)}")
+        bench.note(f"{size:,} tasks, {WORKERS} workers")
+        for shape in SHAPES:
+            edges = edges_of(shape, size)
+            stamping = Stamping(edges)
+            contenders = {
+                "taskgraph": empty_on_taskgraph(runtime, edges, stamping, repeats),
+                "Taskflow": peer if isinstance(peer, Missing) else empty_on_peer(peer, edges, stamping, repeats),
+            }
+            bench.compare(shape.__name__, contenders, count=edges.tasks, unit="task", rounds=15)
+    _mean_speedup(bench, "taskgraph", "Taskflow", at_least=1)
+
+
+@section
+def python(bench: Bench) -> None:
+    """Python tasks that pass values, built and run, against Dask, a thread pool and a plain loop."""
+    size, no_dask = bench.size(4096, quick=64), None
+    try:
+        bench.note(f"Dask {metadata.version('dask')}, threaded scheduler")
+    except metadata.PackageNotFoundError:
+        no_dask = Missing("install it with `pip install dask`")
+    bench.note(f"{size:,} tasks, {WORKERS} workers")
+    with _runtime() as runtime, ThreadPoolExecutor(WORKERS) as pool:
+        for shape in SHAPES:
+            work = (shape, values.combine, size)
+            checked = partial(timed, check=partial(expect_equal, expected=shape(values.combine, size)))
+            contenders = {
+                "taskgraph": checked(partial(values.with_taskgraph, *work, runtime), repeats=3),
+                "Dask": no_dask or checked(partial(values.with_dask, *work, WORKERS)),
+                "ThreadPoolExecutor": checked(partial(values.with_pool, *work, pool)),
+                "a plain loop": checked(partial(shape, values.combine, size), repeats=3),
+            }
+            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=5)
+    _mean_speedup(bench, "taskgraph", "Dask", at_least=25)
+    _mean_speedup(bench, "taskgraph", "ThreadPoolExecutor")
+    _mean_speedup(bench, "a plain loop", "taskgraph")
+
+
+@section
+def again(bench: Bench) -> None:
+    """The same Python tasks, the graph run again, against a plain loop over the same calls."""
+    size, repeats = bench.size(4096, quick=64), 5
+    bench.note(f"{size:,} tasks, {WORKERS} workers")
+    with _runtime() as runtime:
+        for shape in SHAPES:
+            loop = partial(shape, values.combine, size)
+            contenders = {
+                "taskgraph": _run_again(runtime, shape, values.combine, size, repeats),
+                "a plain loop": timed(loop, check=partial(expect_equal, expected=loop()), repeats=repeats),
+            }
+            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=15)
+    _mean_speedup(bench, "a plain loop", "taskgraph", at_most=3)
+
+
+def _sleeping(*arguments: int) -> int:
+    time.sleep(1e-3)
+    return values.combine(*arguments)
+
+
+def _hashing_for(seconds: float) -> Step:
+    """A task that keeps a core busy with the GIL released, as hashlib does on large inputs."""
+    trial = bytes(1 << 20)
+    fastest = min(timeit.repeat(lambda: hashlib.sha256(trial), number=1, repeat=10))
+    block = bytes(round(len(trial) * seconds / fastest))
+
+    def hashing(*arguments: int) -> int:
+        hashlib.sha256(block)
+        return values.combine(*arguments)
+
+    return hashing
+
+
+@section
+def parallel(bench: Bench) -> None:
+    """Two workers against one, on tasks that take time."""
+    compiled_size, python_size = bench.size((4096, 256), quick=(64, 16))
+    bench.note(f"{compiled_size:,} compiled tasks, or {python_size} Python tasks that release the GIL")
+    iterations = iterations_lasting(20e-6)
+    python_steps = {"sleeping": _sleeping, "hashing": _hashing_for(1e-3)}
+    with _runtime(1) as one, _runtime(2) as two:
+
+        def scale(case: str, on_two: Contender, on_one: Contender, tasks: int) -> None:
+            result = bench.compare(case, {"2 workers": on_two, "1 worker": on_one}, count=tasks, unit="task", rounds=5)
+            bench.ratio(f"{case}: speed-up", result.speedup("2 workers", over="1 worker"), at_least=1.7)
+
+        for shape in (wavefront, stencil):
+            stamping = Stamping(edges_of(shape, compiled_size), iterations)
+            scale(f"{shape.__name__}, 20 us compiled", stamping.on(two), stamping.on(one), compiled_size)
+            for name, step in python_steps.items():
+                on_two, on_one = (_run_again(runtime, shape, step, python_size) for runtime in (two, one))
+                scale(f"{shape.__name__}, 1 ms {name}", on_two, on_one, python_size)
