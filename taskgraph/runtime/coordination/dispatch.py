@@ -22,7 +22,7 @@ from taskgraph.runtime.coordination.gates import Gates
 from taskgraph.runtime.coordination.placement import Placement
 from taskgraph.runtime.coordination.sites import Device, Host, Site
 from taskgraph.runtime.coordination.traffic import Traffic
-from taskgraph.runtime.coordination.work import RunState, Work
+from taskgraph.runtime.coordination.work import Leaders, RunState, Work
 
 
 class Dispatcher:
@@ -96,15 +96,15 @@ class Dispatcher:
         if isinstance(site, Host):
             work.forget()
             site.gated += 1
-            self.gates.admit(work.run, work.task, partial(self._reached_host, work))
+            self.gates.admit(work.run, work.task, partial(self._left_gate, work))
         else:
             work.device = site
             heapq.heappush(site.waiting, work)
             self._wanted[site] = None
 
-    def _reached_host(self, work: Work) -> None:
+    def _left_gate(self, work: Work, released: bool) -> None:
         self._host.gated -= 1
-        if len(self._host.placed) < self._host.slots:
+        if released and len(self._host.placed) < self._host.slots:
             self._host.placed.append((work.run.execution, work.task))
 
     def _place_first(self, line: list[Work]) -> bool:
@@ -203,15 +203,16 @@ class Dispatcher:
         execution.set_value(work.task, work.value)
         if work.ready:
             execution.mark_running(work.task)
-        for task in work.route.followers:
-            leaders = run.leaders.setdefault(task, {})
-            leaders[work.task] = work
+        for task, edges in work.route.followers.items():
+            leaders = run.leaders.setdefault(task, Leaders())
+            leaders.works[work] = None
+            leaders.edges += edges
             route = run.routing.routes[task]
-            if len(leaders) != execution.waiting_on(task) or task in run.early or device not in route.candidates:
+            if leaders.edges != execution.waiting_on(task) or task in run.early or device not in route.candidates:
                 continue
-            if all(leader.device is device for leader in leaders.values()):
+            if all(leader.device is device for leader in leaders.works):
                 follower = run.early[task] = Work(run, task, route, ready=False)
-                follower.leaders = list(leaders.values())
+                follower.leaders = list(leaders.works)
                 self._assign(follower, device)
 
     def _ended(self, work: Work) -> None:
@@ -221,8 +222,10 @@ class Dispatcher:
     def _settle(self, work: Work) -> None:
         """The task is ready, and its launch has ended."""
         run, task, error = work.run, work.task, work.error
-        for follower in work.route.followers:
-            run.leaders.get(follower, {}).pop(task, None)
+        for follower, edges in work.route.followers.items():
+            leaders = run.leaders[follower]
+            del leaders.works[work]
+            leaders.edges -= edges
         work.forget()
         if error is None and not work.doomed:
             run.finish(task)

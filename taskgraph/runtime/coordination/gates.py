@@ -5,7 +5,11 @@ A gate downloads even what its task will overwrite, since the task may yet be ca
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from numpy.typing import NDArray
+
+from taskgraph.access import Access
 from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
@@ -20,23 +24,28 @@ class Gates:
         self._traffic = traffic
 
     def admit(
-        self, run: RunState, task: int, passed: Callable[[], None] | None = None, error: BaseException | None = None
+        self, run: RunState, task: int, then: Callable[[bool], None] | None = None, error: BaseException | None = None
     ) -> None:
-        """Hands a task to the CPU workers once its arrays are valid on the host, and then calls `passed`."""
-        if run.execution.should_skip(task):
-            error = None
-        elif error is None:
+        """Hands a task to the CPU workers once its arrays are valid on the host.
+
+        `then` is called when it leaves the gate, with whether it is to run now.
+        """
+        skip = run.execution.should_skip(task)
+        cleared = False
+        if not skip and error is None:
             try:
-                if not self._clear(run, task, passed):
+                arrays = run.execution.arrays(task) if len(self._directory) else []
+                if not self._traffic.fetch([array for array, _ in arrays], partial(self.admit, run, task, then)):
                     return
+                cleared = self._clear(run, task, arrays)
             except Exception as raised:
                 error = raised
-        if error is None:
+        if skip or cleared:
             run.release(task)
-        else:
+        elif error is not None:
             run.fail(task, error, "cpu:0")
-        if passed is not None:
-            passed()
+        if then is not None:
+            then(cleared)
 
     def write_back(self, run: RunState, done: Callable[[], None]) -> None:
         """Brings home what the run left on the devices, drops its replicas, and calls `done`. Its tasks have ended."""
@@ -55,14 +64,10 @@ class Gates:
         if not run.jobs:
             self._leave(run, done)
 
-    def _clear(self, run: RunState, task: int, passed: Callable[[], None] | None) -> bool:
-        arrays = run.execution.arrays(task) if len(self._directory) else []
-        if not self._traffic.fetch([array for array, _ in arrays], partial(self.admit, run, task, passed)):
-            return False
+    def _clear(self, run: RunState, task: int, arrays: list[tuple[NDArray[Any], Access]]) -> bool:
+        """Drops the replicas of what the task will write. False if it must first wait for a resource or its turn."""
         # A turn to accumulate must be taken here: on a worker, a device could take one between this gate and the task.
         if run.execution.plan.contends(task) and not run.acquire(task):
-            if passed is not None:
-                passed()
             return False
         for array, access in arrays:
             if access.writes and array.nbytes:

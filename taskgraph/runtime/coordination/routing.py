@@ -7,6 +7,7 @@ graph with no devices.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,7 @@ class Route:
     is_root: bool  # no device task comes just before it
     retries: int
     contends: bool  # it must acquire resources, or its turn to accumulate
-    followers: tuple[int, ...]  # the successors that may be enqueued behind it
+    followers: dict[int, int]  # the successors that may be enqueued behind it, and how many edges lead to each
     readers: frozenset[Candidates]  # where its results will be wanted
 
 
@@ -69,7 +70,7 @@ def route(plan: Plan, catalogue: Catalogue) -> Routing | None:
             is_root=task not in consumers,
             retries=options.retries,
             contends=plan.contends(task),
-            followers=tuple(followers) if task in plain else (),
+            followers=Counter(followers) if task in plain else {},
             readers=readers[task],
         )
     return Routing(queue_of, frozenset(np.unique(queue_of).tolist()) - {0}, routes)

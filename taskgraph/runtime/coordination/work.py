@@ -19,6 +19,16 @@ if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
 
 
+class Leaders:
+    """A task's predecessors that are launched but not finished."""
+
+    __slots__ = ("edges", "works")
+
+    def __init__(self) -> None:
+        self.works: dict[Work, None] = {}
+        self.edges = 0  # from them to the task; when it waits on no more than this, it waits only for them
+
+
 class RunState:
     """It is also the owner, in the directory, of the replicas that the run uses."""
 
@@ -27,7 +37,7 @@ class RunState:
         self.routing: Routing = execution.routing
         self.number = number
         self.early: dict[int, Work] = {}  # tasks taken up before they were ready
-        self.leaders: dict[int, dict[int, Work]] = {}  # for a task, its predecessors that are launched but not finished
+        self.leaders: dict[int, Leaders] = {}  # by the task that they precede
         self.jobs = 0  # in flight
         self.when_idle: Callable[[], None] | None = None
         self.done: Callable[[], None] | None = None  # set once all its tasks have ended
