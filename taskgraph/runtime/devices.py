@@ -51,11 +51,12 @@ class Devices:
         """Call once all of its tasks have ended. The coordinator calls `done` when the host's arrays are up to date."""
         self._started().end(execution, done)
 
-    def close(self) -> None:
+    def close(self, join: bool = True) -> None:
+        """A finalizer must not `join`: it may be running on a thread that the coordinator waits for."""
         with self._starting:
             coordinator = self._coordinator
         if coordinator is not None:
-            coordinator.close()
+            coordinator.close(join)
 
     def _started(self) -> Coordinator:
         with self._starting:

@@ -208,6 +208,6 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
 def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
     try:
         if devices:
-            devices.pop().close()
+            devices.pop().close(join)
     finally:
         pool.close(join)

@@ -54,10 +54,10 @@ class Coordinator:
     def end(self, execution: Execution, done: Callable[[], None]) -> None:
         self.post(partial(self._end, execution, done))
 
-    def close(self) -> None:
+    def close(self, join: bool) -> None:
         """Lets the runs end, then closes the devices that were opened."""
         self.post(partial(setattr, self, "_closing", True))
-        if threading.current_thread() is not self._thread:
+        if join and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _serve(self) -> None:

@@ -53,8 +53,10 @@ def route(plan: Plan, catalogue: Catalogue) -> Routing | None:
     if not offloaded:
         return None
     queue_of = np.zeros(plan.task_count, np.uint8)
-    accesses = {task: found for task in range(plan.task_count) if (found := plan.accesses(task))}
-    queue_of[gated_tasks(plan, accesses, offloaded)] = host.queue
+    calls = {tasks[0]: tasks for tasks in map(plan.table.tasks_of, range(plan.call_count)) if tasks}
+    accesses = {task: found for task in calls if (found := plan.accesses(task))}  # a group's first stands for it
+    for task in gated_tasks(plan, accesses, offloaded):
+        queue_of[task : calls[task].stop] = host.queue
     readers = later_readers(plan, accesses, offloaded, host)
     plain = {task for task in offloaded if not (plan.options(task).retries or plan.contends(task))}
     consumers = {int(successor) for task in offloaded for successor in plan.successors(task)}

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from taskgraph.access import Access
+from taskgraph.graph.arguments import CONTAINERS
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
 from taskgraph.runtime.coordination.sites import Host, Site
+from taskgraph.runtime.operands import bytes_of
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
@@ -43,9 +45,12 @@ class _Footprint:
     def meets(self, target: Any) -> bool:
         if isinstance(target, np.ndarray):
             return self._has_input or bool(self._regions.overlapping(Region.of(target)))
-        if isinstance(target, Part) and target.task not in self._inputs:
-            return target.task in self._values
-        return self._has_input or len(self._regions) > 0  # an input, or an object that may hold an array's bytes
+        if isinstance(target, Part):
+            if target.task not in self._inputs:
+                return target.task in self._values
+        elif not isinstance(target, CONTAINERS) and bytes_of(target) is None:
+            return False
+        return self._has_input or len(self._regions) > 0  # what it holds is known only when the task is ready
 
 
 def gated_tasks(plan: Plan, accesses: Accesses, offloaded: Mapping[int, Candidates]) -> list[int]:
