@@ -6,7 +6,6 @@ be found, a thread for each queue waits instead. pyopencl's own callbacks would 
 
 import ctypes
 import threading
-from collections import deque
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
@@ -18,13 +17,9 @@ from taskgraph.device import Doorbell
 
 _COMPLETE = 0
 
-# A driver may call back just after its queue has finished, so a closed device's bell lives on for a while.
-_recent_doorbells: deque[Doorbell] = deque(maxlen=256)
-
 
 class NativeWatcher:
     def __init__(self, doorbell: Doorbell, set_event_callback: Any) -> None:
-        self._doorbell = doorbell
         self._function, self._data = doorbell.callback
         self._set_event_callback = set_event_callback
 
@@ -33,8 +28,7 @@ class NativeWatcher:
         return not self._set_event_callback(event.int_ptr, _COMPLETE, self._function, self._data)
 
     def close(self) -> None:
-        if self._doorbell not in _recent_doorbells:
-            _recent_doorbells.append(self._doorbell)
+        """A late callback needs no waiting for: a doorbell's function is safe to call at any time."""
 
 
 class ThreadWatcher:

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from taskgraph import ops
+from taskgraph.device import Unsupported
+
+TOLERANCE = {"float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
+
+
+@pytest.fixture(params=TOLERANCE)
+def dtype(request, device):
+    if request.param == "float64" and not device.has_double:
+        pytest.skip("the device has no float64")
+    return request.param
+
+
+def numbers(shape, dtype, seed=0):
+    rng = np.random.default_rng(seed)
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(rng.uniform(-2, 2, shape), dtype)
+    if dtype == "bool":
+        return rng.random(shape) < 0.5
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def with_specials(array):
+    array.flat[[0, array.size // 2, -1]] = np.nan, np.inf, -np.inf
+    return array
+
+
+def test_elementwise_operators_are_exact(rig, dtype):
+    a, b = with_specials(numbers((7, 331), dtype)), numbers((7, 331), dtype, seed=1)
+    assert_array_equal(rig.call(ops.add, a, b), a + b, strict=True)
+    assert_array_equal(rig.call(ops.multiply, a, b), a * b, strict=True)
+    assert_array_equal(rig.call(ops.relu, a), np.maximum(a, 0), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((1031,), ()),
+        ((), (5, 3)),
+        ((4, 5, 3), (3,)),
+        ((4, 1), (1, 7)),
+        ((2, 1, 3, 1, 1, 4), (5, 1, 1, 2, 4)),
+        ((), ()),
+        ((1, 1), (1,)),
+        ((0, 3), (0, 3)),
+        ((0,), ()),
+    ],
+)
+def test_broadcasting(rig, left, right):
+    a, b = numbers(left, "float32"), numbers(right, "float32", seed=1)
+    assert_array_equal(rig.call(ops.add, a, b), np.asarray(a + b), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [("int64", "int64"), ("int8", "uint8"), ("bool", "bool"), ("int16", "float16")]
+)
+def test_integers_wrap_and_dtypes_promote_as_in_numpy(rig, left, right):
+    a, b = numbers(300, left), numbers(300, right, seed=1)
+    assert_array_equal(rig.call(ops.add, a, b), a + b, strict=True)
+    assert_array_equal(rig.call(ops.multiply, a, b), a * b, strict=True)
+
+
+def test_relu_of_integers(rig):
+    x = numbers(300, "int64")
+    assert_array_equal(rig.call(ops.relu, x), np.maximum(x, 0), strict=True)
+
+
+def test_enhance(rig, dtype):
+    image = with_specials(numbers((9, 131), dtype))
+    assert_allclose(rig.call(ops.enhance, image), ops.enhance(image), atol=TOLERANCE[dtype], rtol=0)
+
+
+def test_denoise(rig, dtype):
+    for shape in [(1, 1), (2, 3), (1, 40), (40, 1), (13, 17, 3), (6, 8, 4), (3, 2, 19), (0, 4), (4, 0, 3)]:
+        image = numbers(shape, dtype) / 16 + 0.5
+        assert_allclose(rig.call(ops.denoise, image), ops.denoise(image), atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("emulated", [True, False], ids=["as for a CPU", "as for a GPU"])
+def test_denoise_spreads_what_is_not_finite_as_the_reference_does(rig, device, monkeypatch, emulated):
+    monkeypatch.setattr(device, "emulated", emulated)
+    image = with_specials(numbers((16, 23, 3), "float32") / 4 + 0.5)
+    with np.errstate(invalid="ignore"):
+        expected = ops.denoise(image)
+    assert 0 < np.isnan(expected).sum() < image.size / 4
+    assert_allclose(rig.call(ops.denoise, image), expected, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("other", ["complex64", ">f4"])
+def test_other_dtypes_are_refused(rig, other):
+    with pytest.raises(Unsupported, match=f"add can't run on .*doesn't take {other}"):
+        rig.call(ops.add, np.ones(3, other), np.ones(3, other))
+
+
+def test_float64_is_refused_where_the_device_lacks_it(rig, device, monkeypatch):
+    monkeypatch.setattr(device, "has_double", False)
+    with pytest.raises(Unsupported, match="no float64"):
+        rig.call(ops.relu, np.ones(3))
