@@ -1,0 +1,40 @@
+"""The `taskgraph` command. Each subcommand is a module with `configure(parser)` and `run(options) -> exit status`;
+the first line of its docstring is its help."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from taskgraph import __version__
+from taskgraph.cli import demo, devices
+from taskgraph.cli.terminal import CommandError, complain
+
+__all__ = ["main"]
+
+_COMMANDS = {"demo": demo, "devices": devices}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="taskgraph", description="Run graphs of tasks across CPUs and accelerators.")
+    parser.add_argument("--version", action="version", version=f"taskgraph {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=module.run)
+        module.configure(command)
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.print_help()
+        return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
+    try:
+        return int(options.run(options))
+    except (CommandError, ImportError, OSError) as error:
+        complain(str(error))
+        return 2
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 130

@@ -1,0 +1,44 @@
+"""The demo's figures. Any that comes from a model, or from OpenCL running on the CPU, says so."""
+
+from collections.abc import Sequence
+
+from taskgraph.cli.inventory import Device
+from taskgraph.cli.terminal import say, show_table, size
+from taskgraph.device.span import Span
+
+
+def images(count: int) -> str:
+    return f"{count} image{'s' * (count != 1)}"
+
+
+def title(device: Device) -> str:
+    return device.label if device.nature == "real" else f"{device.label} ({device.nature})"
+
+
+def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
+    """Each device's share of the overlapped run. Its lanes work at once, so their sum can exceed the run's time."""
+    rows = []
+    for device in devices:
+        tasks = [span for span in spans if span.device == device.label and span.kind == "compute"]
+        copies = [span for span in spans if span.device == device.label and span.kind != "compute"]
+        copied = (_total(copies), size(sum(span.nbytes for span in copies))) if copies else ("-", "-")
+        rows.append((title(device), str(len(tasks)), _total(tasks), *copied))
+    figures = ["Tasks", "Computing", "Copying", "Copied"]
+    show_table(["Device", *figures], rows, numeric=figures)
+
+
+def show_times(devices: Sequence[Device], numpy: float, serial: float, overlapped: float) -> None:
+    say(f"NumPy, serial     {numpy:7.2f} s")
+    say(f"Graph, serial     {serial:7.2f} s  one task at a time, on the same devices")
+    say(
+        f"Graph, overlapped {overlapped:7.2f} s  "
+        f"{serial / overlapped:.2f}x the speed of serial, {numpy / overlapped:.2f}x that of NumPy",
+        "bold",
+    )
+    if stand_ins := [title(device) for device in devices if device.nature != "real"]:
+        say(f"The graph's times include {', '.join(stand_ins)}, whose work this machine's CPU does.", "dim")
+    say()
+
+
+def _total(spans: Sequence[Span]) -> str:
+    return f"{sum(span.end_ns - span.start_ns for span in spans) / 1e6:.1f} ms"
