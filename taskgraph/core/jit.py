@@ -10,9 +10,12 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from numba.core import config
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
@@ -25,10 +28,38 @@ if sys.maxsize < 2**32 or "t" in getattr(sys, "abiflags", ""):
     raise ImportError("taskgraph needs a 64-bit CPython with the GIL")
 
 _OPTIONS = {"nopython": True, "_nrt": False, "boundscheck": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS["no_rewrites"] = True  # they are for arrays
+
+
+class _ForLinking(JITCodeLibrary):
+    """Stays LLVM IR. Optimising and assembling each callee on its own too would double the first start."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    @property
+    def codegen(self) -> Any:
+        """Once it is finalised numba would store a pointer in its machine code, of which there is none."""
+        return SimpleNamespace(set_env=lambda name, environment: None) if self._finalized else self._codegen
+
+
+class _CalleeCompiler(Compiler):
+    def __init__(self, typingctx: Any, targetctx: Any, library: Any, *rest: Any) -> None:
+        super().__init__(typingctx, targetctx, _ForLinking(targetctx.codegen(), "taskgraph"), *rest)
 
 
 class _Compiled(CPUDispatcher):
     """Compiles once, for the annotated types, rather than again for each constant that a caller passes."""
+
+    def __init__(self, function: Callable[..., Any], **options: bool) -> None:
+        options = {**_OPTIONS, "no_cpython_wrapper": True, **options}
+        super().__init__(function, targetoptions=options, pipeline_class=_CalleeCompiler)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         if not self.overloads:
@@ -39,12 +70,12 @@ class _Compiled(CPUDispatcher):
 
 def compiled(function: F) -> F:
     """A function that only other compiled code calls."""
-    return cast(F, _Compiled(function, targetoptions={**_OPTIONS, "no_cpython_wrapper": True}))
+    return cast(F, _Compiled(function))
 
 
 def inlined(function: F) -> F:
     """A `compiled` function on the path of every task."""
-    return cast(F, _Compiled(function, targetoptions={**_OPTIONS, "no_cpython_wrapper": True, "forceinline": True}))
+    return cast(F, _Compiled(function, forceinline=True))
 
 
 def entry(function: Callable[..., Any]) -> Callable[..., Any]:
