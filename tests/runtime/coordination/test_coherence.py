@@ -120,3 +120,31 @@ def test_inputs_are_read_afresh_by_each_run(rt, on):
     for fill in range(5):
         x[...] = fill
         assert (rt.run(g, {"x": x})[task] == fill).all()
+
+
+def test_a_stream_keeps_its_items_apart(rt, on):
+    g, weights = tg.Graph(), np.arange(8, dtype=np.float32)
+    task = g.add(tg.ops.multiply, g.add(tg.ops.relu, g.input("x"), on=on), weights, on=on)
+    items = ({"x": np.full(8, i, np.float32)} for i in range(50))
+    assert_array_equal([run[task] for run in rt.stream(g, items)], np.outer(range(50), weights))
+
+
+def test_a_continuation_sees_and_changes_what_a_device_holds(rt, on):
+    def double(a, times):
+        child = tg.Graph()
+        child.add(tg.ops.add, a, a, a, on=on)
+        return child.add(double, tg.update(a), times - 1) if times > 1 else child.add(int)
+
+    g, a = tg.Graph(), np.ones(8, np.float32)
+    g.add(tg.ops.add, a, a, a, on=on)
+    g.add(double, tg.update(a), 3)
+    last = g.add(tg.ops.relu, a, on=on)
+    assert (rt.run(g)[last] == 16).all()
+
+
+def test_every_task_of_a_group_is_gated(rt, on):
+    g, a = tg.Graph(), np.ones(8, np.float32)
+    g.add(tg.ops.add, a, a, a, on=on)
+    g.add_many(lambda i, a: a.__setitem__(i, a[i] + i), 8, tg.update(a))
+    last = g.add(tg.ops.relu, a, on=on)
+    assert_array_equal(rt.run(g)[last], np.arange(2, 10))

@@ -1,5 +1,6 @@
 """Placement, run-ahead, memory limits and failures, on simulated devices."""
 
+import gc
 import itertools
 import random
 import threading
@@ -11,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, FPGAExecutor, NPUExecutor
+from executors.opencl import Kernel
 from taskgraph.device import DeviceError, Unsupported
 from tests.programs import Program, take_away
 
@@ -344,3 +346,37 @@ def test_an_uploaded_value_is_freed_after_its_last_use():
     gone = g.add(lambda _: references[0]() is None, g.add(tg.ops.relu, used, on="npu"))
     with tg.Runtime(NPUExecutor()) as rt:
         assert rt.run(g)[gone]
+
+
+def test_a_kernel_that_does_not_fit_or_compile_says_why(opencl):
+    copy = copier(kinds=())
+    copy.register("gpu", Kernel("__kernel void f(__global const float *x, __global float *y) { y[0] = x[0]; }"))
+    with tg.Runtime(opencl()) as rt:
+        (error,) = failure(rt, single(copy, np.ones(1, np.int64), on="gpu")[0]).exceptions
+        assert isinstance(error, Unsupported) and "int64" in str(error)
+
+        g, big = tg.Graph(), np.arange(1 << 14)
+        tasks = [g.add(copy, big, on=("gpu", "cpu")) for _ in range(4)]
+        run = rt.run(g)
+        assert_array_equal([run[task] for task in tasks], [big] * 4)
+
+        copy.register("gpu", Kernel("__kernel void f(__global const float *x, __global float *y) { misspelt; }"))
+        (error,) = failure(rt, single(copy, X, on="gpu")[0]).exceptions
+        assert isinstance(error, DeviceError) and "misspelt" in str(error)
+
+
+def test_a_runtime_that_is_dropped_closes_its_devices():
+    closed = threading.Event()
+
+    class Closing(NPUExecutor):
+        def close(self):
+            super().close()
+            closed.set()
+
+    g, _ = single(tg.ops.relu, X, on="npu")
+    tg.Runtime(Closing()).run(g)
+    for _ in range(10 * PATIENCE):  # a worker may hold the run for a moment after it has ended
+        gc.collect()
+        if closed.wait(0.1):
+            break
+    assert closed.is_set()
