@@ -218,6 +218,18 @@ def test_what_ran_ahead_of_a_failure_is_undone():
     assert npu.live == 0
 
 
+def test_an_update_does_not_run_ahead_over_the_only_copy_of_finished_work():
+    """write_a -> broken -> update_a, and a sibling whose launch shows that update_a has been considered."""
+    npu, g, a = Watched(), tg.Graph(), np.zeros_like(X)
+    g.add(tg.ops.add, X, X, a, on="npu")
+    broken = g.add(copier(lambda: (npu.saw_launches(3), throw())), a, on="npu")
+    g.add(take_away, broken, a, on="npu")
+    g.add(tg.ops.relu, broken, on="npu")
+    with tg.Runtime(npu) as rt:
+        failure(rt, g)
+    assert_array_equal(a, 2 * X)
+
+
 @pytest.mark.parametrize("ending", ["failure", "keep going", "cancel"])
 def test_however_a_run_ends_the_host_holds_what_finished_tasks_wrote(ending):
     npu = Watched(memory=2048)
