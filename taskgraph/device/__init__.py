@@ -10,6 +10,7 @@ from taskgraph.device.executor import (
     Executor,
     HostExecutor,
     Job,
+    Patch,
     Unsupported,
 )
 from taskgraph.device.operator import Operator, Parameter
@@ -25,6 +26,7 @@ __all__ = [
     "Job",
     "Operator",
     "Parameter",
+    "Patch",
     "Unsupported",
     "unaliased",
 ]

@@ -36,6 +36,8 @@ class DeviceInfo:
     emulated: bool = False  # a real driver that runs on the host's CPU
     bandwidth: float | None = None  # bytes a second over the link, where known
     latency: float | None = None  # seconds a copy, where known
+    copies_within: bool = False  # it has `copy`, so tiles and halos meet on the device
+    shares_memory: bool = False  # it has `borrow`, and the user asked for neither `memory=` nor `streams=`
 
 
 class DeviceArray(NamedTuple):
@@ -56,6 +58,19 @@ class DeviceArray(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+class Patch(NamedTuple):
+    """Where a box of bytes lies in a device buffer: byte (x, y, z) is at offset + x + y * row_pitch + z * slice_pitch.
+
+    For a box of (width, rows, slices), `row_pitch` is at least `width`, and `slice_pitch` is a multiple of `row_pitch`
+    and at least `rows * row_pitch`. Every byte of the box is in the buffer, but the gap after its last row may not be.
+    """
+
+    buffer: Any
+    offset: int
+    row_pitch: int
+    slice_pitch: int
 
 
 class Job:
@@ -135,6 +150,40 @@ class Executor(ABC):
     @abstractmethod
     def poll(self) -> Sequence[Job]:
         """The jobs that have ended since the last call. Also called after each batch of new jobs, and on a timer."""
+
+    # The rest is optional. Without it, the same data goes through the host.
+
+    def copy(self, source: Patch, target: Patch, box: tuple[int, int, int], after: Sequence[Job]) -> Job:
+        """Copies a box of (width in bytes, rows, slices), none of them 0, between two different buffers of this device.
+
+        The rest of the target stays as it was. Copies into one buffer are ordered by `after`, never concurrent. Called
+        only if `DeviceInfo.copies_within`.
+        """
+        raise NotImplementedError
+
+    def reaches(self, peer: "Executor") -> bool:
+        """Whether `copy_from` can read the buffers of `peer`, another started executor. Asked once for each peer."""
+        return False
+
+    def copy_from(self, peer: "Executor", source: DeviceArray, target: DeviceArray, after: Sequence[Job]) -> Job:
+        """Copies an array on `peer` into one of the same shape and dtype here, without the host's array.
+
+        `source` is valid now, and stays unchanged until the job ends, though `peer` may read it meanwhile. The job, and
+        those in `after`, are this executor's.
+        """
+        raise NotImplementedError
+
+    def borrow(self, array: NDArray[Any], writable: bool) -> Any:
+        """A buffer that is the memory of `array`, which is C-contiguous and not empty; or None if it can't be used in
+        place (it is badly aligned, say). Called only if `DeviceInfo.shares_memory`.
+
+        The buffer must hold no reference to `array`: the runtime keeps the memory alive while a job uses it, and may
+        call `free` after it is gone. The buffer starts with the array's contents, and the host doesn't write them while
+        it is in use. Kernels write it only if `writable`; the host then looks only after a `download` of the buffer to
+        `array` itself, which must make the writes visible and need move nothing. A buffer that is being written
+        overlaps no other one in use.
+        """
+        return None
 
 
 class HostExecutor(ABC):

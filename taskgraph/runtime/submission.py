@@ -15,6 +15,7 @@ from taskgraph.runtime.pool import this_thread
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
+    from taskgraph.device.use import DeviceUse
     from taskgraph.events.log import Events
     from taskgraph.graph.graph import Graph
     from taskgraph.graph.table import Table
@@ -55,6 +56,7 @@ class Submission:
         self.errors: list[Exception] = []
         self.spoiled: list[str] = []  # the data that failed tasks were writing
         self.spans: list[Span] = []  # of the devices
+        self.device_use: dict[str, DeviceUse] = {}  # by device name; complete once the run has ended
         self.events: list[tuple[Table, list[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()
         self._callbacks: list[Callable[[], None]] = []
