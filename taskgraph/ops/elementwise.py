@@ -1,9 +1,12 @@
 """Operators that work element by element, with NumPy's broadcasting and result types."""
 
+from typing import Any
+
 import numpy as np
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
+from taskgraph.ops.dtypes import common, working
 
 
 def _broadcast(a: Outline, b: Outline) -> Outline | Layout:
@@ -37,3 +40,28 @@ def multiply(a: In, b: In, out: Out) -> None:
 def relu(x: In, out: Out) -> None:
     """`max(x, 0)`. NaN stays NaN."""
     np.maximum(x, x.dtype.type(0), out=out)
+
+
+def _broadcast_three(alpha: Outline, x: Outline, y: Outline) -> Layout:
+    return np.broadcast_shapes(alpha.shape, x.shape, y.shape), common(alpha, x, y)
+
+
+@op(out=_broadcast_three)
+def axpy(alpha: In, x: In, y: In, out: Out) -> None:
+    """`alpha * x + y`. `alpha` is a number or an array, so one made by `dot` or `sum` can stay on its device."""
+    work = working(out.dtype)
+    np.add(np.multiply(alpha, x, dtype=work), y, out=out, dtype=work)
+
+
+def _converted(x: Outline, dtype: np.dtype[Any]) -> Layout:
+    if x.dtype.kind not in "biufc" or dtype.kind not in "biufc":
+        raise TypeError(f"expected to convert numbers to numbers, not {x.dtype} to {dtype}")
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"converting {x.dtype} to {dtype} would drop the imaginary part; pass x.real")
+    return x.shape, dtype
+
+
+@op(out=_converted)
+def cast(x: In, dtype: np.dtype[Any], out: Out) -> None:
+    """`x.astype(dtype)`. Floats round to nearest, ties to even, and overflow to infinity; to integers they truncate."""
+    out[...] = x.copy() if np.may_share_memory(x, out) else x  # NumPy misses some overlaps of unlike item sizes

@@ -1,0 +1,20 @@
+"""The dtypes that the built-in operators take and give. Results follow NumPy, in the machine's byte order."""
+
+from typing import Any
+
+import numpy as np
+
+from taskgraph.graph.outputs import Outline
+
+
+def common(*arrays: Outline) -> np.dtype[Any]:
+    """NumPy's result type for arrays of numbers."""
+    dtypes = [array.dtype for array in arrays]
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
+        raise TypeError(f"expected arrays of numbers, got {' and '.join(map(str, dtypes))}")
+    return np.result_type(*dtypes).newbyteorder("=")
+
+
+def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What a result is computed in: float32 for float16, which is then rounded once."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
