@@ -5,13 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from executors.cpu import CPUExecutor
+    from executors.dsp import DSPExecutor
     from executors.fpga import FPGAExecutor
     from executors.npu import NPUExecutor
     from executors.opencl import OpenCLExecutor
 
-__all__ = ["CPUExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
+__all__ = ["CPUExecutor", "DSPExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
 
-_PACKAGES = {"CPUExecutor": "cpu", "FPGAExecutor": "fpga", "NPUExecutor": "npu", "OpenCLExecutor": "opencl"}
+_PACKAGES = {
+    "CPUExecutor": "cpu",
+    "DSPExecutor": "dsp",
+    "FPGAExecutor": "fpga",
+    "NPUExecutor": "npu",
+    "OpenCLExecutor": "opencl",
+}
 
 
 def __getattr__(name: str) -> Any:

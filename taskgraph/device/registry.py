@@ -18,6 +18,7 @@ _BUILT_IN = {
     "gpu": ("opencl", "OpenCLExecutor"),
     "npu": ("npu", "NPUExecutor"),
     "fpga": ("fpga", "FPGAExecutor"),
+    "dsp": ("dsp", "DSPExecutor"),
 }
 
 

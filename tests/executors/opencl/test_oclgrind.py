@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import missing
+
 HERE = Path(__file__).parent
 
 OVERRUN = """
@@ -23,7 +25,7 @@ with Rig(opencl.OpenCLExecutor()) as rig:
 
 @pytest.fixture
 def findings(tmp_path):
-    oclgrind = shutil.which("oclgrind") or pytest.skip("oclgrind is not installed")
+    oclgrind = shutil.which("oclgrind") or missing("oclgrind is not installed")
 
     def run(*arguments):
         log = tmp_path / "log"
