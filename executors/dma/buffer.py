@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.device import DeviceArray
+from taskgraph.device import DeviceArray, Patch
 
 POISON = 0xFF  # NaN as any float, -1 as any signed integer
 
@@ -25,3 +25,9 @@ def contents(array: DeviceArray, overwriting: bool = False) -> NDArray[Any]:
         buffer.data[array.nbytes if overwriting else 0 :] = POISON
         buffer.untouched = False
     return np.ndarray(array.shape, array.dtype, buffer.data)
+
+
+def box_contents(patch: Patch, box: tuple[int, int, int]) -> NDArray[np.uint8]:
+    """The bytes of a box of (width, rows, slices). Raises `ValueError` if it doesn't lie within the buffer."""
+    memory = contents(DeviceArray(patch.buffer, patch.buffer.data.shape, np.dtype(np.uint8)))
+    return np.ndarray(box[::-1], np.uint8, memory, patch.offset, (patch.slice_pitch, patch.row_pitch, 1))

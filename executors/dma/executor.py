@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executors.cpu.kernels import fastest
-from executors.dma.buffer import Buffer, contents
+from executors.dma.buffer import Buffer, box_contents, contents
 from executors.dma.engines import EngineJob, Engines
 from executors.dma.link import Link
 from executors.dma.profile import Profile, Workload
@@ -28,6 +28,7 @@ from taskgraph.device import (
     Executor,
     Job,
     Operator,
+    Patch,
     Unsupported,
 )
 
@@ -71,6 +72,7 @@ class SimulatedExecutor(Executor):
             simulated=True,
             bandwidth=self._bandwidths[0],
             latency=self._latency,
+            copies_within=True,
         )
         self._engines: Engines | None = None
         self._link = Link(*self._bandwidths, self._latency)
@@ -88,7 +90,7 @@ class SimulatedExecutor(Executor):
         streams = self._info.streams
         channels = min(streams, self.profile.channels)
         counts = {"upload": channels, "compute": min(streams, self.profile.compute_units), "download": channels}
-        self._engines = Engines(self._info.kind, counts, streams == 1, doorbell)
+        self._engines = Engines(self._info.kind, counts | {"copy": 1}, streams == 1, doorbell)
 
     def close(self) -> None:
         if self._engines is not None:
@@ -131,6 +133,32 @@ class SimulatedExecutor(Executor):
 
     def poll(self) -> Sequence[Job]:
         return self._started().take_ended()
+
+    def copy(self, source: Patch, target: Patch, box: tuple[int, int, int], after: Sequence[Job]) -> Job:
+        """Takes as long as a kernel that reads and writes the same bytes, on an engine of its own."""
+        nbytes = math.prod(box)
+        duration_ns = math.ceil(self.profile.kernel_seconds(Workload(nbytes, 1, 2 * nbytes)) * 1e9)
+
+        def move() -> None:
+            np.copyto(box_contents(target, box), box_contents(source, box))
+
+        return self._started().submit(EngineJob("copy", move, lambda start: start + duration_ns), after)
+
+    def reaches(self, peer: Executor) -> bool:
+        return isinstance(peer, SimulatedExecutor) and peer.profile.kind == self.profile.kind
+
+    def copy_from(self, peer: Executor, source: DeviceArray, target: DeviceArray, after: Sequence[Job]) -> Job:
+        """Occupies the peer's link outwards and this one's inwards, at the same time."""
+        assert isinstance(peer, SimulatedExecutor)
+        nbytes = source.nbytes
+
+        def move() -> None:
+            np.copyto(contents(target, overwriting=True), contents(source))
+
+        def model(start_ns: int) -> int:
+            return max(peer._link.book("download", nbytes, start_ns), self._link.book("upload", nbytes, start_ns))
+
+        return self._started().submit(EngineJob("upload", move, model), after)
 
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         kind = self._info.kind
