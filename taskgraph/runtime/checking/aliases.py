@@ -1,0 +1,97 @@
+"""Results that share memory with arguments, and continuations that write what their task may only read.
+
+Edges are inferred as if each plain function's result were new data. If it is really a view of an argument, a later
+write to either isn't ordered against the users of the other.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from taskgraph.errors import RaceError
+from taskgraph.graph.graph import Graph
+from taskgraph.graph.overlap import RegionIndex
+from taskgraph.graph.parts import Part
+from taskgraph.graph.regions import Region
+from taskgraph.planning.plan import Plan, plan_of
+from taskgraph.runtime.checking.uses import Use, data_in, overlap
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.operands import bytes_of, follow
+
+
+class _Writes:
+    """The last task of a plan that writes each datum."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._regions = RegionIndex()
+        self._last: dict[Region | int, int] = {}  # by region, or by an object's id
+        self.parts: dict[int, list[tuple[tuple[Any, ...], int]]] = {}  # by value: the keys, and their writer
+        for call in range(plan.call_count):
+            for target, access in plan.uses.of_call(call):
+                if access.writes:
+                    self._add(target, plan.table.tasks_of(call)[0])
+
+    def _add(self, target: Any, task: int) -> None:
+        if type(target) is Part:
+            self.parts.setdefault(target.task, []).append((target.keys, task))
+        elif (array := target if isinstance(target, np.ndarray) else bytes_of(target)) is not None:
+            self._regions.add(region := Region.of(array))
+            self._last[region] = task
+        else:
+            self._last[id(target)] = task
+
+    def writers(self, datum: Any) -> list[int]:
+        if isinstance(datum, np.ndarray):
+            return [self._last[region] for region in self._regions.overlapping(Region.of(datum))]
+        return [self._last[id(datum)]] if id(datum) in self._last else []
+
+    @staticmethod
+    def of(plan: Plan) -> "_Writes":
+        writes: _Writes | None = plan.cache.get(_Writes)
+        if writes is None:
+            writes = plan.cache[_Writes] = _Writes(plan)
+        return writes
+
+
+def check_result(execution: Execution, task: int, uses: Sequence[Use], result: Any) -> None:
+    plan = execution.plan
+    if not (plan.has_writes and plan.consumers[task]):
+        return
+    for returned in data_in(result):
+        shared = next((use for use in uses if overlap(returned, use.datum)), None)
+        if shared is None:
+            continue
+        for writer in _writers(execution, task, result, returned):
+            if writer > task:
+                raise RaceError(
+                    f"task {plan.name(task)!r} returned its {shared.argument}, or a view of it, which task "
+                    f"{plan.name(writer)!r} writes later; return a copy, or pass the data itself to the tasks that "
+                    "use this result"
+                )
+
+
+def _writers(execution: Execution, task: int, result: Any, datum: Any) -> Iterator[int]:
+    plan = execution.plan
+    writes = _Writes.of(plan)
+    yield from writes.writers(datum)
+    sources = {target.task for target, _ in plan.accesses(task) if type(target) is Part}
+    for source in (task, *sources):
+        value = result if source == task else execution.value(source)
+        for keys, writer in writes.parts.get(source, ()):
+            if any(overlap(datum, written) for written in data_in(follow(value, keys)[0])):
+                yield writer
+
+
+def check_continuation(name: str, uses: Sequence[Use], graph: Graph) -> None:
+    plan = plan_of(graph)
+    if not plan.has_writes:
+        return
+    for use in uses:
+        if any(other.access.writes and overlap(use.datum, other.datum) for other in uses):
+            continue
+        for writer in _Writes.of(plan).writers(use.datum):
+            raise RaceError(
+                f"task {name!r} continues as a graph whose task {plan.name(writer)!r} writes to its {use.argument}, "
+                "which isn't marked for that; pass it as tg.update(...)"
+            )
