@@ -18,8 +18,9 @@ class CPUExecutor(HostExecutor):
 
     def __init__(self, threads: int | None = None, affinity: Iterable[int] | None = None) -> None:
         self.affinity = None if affinity is None else _checked_affinity(affinity)
+        self.cores = usable_cores() if self.affinity is None else len(self.affinity)
         if threads is None:
-            threads = usable_cores() if self.affinity is None else len(self.affinity)
+            threads = self.cores
         self.threads = _whole_number(threads, "threads")
         if self.threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")

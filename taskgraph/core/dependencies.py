@@ -27,7 +27,7 @@ def begin_task(run: Run, task: int) -> int:
     """RUNNING if the task should be called, else the state that it ends in."""
     if run.progress[task].load(RELAXED) == POISONED:
         return SKIPPED
-    if run.stopped.load(RELAXED) != 0:
+    if run.stop.raised.load(RELAXED) != 0:
         return CANCELLED
     run.progress[task].store(RUNNING, RELAXED)
     return RUNNING

@@ -8,24 +8,28 @@ from taskgraph.core.system import reallocate
 
 @inlined
 def _precedes(a: RankedItem, b: RankedItem) -> bool:
+    if a.depth != b.depth:
+        return a.depth > b.depth
     return a.priority > b.priority or (a.priority == b.priority and a.tiebreak > b.tiebreak)
 
 
 @inlined
 def _swap(a: RankedItem, b: RankedItem) -> None:
+    a.depth, b.depth = b.depth, a.depth
     a.priority, b.priority = b.priority, a.priority
     a.tiebreak, b.tiebreak = b.tiebreak, a.tiebreak
     a.item, b.item = b.item, a.item
 
 
 @compiled
-def push_ranked(lane: Lane, priority: float, tiebreak: int, item: int) -> None:
+def push_ranked(lane: Lane, depth: int, priority: float, tiebreak: int, item: int) -> None:
     if lane.heap_size == lane.heap_capacity:
         lane.heap_capacity = 2 * lane.heap_capacity + 64
         lane.heap = reallocate(address_of(lane.heap), lane.heap_capacity * size_of(RankedItem))  # type: ignore[assignment]
     heap, child = lane.heap, lane.heap_size
     lane.heap_size += 1
-    heap[child].priority, heap[child].tiebreak, heap[child].item = priority, tiebreak, item
+    new = heap[child]
+    new.depth, new.priority, new.tiebreak, new.item = depth, priority, tiebreak, item
     while child > 0 and _precedes(heap[child], heap[(child - 1) >> 1]):
         _swap(heap[child], heap[(child - 1) >> 1])
         child = (child - 1) >> 1

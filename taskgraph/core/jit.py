@@ -27,7 +27,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 if sys.maxsize < 2**32 or "t" in getattr(sys, "abiflags", ""):
     raise ImportError("taskgraph needs a 64-bit CPython with the GIL")
 
-_OPTIONS = {"nopython": True, "_nrt": False, "boundscheck": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "nopython": True,
+    "_nrt": False,
+    "boundscheck": False,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
 _OPTIONS["no_rewrites"] = True  # they are for arrays
 
 

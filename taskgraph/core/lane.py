@@ -1,8 +1,8 @@
 """Which of the lane's ready tasks goes next. All but `lane_has_work` need the GIL.
 
 The newest ready task goes first and roots go last, so values are consumed before more are loaded. Ranked tasks go
-before these, unless their priority is negative. Now and then the lane serves whoever has waited longest, so that one
-long run can't starve the others.
+before these, unless their priority is negative. The work of a task that has started (a continuation, a nested run)
+outranks other tasks. Now and then the lane serves whoever is behind, so that one long run can't starve the others.
 """
 
 from taskgraph.core.atomics import RELAXED, SEQ_CST, fence
@@ -46,12 +46,12 @@ def _push_by_rank(lane: Lane, run: Run, task: int) -> None:
     program = run.program
     if task != ROOTS:
         lane.pushes += 1
-        push_ranked(lane, program.priorities[task], _tiebreak(run, task, lane.pushes), item_of(run, task))
+        push_ranked(lane, run.depth, program.priorities[task], _tiebreak(run, task, lane.pushes), item_of(run, task))
         return
     for position in range(program.worker_roots_end, program.lane_roots_end):
         root = program.roots[position]
         lane.pushes += 1
-        push_ranked(lane, program.priorities[root], _tiebreak(run, root, -lane.pushes), item_of(run, root))
+        push_ranked(lane, run.depth, program.priorities[root], _tiebreak(run, root, -lane.pushes), item_of(run, root))
 
 
 @inlined
@@ -86,13 +86,11 @@ def _choose(pool: Pool, fair_turn: bool) -> int:
         push_ready(lane, run, task_of(item))
         if run.program.ranked == 0:
             break  # one at a time keeps them in order
-    if lane.heap_size > 0 and lane.heap[0].priority > 0:
-        return pop_ranked(lane)
     if fair_turn and item == EMPTY:
         item = _root_of_waiting_run(pool)
         if item != EMPTY:
             return item
-    if lane.heap_size > 0 and lane.heap[0].priority == 0 and not fair_turn:
+    if lane.heap_size > 0 and _heap_goes_first(pool) != fair_turn:  # a fair turn goes to whichever is behind
         return pop_ranked(lane)
     if lane.stack_size > 0:
         return _pop_stack(pool)
@@ -104,6 +102,15 @@ def _choose(pool: Pool, fair_turn: bool) -> int:
             lane.current_roots = EMPTY
         return _claim_root(run)
     return pop_ranked(lane) if lane.heap_size > 0 else EMPTY
+
+
+@inlined
+def _heap_goes_first(pool: Pool) -> bool:
+    lane = pool.lane
+    stack_depth = run_of(pool, lane.stack[lane.stack_size - 1]).depth if lane.stack_size > 0 else 0
+    if lane.heap[0].depth != stack_depth:
+        return lane.heap[0].depth > stack_depth
+    return lane.heap[0].priority >= 0
 
 
 @inlined

@@ -63,6 +63,12 @@ class Program(Struct):
     roots_end: int
 
 
+class StopFlag(Struct):
+    """Shared by a run and its continuations, so that none of them sees another stop before it has stopped itself."""
+
+    raised: Atomic  # tasks that haven't started are cancelled
+
+
 class Run(Struct):
     program: Program
     owner: Object  # the first argument of every hook
@@ -74,9 +80,10 @@ class Run(Struct):
     slot: int
     serial: int
     recording: int  # whether to write events
+    stop: StopFlag
+    depth: int  # how many running tasks it is part of, as a continuation or a nested run
     shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
     started: int
-    stopped: Atomic  # tasks that haven't started are cancelled
     ended: Atomic
     remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
     next_worker_root: int  # each belongs to the holder of that side's ROOTS item
@@ -84,6 +91,7 @@ class Run(Struct):
 
 
 class RankedItem(Struct):
+    depth: int
     priority: float
     tiebreak: int
     item: int

@@ -190,6 +190,7 @@ class HostExecutor(ABC):
     """The CPU. The runtime's own workers run its tasks on host memory, so it only has settings and kernels."""
 
     threads: int
+    cores: int = 1  # that the process may use
     affinity: Sequence[int] | None = None  # the CPUs that workers are pinned to, in turn
 
     @abstractmethod

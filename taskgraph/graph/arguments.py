@@ -102,7 +102,8 @@ def _rebuilder(container: Any) -> Callable[[list[Any]], Any]:
     if isinstance(container, tuple):
         return partial(_rebuild_tuple, kind, getattr(container, "__dict__", None))
     # A blank copy keeps the type and its attributes, without keeping the Tasks alive or seeing later changes.
-    return partial(_refill, _refill(container, [None] * len(container)))
+    keys = list(dict.keys(container)) if isinstance(container, dict) else []  # a copy may hold them in another order
+    return partial(_refill, _refill(container, keys, [None] * len(container)), keys)
 
 
 def _rebuild_tuple(kind: type[tuple[Any, ...]], attributes: Mapping[str, Any] | None, items: list[Any]) -> Any:
@@ -112,12 +113,12 @@ def _rebuild_tuple(kind: type[tuple[Any, ...]], attributes: Mapping[str, Any] | 
     return rebuilt
 
 
-def _refill(template: Any, items: list[Any]) -> Any:
+def _refill(template: Any, keys: list[Any], items: list[Any]) -> Any:
     filled = copy.copy(template)
     if filled is template:
         raise GraphError(f"a {type(template).__name__} can't be copied, so it can't hold Tasks; use a dict or a list")
     if isinstance(filled, dict):
-        dict.update(filled, zip(dict.keys(template), items, strict=True))
+        dict.update(filled, zip(keys, items, strict=True))
     else:
         list.__setitem__(filled, slice(None), items)
     return filled

@@ -14,6 +14,7 @@ from taskgraph.graph.table import Table
 
 # numba's fallback threading layer aborts the process if two threads enter it, and each call uses every core anyway.
 _parallel_region = threading.RLock()
+_INHERITED_OPTIONS = ("boundscheck", "error_model", "fastmath")
 
 
 class Assembler:
@@ -116,4 +117,6 @@ def _nogil_wrapper(dispatcher: Any, count: int, keywords: Sequence[str]) -> Call
     parameters = ", ".join([*positional, *keywords])
     arguments = ", ".join([*positional, *(f"{keyword}={keyword}" for keyword in keywords)])
     wrapper = eval(f"lambda {parameters}: _function({arguments})", {"_function": dispatcher, "__name__": __name__})
-    return njit(nogil=True)(wrapper)  # type: ignore[no-any-return]
+    # An inline="always" function is compiled under its caller's options.
+    options = {name: value for name, value in dispatcher.targetoptions.items() if name in _INHERITED_OPTIONS}
+    return njit(nogil=True, **options)(wrapper)  # type: ignore[no-any-return]

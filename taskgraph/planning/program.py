@@ -27,7 +27,7 @@ class Program:
     order that it may shuffle. The plan must outlive this, and it holds no reference to it, so that neither is a cycle.
     """
 
-    has_scalars = False  # whether a compiled task returns a number
+    has_scalars = False  # whether a compiled task may store or load a result
     has_objects = True  # whether any value is a Python object
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
     _compiled: CompiledCalls | None = None
@@ -115,7 +115,8 @@ class Program:
                 self.functions[call] = assembling(function, assembler, plan.first_of_group[call] >= 0)
 
         kinds = set(kind_of_call)
-        self.has_scalars = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
+        returns_number = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
+        self.has_scalars = returns_number or (self._compiled is not None and max(plan.operands, default=-1) >= 0)
         self.has_objects = max(kinds, default=JOIN) >= LANE_JOIN
         if any(COMPILED <= kind <= COMPILED_BOOL for kind in kinds):
             self.kinds[plan.task_count :] = array("B", [JOIN]) * (plan.size - plan.task_count)

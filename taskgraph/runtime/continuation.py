@@ -14,14 +14,18 @@ from taskgraph.graph.inclusion import check_input_names
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.execution import Execution
 
+# A loop may run this far ahead of its earlier turns' other tasks, which hold their graphs' memory.
+_MOST_TURNS_IN_FLIGHT = 16
+
 
 class Continuation:
-    __slots__ = ("children", "execution", "outcome", "task", "value")
+    __slots__ = ("children", "execution", "held", "outcome", "task", "value")
 
     def __init__(self, execution: Execution, task: int) -> None:
         self.execution = execution
         self.task = task
         self.children = 0  # executions that haven't ended
+        self.held: Execution | None = None  # the next of them, while too many are still going
         self.outcome = DONE
         self.value: Any = None
 
@@ -39,6 +43,9 @@ class Continuation:
             if outcome != DONE and self.outcome != FAILED:
                 self.outcome = outcome
             self.children -= 1
+            held, self.held = self.held, None
+            if held is not None:
+                held.start(entry.FIRST)
             if self.children:
                 return None
         if self.outcome == DONE:
@@ -52,31 +59,40 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
     """Called on the worker that ran `task`, which then goes on to serve the lane."""
     result, keys = (returned, ()) if isinstance(returned, Task) else (returned._task, returned._keys)
     graph, submission = result._graph, execution.submission
+    is_tail = _is_tail(execution, task)
     try:
         if graph._table is execution.plan.table:
             raise GraphError(f"it returned {result!r}, of its own graph; to continue, return a Task of a new Graph")
         if graph._table.inputs:
             check_input_names(graph.name, graph._table.inputs, {})
-        child = Execution(submission, *submission.prepare(graph))
+        child = Execution(submission, *submission.prepare(graph), execution.struct.depth + (not is_tail))
     except BaseException as error:
         execution.fail(task, error, "cpu:0")
         return
 
     if child.values:
         child.uses[result._index] += 1
-    continuation = execution.continuation
-    is_tail = False
-    if continuation is not None and execution.result is not None and execution.result[0] == task:
-        is_tail = not execution.plan.successors(task) and execution.plan.call_of[task] not in execution.plan.locks
-        if is_tail:
-            keys += execution.result[1]
-            execution.result = None
-    if continuation is None or not is_tail:
+    if is_tail and execution.continuation is not None and execution.result is not None:
+        continuation, keys = execution.continuation, keys + execution.result[1]
+        execution.result = None
+    else:
         continuation = Continuation(execution, task)
     child.continuation, child.result = continuation, (result._index, keys)
     with submission.lock:
         continuation.children += 1
-    submission.add(child)
-    child.start(entry.FIRST)
+        if continuation.children > _MOST_TURNS_IN_FLIGHT:
+            continuation.held = child
+        else:
+            child.start(entry.FIRST)
     if is_tail and execution.complete(task, DONE):
         execution.end()
+
+
+def _is_tail(execution: Execution, task: int) -> bool:
+    plan = execution.plan
+    return (
+        execution.result is not None
+        and execution.result[0] == task
+        and not plan.successors(task)
+        and plan.call_of[task] not in plan.locks
+    )

@@ -39,7 +39,7 @@ class Execution:
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
-    def __init__(self, submission: Submission, plan: Plan, program: Program, routing: Any) -> None:
+    def __init__(self, submission: Submission, plan: Plan, program: Program, routing: Any, depth: int) -> None:
         self.submission = submission
         self.plan = plan
         self.program = program
@@ -64,7 +64,11 @@ class Execution:
             pool.register(self),
             next(pool.serials),
             submission.tracing,
+            addressof(submission.stop_flag),
+            depth,
         )
+        if submission.checker is not None:
+            self.struct.shuffle_seed = submission.checker.shuffle_seed(self.struct.serial)
         self.struct.remaining = plan.size
         self.address = addressof(self.struct)
 
@@ -72,9 +76,6 @@ class Execution:
         if self.routing is not None:
             self.submission.devices.begin(self)
         entry.start(self.pool.address, self.address, manner)
-
-    def stop(self) -> None:
-        self.struct.stopped = True
 
     # What the coordinator and the managed calls see.
 
@@ -84,7 +85,7 @@ class Execution:
 
     @property
     def stopped(self) -> bool:
-        return bool(self.struct.stopped)
+        return self.submission.stopped
 
     @property
     def tracing(self) -> bool:
@@ -95,7 +96,7 @@ class Execution:
         return self.submission.spans
 
     def should_skip(self, task: int) -> bool:
-        return bool(self.struct.stopped) or self.progress[task] >= POISONED
+        return self.submission.stopped or self.progress[task] >= POISONED
 
     def waiting_on(self, task: int) -> int:
         return max(self.progress[task], 0) & ~POISONED
@@ -208,7 +209,6 @@ class Execution:
         if submission.tracing:
             submission.events.append((self.plan.table, self.pool.log.take(self.struct.serial)))
         self.pool.unregister(self.struct.slot)
-        submission.executions.discard(self)
         if continuation is None:
             submission.end()
             return None
@@ -220,4 +220,4 @@ class Execution:
         """Of all its tasks together, once they have ended."""
         if self.failed:
             return FAILED
-        return CANCELLED if self.struct.stopped and self.progress.count(DONE) < len(self.progress) else DONE
+        return CANCELLED if self.stopped and self.progress.count(DONE) < len(self.progress) else DONE

@@ -12,11 +12,13 @@ from taskgraph.core import entry
 from taskgraph.errors import RaceError
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.footprint import footprints
+from taskgraph.runtime.pool import WorkerPool
 from taskgraph.runtime.submission import Submission
 
 
 class Flights:
-    def __init__(self) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
         self._lock = threading.RLock()
         self._order: dict[Submission, None] = {}  # all of them, oldest first
         self._nested: set[Submission] = set()  # those that a task submitted
@@ -37,6 +39,8 @@ class Flights:
                     f"graph {submission.plan.graph_name!r}, submitted by a task, shares written data with a run of "
                     f"{blocker.plan.graph_name!r} that is in flight; return a Task of it to continue as it instead"
                 )
+            if not self._order:
+                self._pool.limit_library_threads()
             self._writers += writes
             self._order[submission] = None
             if submission.callers:
@@ -56,6 +60,8 @@ class Flights:
     def land(self, submission: Submission) -> None:
         with self._lock:
             del self._order[submission]
+            if not self._order:
+                self._pool.restore_library_threads()
             self._nested.discard(submission)
             self._writers -= submission.plan.has_writes
 

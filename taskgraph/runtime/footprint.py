@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.errors import RaceError
-from taskgraph.graph.arguments import contents
+from taskgraph.graph.arguments import CONTAINERS, contents
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.recording import check_writable
@@ -38,6 +38,9 @@ class _Data:
 class Footprint:
     def __init__(self, uses: Iterable[tuple[Any, bool]]) -> None:
         self.touched, self.written = _Data(), _Data()
+        self.extend(uses)
+
+    def extend(self, uses: Iterable[tuple[Any, bool]]) -> None:
         for target, writes in uses:
             self.touched.add(target)
             if writes:
@@ -53,7 +56,16 @@ class _Captured:
         self.footprint = Footprint((target, access.writes) for target, access in uses if type(target) is not Part)
         written = [target for target, access in uses if access.writes and type(target) is Part]
         self.written_values = {part.task for part in written}
+        self.items: dict[int, dict[int | str, bool]] = {task: {} for task in plan.inputs.values()}  # written, by key
+        for target, access in uses:
+            if type(target) is Part and target.task in self.items and target.keys and _is_item_key(target.keys[0]):
+                items = self.items[target.task]
+                items[target.keys[0]] = items.get(target.keys[0], False) or access.writes
         self.wholly_written = {part.task for part in written if not part.keys}
+
+
+def _is_item_key(key: Any) -> bool:
+    return isinstance(key, str) or (isinstance(key, int | np.integer) and bool(key >= 0))
 
 
 def _captured(plan: Plan) -> _Captured:
@@ -61,6 +73,10 @@ def _captured(plan: Plan) -> _Captured:
     if captured is None:
         captured = plan.cache[_Captured] = _Captured(plan)
     return captured
+
+
+def writes_captured_data(plan: Plan) -> bool:
+    return plan.has_writes and bool(_captured(plan).footprint.written)
 
 
 def footprints(plan: Plan, inputs: Mapping[str, Any]) -> list[Footprint]:
@@ -80,7 +96,19 @@ def checked_footprints(plan: Plan, inputs: Mapping[str, Any]) -> list[Footprint]
         task, value = plan.inputs[name], inputs[name]
         if task in captured.wholly_written or (task in captured.written_values and isinstance(value, np.ndarray)):
             check_writable(value, f"graph {plan.graph_name!r}, through its input {name!r},")
+        if task in captured.written_values and isinstance(value, CONTAINERS):
+            _check_items_are_apart(name, value, captured.items[task])
         for other in range(index):
             if found[index].conflicts(found[other]):
                 raise RaceError(f"{names[index]} shares memory with {names[other]}, and one is written; pass a copy")
     return found
+
+
+def _check_items_are_apart(name: str, container: Any, written: Mapping[Any, bool]) -> None:
+    earlier = Footprint(())
+    for key, writes in written.items():
+        if key in container if isinstance(container, dict) else not isinstance(key, str) and key < len(container):
+            uses = [(held, writes) for held in contents(container[key])]
+            if Footprint(uses).conflicts(earlier):
+                raise RaceError(f"item {key!r} of input {name!r} shares memory with another, and one is written")
+            earlier.extend(uses)

@@ -4,6 +4,7 @@ from ctypes import addressof
 from typing import Any
 
 from taskgraph.core import state
+from taskgraph.errors import RaceError
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.continuation import continue_as
@@ -30,9 +31,10 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
 def _call_with_retries(execution: Execution, task: int) -> Any:
     while True:
         try:
-            return _call(execution, task)
-        except Exception:
-            if not execution.may_retry(task):
+            checker = execution.submission.checker
+            return _call(execution, task) if checker is None else checker.call(execution, task, _call)
+        except Exception as error:
+            if isinstance(error, RaceError) or not execution.may_retry(task):
                 raise
 
 

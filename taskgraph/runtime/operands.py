@@ -18,7 +18,7 @@ def arrays(table: Table, call: int, operands: Sequence[Any]) -> list[tuple[NDArr
     found = []
     for position, operand in zip(table.positions(call), operands, strict=True):
         access = table.marks.get(position, Access.READ)
-        target, exact = _follow(operand, table.keys.get(position, ()))
+        target, exact = follow(operand, table.keys.get(position, ()))
         if access is Access.WRITE and not exact:
             access = Access.UPDATE
         found += [(held, access) for held in _arrays_in(target)]
@@ -29,13 +29,13 @@ def indexed_arrays(table: Table, call: int, operands: Sequence[Any]) -> list[NDA
     found: list[NDArray[Any]] = []
     for position, operand in zip(table.positions(call), operands, strict=True):
         if position in table.keys:
-            target, exact = _follow(operand, table.keys[position])
+            target, exact = follow(operand, table.keys[position])
             if not exact or (isinstance(target, np.ndarray) and target.ndim == 0):  # an element is a copy too
                 found += _arrays_in(target)
     return found
 
 
-def _follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
+def follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
     """Applies keys for as long as that reads no array and runs no user code. Also says if it applied them all."""
     for key in keys:
         if isinstance(value, np.ndarray):

@@ -19,6 +19,7 @@ from taskgraph.core import entry, state
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
 from taskgraph.events.log import RING_CAPACITY, EventLog
+from taskgraph.runtime.thread_limits import thread_limits
 
 if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
@@ -56,10 +57,16 @@ class WorkerPool:
         self._running: dict[threading.Thread, int] = {}
         self._queue_numbers = itertools.count(1)
         self.log = EventLog(self._workers)
+        # With one worker, a library may have every core.
+        self._library_threads = max(1, host.cores // host.threads) if host.threads > 1 else None
+        if self._library_threads is not None:
+            thread_limits.refresh()
+        self._limited_libraries = thread_limits.per_thread
+        self._regulars: list[threading.Thread] = []
         open_pools.add(self)
         try:
             for _ in range(self.threads):
-                self._start_thread()
+                self._regulars.append(self._start_thread())
         except BaseException:
             self.close()
             raise
@@ -100,8 +107,34 @@ class WorkerPool:
         try:
             yield
         finally:
-            if (worker := self._running.get(thread)) is not None:
-                entry.retire(worker)
+            self._retire(thread)
+
+    def limit_library_threads(self) -> None:
+        """When the first run takes off."""
+        if self._library_threads is None:
+            return
+        thread_limits.refresh()
+        if self._limited_libraries is not thread_limits.per_thread:
+            loaded_since = thread_limits.per_thread.keys() - self._limited_libraries.keys()
+            self._limited_libraries = thread_limits.per_thread
+            if loaded_since:
+                self._replace_workers()
+        thread_limits.enter(self._library_threads)
+
+    def restore_library_threads(self) -> None:
+        """When the last run lands."""
+        if self._library_threads is not None:
+            thread_limits.leave()
+
+    def _replace_workers(self) -> None:
+        """Only a thread can set its own limit, and a worker does so as it starts."""
+        for index, thread in enumerate(self._regulars):
+            self._regulars[index] = self._start_thread()
+            self._retire(thread)
+
+    def _retire(self, thread: threading.Thread) -> None:
+        if (worker := self._running.get(thread)) is not None:
+            entry.retire(worker)
 
     def _start_thread(self) -> threading.Thread:
         try:
@@ -132,6 +165,8 @@ class WorkerPool:
         if (cpus := self.host.affinity) and hasattr(os, "sched_setaffinity"):
             with contextlib.suppress(OSError):  # the process may have lost that CPU since
                 os.sched_setaffinity(0, {cpus[worker.index % len(cpus)]})
+        if self._library_threads is not None:
+            thread_limits.limit_this_thread(self._library_threads)
         entry.work(self.address, addressof(worker))
         this_thread.pool = this_thread.worker = None
         self._unused_workers.append(self._running.pop(threading.current_thread()))

@@ -10,6 +10,7 @@ from taskgraph.graph.graph import Graph
 from taskgraph.runtime.pool import open_pools, this_thread
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.runtime import Runtime, open_runtimes
+from taskgraph.runtime.thread_limits import thread_limits
 
 __all__ = ["Run", "Runtime", "default_runtime", "run"]
 
@@ -51,6 +52,7 @@ def _forget_all() -> None:
     for runtime in open_runtimes:
         runtime._disown()
     open_runtimes.clear()
+    thread_limits.after_fork()
     _inherited.extend(open_pools)
     open_pools.clear()
 

@@ -29,7 +29,7 @@ class _Turn(NamedTuple):
 
 
 class _Waiter(NamedTuple):
-    rank: tuple[float, int]
+    rank: tuple[int, float, int]
     execution: Execution
     task: int
     demand: Demand
@@ -54,7 +54,7 @@ class Resources:
                     f"task {task_name!r} needs {name!r}, which this runtime doesn't have; "
                     f"give it as Runtime(resources={{{name!r}: {max(amount, 1)}}})"
                 )
-            lent = sum(self._held.get(execution, {}).get(task, {}).get(name, 0) for execution, task in callers)
+            lent = self._held_by(callers, name)
             if amount > self._capacities[name] - lent:
                 held = f", of which the task that started this run holds {lent}" if lent else ""
                 raise GraphError(
@@ -69,11 +69,15 @@ class Resources:
         with self._lock:
             if task in self._held.get(execution, ()):
                 return True
-            waiter = _Waiter((-options.priority, next(self._arrivals)), execution, task, demand)
+            waiter = _Waiter(
+                (-len(execution.submission.callers), -options.priority, next(self._arrivals)), execution, task, demand
+            )
             lacking = self._lacking(demand)
             if lacking is None:
                 self._grant(waiter)
                 return True
+            if execution.submission.callers:
+                self._refuse_deadlock(waiter, lacking)
             if execution.progress[task] == RUNNING:
                 execution.progress[task] = 0
             if execution.stopped:
@@ -110,6 +114,19 @@ class Resources:
                     waiter.execution.requeue(waiter.task)
             for key in list(self._waiters):
                 self._serve(key)
+
+    def _held_by(self, tasks: Iterable[tuple[Execution, int]], key: Hashable) -> int:
+        return sum(self._held.get(execution, {}).get(task, {}).get(key, 0) for execution, task in tasks)
+
+    def _refuse_deadlock(self, waiter: _Waiter, key: Hashable) -> None:
+        """Tasks that hold a resource while they wait for runs that need it can use it all up between them."""
+        waiters = [waiter, *self._waiters.get(key, ())]
+        stuck = self._held_by({caller for each in waiters for caller in each.execution.submission.callers}, key)
+        if waiter.demand[key] > self._capacities.get(key, 1) - stuck:
+            raise GraphError(
+                f"task {waiter.execution.plan.name(waiter.task)!r} needs {key!r}, but tasks that are waiting for "
+                "runs which need it hold too much of it; have them continue as their graphs instead of waiting"
+            )
 
     def _lacking(self, demand: Demand) -> Any:
         short = (key for key, amount in demand.items() if self._used[key] + amount > self._capacities.get(key, 1))

@@ -88,6 +88,10 @@ class Run:
         if submission.errors:
             failure = RunError(f"the run of {name!r} failed", submission.errors)
             failure.run = self
+            if submission.checker is not None:
+                failure.add_note(
+                    f"ready tasks were shuffled; Runtime(check={submission.checker.seed}) repeats the order"
+                )
             for note in submission.spoiled:
                 failure.add_note(note)
         if submission.interruption is not None:

@@ -25,6 +25,7 @@ from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Callers, Submission, current_tasks
 
 if TYPE_CHECKING:
+    from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
 
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -32,13 +33,18 @@ _POLICIES = ("auto", "eager")
 
 
 class Runtime:
-    """Always has the CPU. With no executors it also starts other devices when a task first needs them."""
+    """Always has the CPU. With no executors it also starts other devices when a task first needs them.
+
+    `check=True` looks for tasks that use data in ways their marks don't say, and shuffles ready tasks from a seed that
+    it prints. `check=seed` repeats that order.
+    """
 
     def __init__(
         self,
         *executors: Executor | HostExecutor,
         policy: str = "auto",
         trace: bool = False,
+        check: bool | int = False,
         resources: Mapping[str, int] | None = None,
     ) -> None:
         if policy not in _POLICIES:
@@ -46,11 +52,12 @@ class Runtime:
         host, self._executors = _sorted_executors(executors)
         self._discover = not executors
         self._trace = bool(trace)
+        self._checker = _checker(check) if check else None
         self._resources = Resources(resources)
-        self._flights = Flights()
         self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
         self._lock = threading.Lock()
         self._pool = WorkerPool(host, hooks.ADDRESS)
+        self._flights = Flights(self._pool)
         self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
         self._finalizer.atexit = False  # `process` cancels the runs first
         open_runtimes.add(self)
@@ -111,7 +118,7 @@ class Runtime:
     def _disown(self) -> None:
         """In a forked child, which has none of the threads, and may find any lock taken."""
         self._finalizer.detach()
-        self._flights = Flights()
+        self._flights = Flights(self._pool)
         self._flights.refusal = "this runtime belongs to the process that forked this one; make a new Runtime"
 
     def _submit(self, graph: Graph, inputs: Mapping[str, Any] | None, keep_going: bool, wait: bool) -> Run:
@@ -130,11 +137,10 @@ class Runtime:
             if plan.has_writes:
                 submission.footprint = checked_footprints(plan, inputs)
 
-        execution = Execution(submission, plan, program, routing)
+        execution = Execution(submission, plan, program, routing, callers[0][0].struct.depth + 1 if callers else 0)
         try:
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
-            submission.executions.add(execution)
             if self._flights.admit(submission, execution):
                 self._start(execution, wait)
             if wait and not submission.ended:
@@ -159,7 +165,6 @@ class Runtime:
             if submission.ended:
                 return
             if submission not in self._flights:
-                submission.executions.clear()
                 self._pool.unregister(execution.struct.slot)
                 return
         submission.cancel()
@@ -171,9 +176,10 @@ class Runtime:
         plan = plan_of(graph)
         routing = self._devices_on_demand().route(plan) if plan.may_leave_cpu else None
         programs = plan.programs if routing is None else routing.programs
-        program = programs.get(False)
+        managed = self._checker is not None
+        program = programs.get(managed)
         if program is None:
-            program = programs[False] = Program(plan, None if routing is None else routing.queue_of)
+            program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
         return plan, program, routing
@@ -186,6 +192,12 @@ class Runtime:
                 if not self._devices:
                     self._devices.append(Devices(self._executors, self._discover, self._pool))
         return self._devices[0]
+
+
+def _checker(check: bool | int) -> Checker:
+    from taskgraph.runtime.checking.checker import Checker
+
+    return Checker(check)
 
 
 def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import gc
 import operator
 import threading
 from collections import deque
@@ -11,7 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
+from taskgraph.planning.plan import plan_of
+from taskgraph.runtime.footprint import writes_captured_data
 from taskgraph.runtime.run import Run
+from taskgraph.runtime.submission import current_tasks
 
 if TYPE_CHECKING:
     from taskgraph.runtime.runtime import Runtime
@@ -29,6 +34,10 @@ def stream(
         raise TypeError("stream takes a series of dicts, one for each run, not one dict")
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
+    if writes_captured_data(plan_of(graph)):
+        depth = 1  # or the next run would overwrite what the caller is looking at
     label = progress if isinstance(progress, str) else graph.name
     bar = _bar(label, operator.length_hint(inputs) or None) if progress else contextlib.nullcontext(lambda: None)
     return _in_order((runtime.submit(graph, item, keep_going=keep_going) for item in inputs), depth, keep_going, bar)
@@ -55,11 +64,13 @@ def _in_order(
             while runs:
                 yield _oldest(runs, keep_going, advance)
     except GeneratorExit:
-        # The collector may close a generator on any thread, so only a thread that can't be needed may wait.
-        _cancel(runs, wait=not threading.current_thread().name.startswith("taskgraph "))
+        if _may_block() or all(run.done() for run in runs):
+            _cancel(runs)
+        else:
+            _thread.start_new_thread(_cancel, (runs,))  # not Thread.start, which takes locks and waits
         raise
     except BaseException:
-        _cancel(runs, wait=True)
+        _cancel(runs)
         raise
     if source_error is not None:
         raise source_error
@@ -75,11 +86,30 @@ def _oldest(runs: deque[Run], keep_going: bool, advance: Callable[[], None]) -> 
     return runs.popleft()
 
 
-def _cancel(runs: deque[Run], wait: bool) -> None:
-    for run in reversed(runs):  # newest first, so that none is unblocked
+def _cancel(runs: deque[Run]) -> None:
+    unfinished = [run for run in runs if not run.done()]
+    for run in reversed(unfinished):  # newest first, so that none is unblocked
         run.cancel()
-    for run in runs if wait else ():
+    for run in unfinished:
         run._submission.wait()
+
+
+_collecting: set[int] = set()  # the thread that the garbage collector is running on
+
+
+def _note_collection(
+    phase: str, info: dict[str, int], ident: Callable[[], int] = threading.get_ident, threads: set[int] = _collecting
+) -> None:
+    threads.clear()  # bound early, since this is also called while the interpreter is torn down
+    if phase == "start":
+        threads.add(ident())
+
+
+def _may_block() -> bool:
+    """The collector may close a stream anywhere: under one of our locks, or on a thread that its runs need."""
+    if threading.get_ident() in _collecting:
+        return False
+    return not threading.current_thread().name.startswith("taskgraph ") or bool(current_tasks())
 
 
 @contextlib.contextmanager

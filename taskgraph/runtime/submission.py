@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from taskgraph.core.state import StopFlag
 from taskgraph.runtime.pool import this_thread
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # A signal may land on another thread, and then only shows when the main thread runs Python again.
 _SIGNAL_POLL_SECONDS = 0.05
+_STAND_IN_DELAY_SECONDS = 1.0
 _MOST_REGIONS_LISTED = 20
 
 Callers = tuple[tuple["Execution", int], ...]
@@ -35,7 +37,6 @@ Callers = tuple[tuple["Execution", int], ...]
 
 class Submission:
     ended = False
-    stopped = False
     cancelled = False
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
@@ -52,7 +53,8 @@ class Submission:
         self.keep_going = keep_going
         self.callers = callers  # the running tasks that submitted this one, innermost first
         self.context = contextvars.copy_context()
-        self.executions: set[Execution] = set()  # those that haven't ended
+        self.checker = runtime._checker
+        self.stop_flag = StopFlag.C()
         self.errors: list[Exception] = []
         self.spoiled: list[str] = []  # the data that failed tasks were writing
         self.spans: list[Span] = []  # of the devices
@@ -72,10 +74,9 @@ class Submission:
     def prepare(self, graph: Graph) -> tuple[Plan, Program, Any]:
         return self.runtime._prepare(graph, self.callers)
 
-    def add(self, execution: Execution) -> None:
-        self.executions.add(execution)
-        if self.stopped:  # checked after, so that a `stop` at the same time can't miss it
-            execution.stop()
+    @property
+    def stopped(self) -> bool:
+        return bool(self.stop_flag.raised)
 
     def cancel(self) -> None:
         with self.lock:
@@ -87,10 +88,7 @@ class Submission:
         runtime._flights.let_go(self)
 
     def _stop(self, runtime: Runtime) -> None:
-        if not self.stopped:
-            self.stopped = True
-            for execution in self.executions.copy():
-                execution.stop()
+        self.stop_flag.raised = True
         runtime._resources.dismiss_stopped()
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
@@ -154,7 +152,10 @@ class Submission:
         self.when_ended(ending.release)
         deadline = time.monotonic() + timeout if timeout is not None else float("inf")
         try:
-            with blocking:
+            if this_thread.pool not in (None, self.pool):
+                # That runtime has workers of its own, so ours needs a stand-in only if they in turn wait for it.
+                ending.acquire(timeout=max(0, min(deadline - time.monotonic(), _STAND_IN_DELAY_SECONDS)))
+            with contextlib.nullcontext() if self.ended else blocking:
                 while not self.ended and (left := deadline - time.monotonic()) > 0:
                     ending.acquire(timeout=min(left, _SIGNAL_POLL_SECONDS))
         finally:

@@ -1,0 +1,95 @@
+"""Keeping BLAS and OpenMP from starting a thread for each core inside each of several workers.
+
+Where a library's limit belongs to a thread, workers set their own, and the user's threads never notice. Where it
+belongs to the process, it is lowered while any run is in flight and then put back. A limit is never raised.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from threadpoolctl import ThreadpoolController
+
+
+class _Limit(NamedTuple):
+    get: Callable[[], int | None]
+    set: Callable[[int], Any]
+
+
+class ThreadLimits:
+    def __init__(self) -> None:
+        self.per_thread: dict[str, _Limit] = {}  # by the library's path
+        self._per_process: dict[str, _Limit] = {}
+        self._modules = 0
+        self._users = 0
+        self._lowered: dict[str, tuple[_Limit, int, int]] = {}  # from, to
+        self._lock = threading.RLock()
+
+    def refresh(self) -> None:
+        """Looking for libraries takes milliseconds, so it is done only when something has been imported."""
+        if len(sys.modules) == self._modules:
+            return
+        self._modules = len(sys.modules)
+        per_thread: dict[str, _Limit] = {}
+        per_process: dict[str, _Limit] = {}
+        for library in ThreadpoolController().lib_controllers:
+            found = per_thread if _is_per_thread(library) else per_process
+            known = self.per_thread.get(library.filepath) or self._per_process.get(library.filepath)
+            found[library.filepath] = known or _limit_of(library)
+        self.per_thread, self._per_process = per_thread, per_process
+
+    def limit_this_thread(self, most: int) -> None:
+        for limit in self.per_thread.values():
+            if (limit.get() or 0) > most:
+                limit.set(most)
+
+    def enter(self, most: int) -> None:
+        with self._lock:
+            self._users += 1
+            for path, limit in self._per_process.items():
+                current = limit.get() or 0
+                if current > most:
+                    self._lowered[path] = limit, self._lowered[path][1] if path in self._lowered else current, most
+                    limit.set(most)
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore()
+
+    def after_fork(self) -> None:
+        self._lock, self._users = threading.RLock(), 0
+        self._restore()
+
+    def _restore(self) -> None:
+        while self._lowered:
+            limit, original, ours = self._lowered.popitem()[1]
+            if limit.get() == ours:  # otherwise the user has set it since
+                limit.set(original)
+
+
+def _is_per_thread(library: Any) -> bool:
+    openmp = library.user_api == "openmp" or getattr(library, "threading_layer", None) == "openmp"
+    return openmp or library.internal_api == "mkl"
+
+
+def _limit_of(library: Any) -> _Limit:
+    if library.internal_api == "mkl":
+        return _Limit(library.get_num_threads, library.dynlib.MKL_Set_Num_Threads_Local)
+    if library.internal_api == "openblas" and library.threading_layer != "openmp":
+        # threadpoolctl lets only one thread set this, and a run may end on any. These calls also keep the GIL.
+        for name in (
+            f"{prefix}openblas_%s_num_threads{end}" for prefix in ("", "scipy_") for end in ("", "64_", "_64")
+        ):
+            if hasattr(library.dynlib, name % "get"):
+                return _Limit(
+                    ctypes.PYFUNCTYPE(ctypes.c_int)((name % "get", library.dynlib)),
+                    ctypes.PYFUNCTYPE(None, ctypes.c_int)((name % "set", library.dynlib)),
+                )
+    return _Limit(library.get_num_threads, library.set_num_threads)
+
+
+thread_limits = ThreadLimits()
