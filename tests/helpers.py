@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import taskgraph as tg
@@ -32,10 +33,33 @@ def throw(error, *args):
     raise error
 
 
+class Gate:
+    """A task's function that blocks until the test opens it, and then returns its argument."""
+
+    def __init__(self):
+        self._reached, self._opened = threading.Event(), threading.Event()
+
+    def __call__(self, x=None):
+        self._reached.set()
+        assert self._opened.wait(PATIENCE)
+        return x
+
+    def reached(self):
+        assert self._reached.wait(PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+
+def single(fn, *args, **options):
+    """A graph of one task, and that task."""
+    g = tg.Graph()
+    return g, g.add(fn, *args, **options)
+
+
 def value(rt, fn, *args, **options):
     """The value of a graph of one task. `rt` may be `tg`."""
-    g = tg.Graph()
-    task = g.add(fn, *args, **options)
+    g, task = single(fn, *args, **options)
     return rt.run(g)[task]
 
 
