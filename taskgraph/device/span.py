@@ -12,3 +12,4 @@ class Span(NamedTuple):
     end_ns: int
     nbytes: int = 0
     simulated: bool = False
+    task: int = -1  # its place in the graph; the tasks of continuations are numbered on from there

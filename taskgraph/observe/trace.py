@@ -7,40 +7,32 @@ thread to nest, so a span that only partly overlaps another on its lane goes on 
 import json
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from taskgraph.device.span import Span
+from taskgraph.observe.record import Record
 
 FORMAT_VERSION = 1
 
 
 class Trace:
-    """`load` is called once, when the spans are first needed. `lanes` are (device, lane) pairs to show even if idle."""
-
-    def __init__(self, load: Callable[[], Iterable[Span]], lanes: Iterable[tuple[str, str]] = ()) -> None:
-        self._load: Callable[[], Iterable[Span]] | None = load
-        self._lanes = tuple(lanes)
-        self._spans: list[Span] = []
-        self._loading = threading.Lock()
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     @property
     def spans(self) -> list[Span]:
         """One record for each piece of work, in order of start; of two that start together, the longer is first."""
-        with self._loading:
-            if self._load is not None:
-                self._spans = sorted(self._load(), key=lambda span: (span.start_ns, -span.end_ns))
-                self._load = None
-        return self._spans
+        return self._record.spans
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes Chrome trace JSON, with times in microseconds from the first span. Returns the path."""
         spans = self.spans
+        lanes = [(device.name, lane) for device in self._record.devices for lane in device.lanes]
         origin = int(spans[0].start_ns) if spans else 0
         about = json.dumps({"format": "taskgraph-trace", "version": FORMAT_VERSION, "origin_ns": origin})
-        events = ",\n".join(map(json.dumps, _events(spans, self._lanes, origin)))
+        events = ",\n".join(map(json.dumps, _events(spans, lanes, origin)))
         text = f'{{"displayTimeUnit": "ns", "otherData": {about}, "traceEvents": [\n{events}\n]}}\n'
         Path(path).write_text(text, encoding="ascii")
         return Path(path)

@@ -78,6 +78,7 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
     else:
         continuation = Continuation(execution, task)
     child.continuation, child.result = continuation, (result._index, keys)
+    child.spawner = execution.first_task + task
     with submission.lock:
         continuation.children += 1
         if continuation.children > _MOST_TURNS_IN_FLIGHT:

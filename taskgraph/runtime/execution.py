@@ -36,6 +36,8 @@ class Execution:
     continuation: Continuation | None = None  # what this stands in for, unless it is the submitted graph
     result: tuple[int, tuple[Any, ...]] | None = None  # the task and keys that give the continuation its value
     failed = False
+    first_task = 0  # in a traced run: what to add to a task's number, for its number in the whole run
+    spawner = -1  # that number of the task that continued as this graph
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
@@ -73,6 +75,8 @@ class Execution:
         self.address = addressof(self.struct)
 
     def start(self, manner: int = entry.QUEUED) -> None:
+        if self.submission.tracing:
+            self.submission.history.begin(self)
         if self.routing is not None:
             self.submission.devices.begin(self)
         entry.start(self.pool.address, self.address, manner)
@@ -174,6 +178,7 @@ class Execution:
 
     def note_failure(self, task: int, error: BaseException, device: str) -> None:
         self.failed = True
+        vars(self).setdefault("_failures", {})[task] = error
         self.submission.add_failure(self, task, error, device)
 
     def complete(self, task: int, outcome: int) -> bool:
@@ -208,6 +213,8 @@ class Execution:
             submission.resources.release_all(self)
         if submission.tracing:
             submission.events.append((self.plan.table, self.pool.log.take(self.struct.serial)))
+            if continuation is None:
+                submission.history.end()
         self.pool.unregister(self.struct.slot)
         if continuation is None:
             submission.end()

@@ -1,12 +1,10 @@
 """What a user holds of a run: a way to wait for it, and its results."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.core import state
-from taskgraph.device.span import Span
 from taskgraph.errors import Cancelled, RunError
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.task import Item, Task, TaskGroup
@@ -14,9 +12,10 @@ from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.submission import Submission
 
 if TYPE_CHECKING:
+    from taskgraph.observe.record import Record
     from taskgraph.observe.trace import Trace
 
-_STATES = {
+STATES = {
     state.RUNNING: "running",
     state.DONE: "done",
     state.FAILED: "failed",
@@ -29,6 +28,7 @@ class Run:
     """One run of a graph, from `Runtime.submit` or `Runtime.run`."""
 
     _error: BaseException | None = None
+    _record: "Record | None" = None
     _trace: "Trace | None" = None
 
     def __init__(self, submission: Submission, execution: Execution) -> None:
@@ -104,7 +104,7 @@ class Run:
 
     def state(self, task: Task | str) -> str:
         """One of "pending", "running", "done", "failed", "skipped" (a predecessor failed) and "cancelled"."""
-        return _STATES.get(self._execution.progress[self._index_of(task)], "pending")
+        return STATES.get(self._execution.progress[self._index_of(task)], "pending")
 
     def __getitem__(self, task: Task | Item | str | Sequence[Task]) -> Any:
         """A task's value, once the run has ended. Raises `LookupError` if it has none, or if that was freed."""
@@ -117,7 +117,7 @@ class Run:
         plan = execution.plan
         if execution.progress[index] != state.DONE:
             raise LookupError(
-                f"task {plan.name(index)!r} has no value: its state is {_STATES[execution.progress[index]]!r}"
+                f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
         if not plan.is_kept(index):
             raise LookupError(
@@ -136,14 +136,19 @@ class Run:
         """The spans of the run, once it has ended. Needs `Runtime(trace=True)`."""
         from taskgraph.observe.trace import Trace
 
-        submission = self._submission
-        if not submission.tracing:
+        if not self._submission.tracing:
             raise RuntimeError("this run has no trace; run it on a Runtime(trace=True)")
-        submission.wait()
         if self._trace is None:
-            workers = [("cpu:0", _lane(index)) for index in range(submission.pool.threads)]
-            self._trace = Trace(partial(_spans, submission), workers)
+            self._trace = Trace(self._recorded())
         return self._trace
+
+    def _recorded(self) -> "Record":
+        from taskgraph.observe.live import record_of
+
+        self._submission.wait()
+        if self._record is None:
+            self._record = record_of(self._submission, self._execution)
+        return self._record
 
     def __repr__(self) -> str:
         error = self.error
@@ -161,15 +166,3 @@ class Run:
         if index is None or index >= plan.task_count:
             raise KeyError(f"{task!r} is not a task of this run of {plan.graph_name!r}")
         return index
-
-
-def _lane(worker: int) -> str:
-    return f"worker {worker}"
-
-
-def _spans(submission: Submission) -> Iterator[Span]:
-    for table, batches in submission.events:
-        for events in batches:
-            for task, worker, start_ns, end_ns in events[["task", "source", "start_ns", "time_ns"]].tolist():
-                yield Span(table.name(task), "compute", "cpu:0", _lane(worker), start_ns, end_ns)
-    yield from submission.spans

@@ -9,9 +9,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.core.state import StopFlag
+from taskgraph.runtime.history import History
 from taskgraph.runtime.pool import this_thread
 
 if TYPE_CHECKING:
@@ -62,6 +64,11 @@ class Submission:
         self.events: list[tuple[Table, list[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()
         self._callbacks: list[Callable[[], None]] = []
+
+    @cached_property
+    def history(self) -> History:
+        """Only for a traced run."""
+        return History()
 
     @property
     def devices(self) -> Devices:

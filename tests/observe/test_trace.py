@@ -2,26 +2,22 @@ import json
 
 import numpy as np
 
+import taskgraph as tg
 from taskgraph.device.span import Span
+from taskgraph.observe.record import DeviceRecord, Record
 from taskgraph.observe.trace import Trace
+from taskgraph.planning.plan import plan_of
 
 
 def saved(tmp_path, spans, lanes=()):
     """The file's spans, and the (process, thread) names by (pid, tid)."""
-    events = json.loads(Trace(lambda: spans, lanes).save(tmp_path / "trace.json").read_text())["traceEvents"]
+    record = Record.of_plan(plan_of(tg.Graph()), spans, [DeviceRecord(device, [lane]) for device, lane in lanes])
+    events = json.loads(Trace(record).save(tmp_path / "trace.json").read_text())["traceEvents"]
     processes = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     threads = {
         (e["pid"], e["tid"]): (processes[e["pid"]], e["args"]["name"]) for e in events if e["name"] == "thread_name"
     }
     return [e for e in events if e["ph"] == "X"], threads
-
-
-def test_spans_are_loaded_once_on_demand_and_sorted():
-    calls, spans = [], [Span(name, "compute", "cpu:0", "worker 0", t, t + 1) for name, t in (("b", 9), ("a", 2))]
-    trace = Trace(lambda: calls.append(1) or iter(spans))
-    assert not calls
-    assert trace.spans == trace.spans == spans[::-1]
-    assert calls == [1]
 
 
 def test_each_device_is_a_process_and_each_lane_a_thread(tmp_path):

@@ -118,7 +118,7 @@ def record(work: Work, kind: str, job: Job, nbytes: int = 0) -> None:
     execution, device = work.run.execution, work.device
     if execution.tracing and device is not None:
         span = Span(work.name, kind, device.name, job.lane, job.start_ns, job.end_ns, nbytes, device.info.simulated)
-        execution.spans.append(span)
+        execution.spans.append(span._replace(task=execution.first_task + work.task))
 
 
 def _sink(replica: Replica) -> NDArray[Any]:

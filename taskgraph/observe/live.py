@@ -1,0 +1,96 @@
+"""Makes the record of a run that a runtime has finished."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from taskgraph.core import state
+from taskgraph.device.span import Span
+from taskgraph.observe.record import DeviceRecord, MemoryUse, Record, in_order, with_devices_of
+from taskgraph.observe.tasks import GraphRecord
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.history import Entry
+from taskgraph.runtime.run import STATES
+from taskgraph.runtime.submission import Submission
+
+HOST = "cpu:0"
+_LONGEST_ERROR = 1000
+
+
+def worker_lane(worker: int) -> str:
+    return f"worker {worker}"
+
+
+def record_of(submission: Submission, execution: Execution) -> Record:
+    history = submission.history if submission.tracing else None
+    entries = history.entries if history and history.entries else [Entry.of(execution)]
+    spans = in_order([*_worker_spans(submission, entries), *submission.spans]) if history else []
+    start_ns, end_ns = (history.start_ns, history.end_ns) if history else (0, 0)
+    if spans:  # a device's clock is matched to the host's only so closely
+        start_ns, end_ns = min(start_ns, spans[0].start_ns), max(end_ns, max(span.end_ns for span in spans))
+    errors = [*submission.errors, *filter(None, [submission.interruption])]
+    cancelled = submission.cancelled or submission.interruption is not None
+    return Record(
+        name=execution.plan.graph_name,
+        graphs=[_graph(entry) for entry in entries],
+        spans=spans,
+        devices=with_devices_of(spans, _devices(submission, entries)),
+        start_ns=start_ns,
+        end_ns=end_ns,
+        memory=_memory(submission),
+        traced=history is not None,
+        cpu_ns=history.cpu_ns if history else None,
+        outcome="cancelled" if cancelled else "failed" if errors else "done",
+        errors=["\n".join([_describe(error), *map(str, getattr(error, "__notes__", ()))]) for error in errors],
+    )
+
+
+def _worker_spans(submission: Submission, entries: Sequence[Entry]) -> Iterator[Span]:
+    firsts = {entry.serial: entry.first_task for entry in entries}
+    lanes: dict[int, str] = {}
+    for table, batches in submission.events:
+        for events in batches:
+            for run, task, worker, start_ns, end_ns in events[
+                ["run", "task", "source", "start_ns", "time_ns"]
+            ].tolist():
+                lane = lanes.get(worker) or lanes.setdefault(worker, worker_lane(worker))
+                yield Span(table.name(task), "compute", HOST, lane, start_ns, end_ns, task=firsts[run] + task)
+
+
+def _graph(entry: Entry) -> GraphRecord:
+    plan = entry.plan
+    kinds = np.asarray(entry.program.kinds)[: plan.task_count]
+    retries = {task: min(failed, plan.options(task).retries) for task, failed in entry.attempts.items()}
+    return GraphRecord(
+        plan,
+        states=[STATES.get(word, "pending") for word in entry.progress[: plan.task_count]],
+        spawner=entry.spawner,
+        python=set(np.flatnonzero(kinds >= state.PYTHON).tolist()),
+        retries={task: count for task, count in retries.items() if count},
+        errors={task: _describe(error) for task, error in entry.failures.items()},
+    )
+
+
+def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[DeviceRecord]:
+    """The CPU, and every device that some task could have gone to."""
+    threads = submission.pool.threads
+    yield DeviceRecord(HOST, [worker_lane(worker) for worker in range(threads)], threads)
+    routes = (route for entry in entries if entry.routing is not None for route in entry.routing.routes.values())
+    sites: dict[str, Any] = {site.name: site for route in routes for site in route.candidates if site.name != HOST}
+    for name, site in sorted(sites.items()):
+        info = site.info
+        description = f"{info.name}, OpenCL on a CPU" if info.emulated else info.name
+        yield DeviceRecord(name, (), 1, info.simulated, description, info.streams, info.memory)
+
+
+def _memory(submission: Submission) -> dict[str, MemoryUse]:
+    return {}
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return f"{type(error).__name__}: {message}"[:_LONGEST_ERROR] if message else type(error).__name__
