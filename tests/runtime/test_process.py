@@ -1,0 +1,136 @@
+"""Signals, exit, fork, and other libraries' threads."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import taskgraph as tg
+from executors import CPUExecutor
+from tests.helpers import PATIENCE, Gate, cpu, script, single, throw, value
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
+
+
+def forever():
+    return tg.Graph().add(forever)
+
+
+def interrupt_then_loop():
+    os.kill(os.getpid(), signal.SIGINT)
+    return forever()
+
+
+@pytest.fixture
+def interrupts():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@posix
+def test_ctrl_c_cancels_run_and_stream_but_only_interrupts_wait(interrupts):
+    g, _ = single(interrupt_then_loop)
+    with cpu() as rt:
+        for attempt in (lambda: rt.run(g), lambda: list(rt.stream(g, [{}]))):
+            with pytest.raises(KeyboardInterrupt):
+                attempt()
+            assert rt._flights.all() == []
+        gate = Gate()
+        run = rt.submit(single(lambda: gate() or interrupt_then_loop())[0])
+        with pytest.raises(KeyboardInterrupt):
+            gate.open()
+            run.wait(PATIENCE)
+        assert not run.done()
+        run.cancel()
+
+
+@posix
+def test_fork_and_exit_with_runs_in_flight():
+    source = """
+        import os, warnings, numba, taskgraph as tg
+        from executors import CPUExecutor
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, on forking with threads
+
+        def forever():
+            return tg.Graph().add(forever)
+
+        endless, compiled, small = tg.Graph(), tg.Graph(), tg.Graph()
+        endless.add(forever)
+        compiled.add_many(numba.njit(lambda i: None), 3_000_000)
+        answer = small.add(sum, [1, 2])
+        rt = tg.Runtime(CPUExecutor(threads=3))
+        run = rt.submit(endless)
+        tg.run(small)
+        if os.fork() == 0:
+            for attempt in (lambda: rt.run(small), run.wait):
+                try:
+                    attempt()
+                except RuntimeError as error:
+                    print("forked" in str(error))
+            print(tg.run(small)[answer])
+        else:
+            print(os.wait()[1], tg.run(small)[answer])
+            rt.submit(compiled)
+            tg.Runtime().submit(endless)
+    """
+    assert script(source).split() == ["True", "True", "3", "0", "3"]
+
+
+def test_idle_workers_sleep():
+    def cpu_used_in_a_nap():
+        start = time.process_time()
+        time.sleep(0.3)
+        return time.process_time() - start
+
+    with cpu(4) as rt:
+        assert max(value(rt, cpu_used_in_a_nap), cpu_used_in_a_nap()) < 0.15
+
+
+def limits(api):
+    return {library["num_threads"] for library in threadpool_info() if library["user_api"] == api}
+
+
+def test_blas_is_limited_while_any_run_is_in_flight_and_then_put_back():
+    np.ones((2, 2)) @ np.ones((2, 2))
+    if not limits("blas"):
+        pytest.skip("threadpoolctl doesn't know this NumPy's BLAS")
+    crowded, gate = CPUExecutor().cores * 2, Gate()
+    with threadpool_limits(3, "blas"), cpu(crowded) as one, cpu(crowded) as other, cpu(1) as alone:
+        assert value(alone, limits, "blas") == {3}
+        held = other.submit(single(gate)[0])
+        assert value(one, limits, "blas") == limits("blas") == {1}
+        gate.open()
+        held.wait(PATIENCE)
+        with pytest.raises(tg.RunError):
+            value(one, throw, OSError)
+        assert limits("blas") == {3}
+
+
+def test_openmp_is_limited_in_workers_even_if_it_is_loaded_later():
+    source = """
+        import ctypes.util, os, sys, types
+        os.environ["OMP_NUM_THREADS"] = "5"
+        from tests.helpers import CPUExecutor, cpu, value
+        with cpu(2 * CPUExecutor().cores) as rt:
+            name = ctypes.util.find_library("gomp")
+            if name:
+                sys.modules["user_of_openmp"] = types.ModuleType("user_of_openmp")
+                threads = ctypes.CDLL(name).omp_get_max_threads
+                print(value(rt, threads), threads())
+    """
+    printed = script(source)
+    if not printed:
+        pytest.skip("libgomp isn't installed")
+    assert printed == "1 5\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
+def test_workers_are_pinned_on_request():
+    allowed = os.sched_getaffinity(0)
+    with tg.Runtime(CPUExecutor(affinity=[max(allowed)])) as rt:
+        assert value(rt, os.sched_getaffinity, 0) == {max(allowed)}
+    assert os.sched_getaffinity(0) == allowed
