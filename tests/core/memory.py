@@ -35,7 +35,7 @@ class Block:
         if self.freed:
             raise BadAccess("use of freed memory")
         if not self.address <= address <= self.end - size:
-            raise BadAccess("access out of bounds")
+            raise BadAccess("access out of bounds" if self.address else "null pointer: does the scenario set it?")
 
 
 class Heap:

@@ -36,7 +36,8 @@ class ModelRun:
         self.struct = heap.new(
             state.Run, program=program, owner=self, slot=slot, progress=heap.allocate(4 * len(self.names))
         )
-        self._allocations = [program._address, self.struct.progress._address, self.struct._address]
+        self.struct.stop = heap.new(state.StopFlag)
+        self._allocations = [part._address for part in (program, self.struct.stop, self.struct.progress, self.struct)]
         self.struct.remaining.value = len(self.names)
         for task, name in enumerate(self.names):
             self.struct.progress[task].value = in_degrees[name]

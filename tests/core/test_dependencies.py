@@ -6,7 +6,7 @@ from tests.core.checks import Check, each_bug, each_check
 def scenario(*outcomes):
     def run(core, execution):
         code, state, heap = core.dependencies, core.state, core.machine.heap
-        shared = heap.new(state.Run, progress=heap.allocate(4))
+        shared = heap.new(state.Run, progress=heap.allocate(4), stop=heap.new(state.StopFlag))
         shared.progress[0].value, shared.remaining.value = len(outcomes), len(outcomes) + 1
         told, begun, ended, returned = [], [], [], []
 
