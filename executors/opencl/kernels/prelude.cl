@@ -1,6 +1,6 @@
 // Put before every built-in kernel. Arrays of any dtype are read and written through these macros, so that half
 // precision needs no cl_khr_fp16, which NVIDIA lacks. The build defines WORK, the type to compute in, and for each
-// array its element type and its format: plain, fp16 or flag.
+// array `x` its element type, x_TYPE, and x_FORMAT: plain, fp16 or flag.
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -14,7 +14,7 @@
 #define load_flag(array, i) ((array)[i] != 0)
 #define LOAD(format, array, i) ((WORK)PASTE(load_, format)(array, i))
 
-#define store_plain(array, i, value) (array)[i] = (OUT)(value)
+#define store_plain(array, i, value) (array)[i] = (out_TYPE)(value)
 #define store_fp16(array, i, value) vstore_half_rte(value, i, array)
 #define store_flag(array, i, value) (array)[i] = (value) != 0
-#define STORE(array, i, value) PASTE(store_, OUT_FORMAT)(array, i, value)
+#define STORE(array, i, value) PASTE(store_, out_FORMAT)(array, i, value)

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from taskgraph import ops
 from taskgraph.device import Unsupported
+from tests.ops.calls import SHAPES, check, hard_to_round, numbers, operands
 
 TOLERANCE = {"float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
 
@@ -15,13 +16,9 @@ def dtype(request, device):
     return request.param
 
 
-def numbers(shape, dtype, seed=0):
-    rng = np.random.default_rng(seed)
-    if np.dtype(dtype).kind == "f":
-        return np.asarray(rng.uniform(-2, 2, shape), dtype)
-    if dtype == "bool":
-        return rng.random(shape) < 0.5
-    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+@pytest.fixture(params=["as for a CPU", "as for a GPU"])
+def either_tuning(request, device, monkeypatch):
+    monkeypatch.setattr(device, "emulated", request.param == "as for a CPU")
 
 
 def with_specials(array):
@@ -80,9 +77,7 @@ def test_denoise(rig, dtype):
         assert_allclose(rig.call(ops.denoise, image), ops.denoise(image), atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("emulated", [True, False], ids=["as for a CPU", "as for a GPU"])
-def test_denoise_spreads_what_is_not_finite_as_the_reference_does(rig, device, monkeypatch, emulated):
-    monkeypatch.setattr(device, "emulated", emulated)
+def test_denoise_spreads_what_is_not_finite_as_the_reference_does(rig, either_tuning):
     image = with_specials(numbers((16, 23, 3), "float32") / 4 + 0.5)
     with np.errstate(invalid="ignore"):
         expected = ops.denoise(image)
@@ -100,3 +95,59 @@ def test_float64_is_refused_where_the_device_lacks_it(rig, device, monkeypatch):
     monkeypatch.setattr(device, "has_double", False)
     with pytest.raises(Unsupported, match="no float64"):
         rig.call(ops.relu, np.ones(3))
+
+
+@pytest.mark.parametrize("op", SHAPES, ids=lambda op: op.name)
+def test_any_size(rig, op, either_tuning):
+    for shapes in SHAPES[op]:
+        arrays = operands(shapes, "float32")
+        check(op, arrays, rig.call(op, *arrays))
+
+
+@pytest.mark.parametrize("op", SHAPES, ids=lambda op: op.name)
+def test_every_float(rig, op, dtype):
+    arrays = operands(SHAPES[op][0 if op is ops.axpy else 2], dtype)
+    check(op, arrays, rig.call(op, *arrays))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "dtype"),
+    [
+        (ops.sum, [(99,)], "int8"),
+        (ops.dot, [(99,), (99,)], "int64"),
+        (ops.matmul, [(3, 9), (9, 17)], "int8"),
+        (ops.matmul, [(3, 2), (2, 17)], "bool"),
+    ],
+)
+def test_sums_of_integers_are_exact(rig, op, shapes, dtype):
+    arrays = operands(shapes, dtype)
+    assert_array_equal(rig.call(op, *arrays), op(*arrays), strict=True)
+
+
+def test_padding_spreads_no_infinity(rig, either_tuning):
+    x, weights = with_specials(numbers((11, 19), "float32")), numbers((9, 8), "float32")
+    for op, other in (ops.conv2d, weights), (ops.matmul, numbers((19, 5), "float32")):
+        with np.errstate(invalid="ignore"):
+            assert_allclose(rig.call(op, x[1:], other), op(x[1:], other), atol=1e-5)
+
+
+def test_softmax_of_extremes(rig, either_tuning):
+    x = np.float32([[1e4, 1e4, -1e4], [-np.inf, 0, 0], [np.nan, 0, 1], [np.inf, 0, 1], [-np.inf] * 3])
+    assert_allclose(rig.call(ops.softmax, x), [[0.5, 0.5, 0], [0, 0.5, 0.5], *[[np.nan] * 3] * 3], rtol=1e-6)
+
+
+def test_cast_rounds_as_numpy_does(rig, device):
+    x = hard_to_round()
+    if "Oclgrind" in device.name:
+        x = x[::211]
+    with np.errstate(over="ignore"):
+        halves = x.astype(np.float16)
+    assert_array_equal(rig.call(ops.cast, x, "float16"), halves, strict=True)
+    assert_array_equal(rig.call(ops.cast, halves, "float32"), halves.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(("source", "target"), [("float32", "int8"), ("int16", "float16"), ("float16", "bool")])
+def test_cast_between_kinds(rig, source, target):
+    x = numbers(99, source)
+    x[0] = 0
+    assert_array_equal(rig.call(ops.cast, x, target), x.astype(target), strict=True)
