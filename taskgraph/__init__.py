@@ -12,6 +12,7 @@ from taskgraph.graph.op import In, InOut, Out, op
 from taskgraph.graph.task import Task
 
 if TYPE_CHECKING:
+    from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
 
 __version__ = "0.1.0"
@@ -30,17 +31,25 @@ __all__ = [
     "Runtime",
     "Task",
     "accumulate",
+    "execute",
     "from_networkx",
     "op",
     "ops",
     "read",
     "run",
     "update",
+    "verify",
     "write",
 ]
 
 # These load numba, which a program that only builds a graph can do without.
-_LAZY = {"Run": "runtime.process", "Runtime": "runtime.process", "run": "runtime.process"}
+_LAZY = {
+    "execute": "runtime.operators",
+    "verify": "runtime.operators",
+    "Run": "runtime.process",
+    "Runtime": "runtime.process",
+    "run": "runtime.process",
+}
 
 
 def __getattr__(name: str) -> Any:

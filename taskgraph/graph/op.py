@@ -8,6 +8,7 @@ Neither reads an array's contents, which may be on a device.
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
@@ -20,10 +21,12 @@ from taskgraph.errors import GraphError
 from taskgraph.graph.outputs import Outline, layouts
 from taskgraph.graph.parameters import In, InOut, Out, interpret
 
-__all__ = ["In", "InOut", "Op", "Out", "op"]
+__all__ = ["In", "InOut", "Op", "Out", "defined", "op"]
 
 _REQUIRED = inspect.Parameter.empty
 _registering = threading.Lock()
+
+defined: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()  # the newest of each name
 
 
 class Op:
@@ -64,6 +67,7 @@ class Op:
             raise TypeError(f"{self.name}: out= takes a function of the operator's inputs, not {type(out).__name__}")
         if out is not None and not self._outputs:
             raise TypeError(f"{self.name}: out= describes outputs, but no parameter is annotated tg.Out")
+        defined[self.name] = self
 
     def _positions(self, *accesses: Access | None) -> tuple[int, ...]:
         return tuple(i for i, access in enumerate(self.accesses) if access in accesses)
@@ -86,6 +90,11 @@ class Op:
     def implementations(self, kind: str) -> Sequence[Any]:
         """What was registered for a kind of device, newest first."""
         return self._implementations.get(kind, ())
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        """The kinds of device that something was registered for."""
+        return tuple(self._implementations)
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Sequence[Any]:
         """Every argument by position, with defaults filled in and None for an output left off. Looks at no value."""

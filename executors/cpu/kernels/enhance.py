@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from executors.cpu.kernels import halves
 from executors.cpu.kernels.support import Array, compiled, map_elements
 
 
 def run(reference: Callable[..., None], image: Array, out: Array) -> None:
-    if not map_elements(_loop, image, out):
+    if not (map_elements(_loop, image, out) or halves.map_blocks(_loop, [image], out)):
         reference(image, out)
 
 

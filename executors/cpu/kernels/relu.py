@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from executors.cpu.kernels.support import Array, compiled, map_elements
-
-_WORTHWHILE = 4096  # elements; below this, NumPy has finished before the layout has been checked
+from executors.cpu.kernels import halves
+from executors.cpu.kernels.support import WORTHWHILE, Array, compiled, map_elements
 
 
 def run(reference: Callable[..., None], x: Array, out: Array) -> None:
-    if x.size < _WORTHWHILE or not map_elements(_loop, x, out):
+    if x.size < WORTHWHILE or not (map_elements(_loop, x, out) or halves.map_blocks(_loop, [x], out)):
         reference(x, out)
 
 

@@ -9,12 +9,28 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+WORTHWHILE = 4096  # elements; below this, NumPy has finished before the layout has been checked
+
 _NATIVE_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles on first call, to run without the GIL. Multiply-adds may fuse; NaN and infinity keep their meaning."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+    return _compile(function, {"contract"})
+
+
+def compiled_exactly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Every step is rounded as written."""
+    return _compile(function, False)
+
+
+def compiled_sum(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Terms may be added in any order, which a sum needs if it is to use vectors."""
+    return _compile(function, {"contract", "reassoc"})
+
+
+def _compile(function: Callable[..., Any], fastmath: set[str] | bool) -> Callable[..., Any]:
+    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:
         dispatcher: Callable[..., Any] = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the install nor the user's cache folder can be written
@@ -22,10 +38,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatcher
 
 
-def is_dense(array: Array) -> bool:
-    """Whether a compiled loop can treat it as one run of float32 or float64."""
+def is_dense(array: Array, dtypes: tuple[np.dtype[Any], ...] = _NATIVE_FLOATS) -> bool:
+    """Whether a compiled loop can treat it as one run of float32 or float64, or else of `dtypes`."""
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype in _NATIVE_FLOATS and type(array) is np.ndarray
+    return flags.c_contiguous and flags.aligned and array.dtype in dtypes and type(array) is np.ndarray
+
+
+def is_same(a: Array, b: Array) -> bool:
+    """Whether two dense arrays of one size and dtype are the same memory."""
+    return a is b or a.ctypes.data == b.ctypes.data
 
 
 def map_elements(loop: Callable[[Array, Array], None], x: Array, out: Array) -> bool:

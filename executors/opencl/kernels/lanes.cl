@@ -15,12 +15,12 @@
 
 #define load_run_plain(array) load_lanes(array)
 #define load_run_fp16(array) PASTE(vload_half, LANES)(0, array)
-#define load_run_flag(array) min(load_lanes(array), (uchar)1)
+#define load_run_flag(array) min(load_lanes(array), (PASTE(uchar, LANES))1)
 #define LOAD_RUN(format, array) CONVERT(WORK, PASTE(load_run_, format)(array))
 
 #define store_run_plain(array, values) store_lanes(CONVERT(out_TYPE, values), array)
 #define store_run_fp16(array, values) PASTE(PASTE(vstore_half, LANES), _rte)(values, 0, array)
-#define store_run_flag(array, values) store_run_plain(array, min(values, (WORK)1))
+#define store_run_flag(array, values) store_run_plain(array, min(values, (VALUES)1))
 #define STORE_RUN(array, values) PASTE(store_run_, out_FORMAT)(array, values)
 #endif
 

@@ -1,4 +1,4 @@
-"""The tiled kernels. A CPU gets small groups of work-items with wide vectors, and a GPU large groups with narrow ones."""
+"""The tiled kernels. A CPU gets small groups with wide vectors, and a GPU large groups with narrow ones."""
 
 import math
 

@@ -32,9 +32,9 @@ DEFINE_COMBINE(team_max, LARGER)
 // of blocks, so that a long row doesn't add small terms to a large total.
 #define BLOCK (64L * STEP)
 #define ADD_MY_SHARE(total, length, TERM)                                                         \
-    for (long outer = 0; outer < length; outer += 256 * BLOCK) {                                  \
+    for (long outer = 0; outer < length; outer += 64 * BLOCK) {                                   \
         VALUES blocks = 0;                                                                        \
-        for (long inner = outer; inner < min(length, outer + 256 * BLOCK); inner += BLOCK) {      \
+        for (long inner = outer; inner < min(length, outer + 64 * BLOCK); inner += BLOCK) {       \
             VALUES block = 0;                                                                     \
             const long end = min(length, inner + BLOCK);                                          \
             for (long at = inner + MY_FIRST; at < end; at += STEP) block += TERM;                 \

@@ -1,0 +1,91 @@
+"""Float16, by way of float32. NumPy converts it an element at a time and numba not at all, so these loops work on bits.
+
+They have no branches, so they use vectors, and they need no conversion instructions, which not every processor has.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from executors.cpu.kernels.support import WORTHWHILE, Array, compiled_exactly, is_dense, is_same
+
+HALF = np.dtype(np.float16)
+BLOCK = 1 << 15  # elements converted at a time, which stay in cache
+
+_REBIAS = (127 - 15) << 23
+_SMALLEST_NORMAL = (127 - 14) << 23  # these three are float32 bits
+_TOO_LARGE = (127 + 16) << 23
+_INFINITY = 255 << 23
+
+
+def is_dense_half(array: Array) -> bool:
+    return is_dense(array, (HALF,))
+
+
+def widen(x: Array, out: Array) -> None:
+    """Dense float16 to dense float32, apart from it."""
+    _widen(x.reshape(-1).view(np.uint16), out.reshape(-1).view(np.int32))
+
+
+def narrow(x: Array, out: Array) -> None:
+    """Dense float32 to dense float16, apart from it. Rounds to nearest, ties to even."""
+    _narrow(x.reshape(-1).view(np.int32), out.reshape(-1).view(np.uint16))
+
+
+def widened(x: Array) -> Array:
+    """A dense float32 copy."""
+    wide = np.empty(x.shape, np.float32)
+    if x.dtype == HALF and x.size >= WORTHWHILE:
+        widen(np.require(x, requirements="CAE"), wide)
+    else:
+        wide[...] = x
+    return wide
+
+
+def through_float32(function: Callable[..., None], inputs: Sequence[Array], out: Array) -> None:
+    """Calls `function(*inputs, out)` on float32 copies, and rounds its result into `out`, which is float16."""
+    wide = np.empty(out.shape, np.float32)
+    function(*map(widened, inputs), wide)
+    if out.size >= WORTHWHILE and is_dense_half(out):
+        narrow(wide, out)
+    else:
+        out[...] = wide
+
+
+def map_blocks(function: Callable[..., None], inputs: Sequence[Array], out: Array) -> bool:
+    """The same for an elementwise `function`, a block at a time, if the layouts allow. Returns whether it did."""
+    if out.size < WORTHWHILE or not is_dense_half(out):
+        return False
+    for x in inputs:
+        alike = x.shape == out.shape and is_dense_half(x)
+        if x.ndim and not (alike and (not np.may_share_memory(x, out) or is_same(x, out))):
+            return False
+    sources = [x.reshape(-1) if x.ndim else x.astype(np.float32) for x in inputs]
+    target = out.reshape(-1)
+    for start in range(0, out.size, BLOCK):
+        block = slice(start, start + BLOCK)
+        through_float32(function, [x[block] if x.ndim else x for x in sources], target[block])
+    return True
+
+
+@compiled_exactly
+def _widen(x: Array, out: Array) -> None:
+    for i in range(x.size):
+        magnitude = np.int32(x[i] & 0x7FFF)
+        normal = np.int32((magnitude << 13) + (2 * _REBIAS if magnitude >= 0x7C00 else _REBIAS))
+        subnormal = np.float32(np.float32(magnitude) * np.float32(2.0**-24)).view(np.int32)
+        out[i] = np.int32((x[i] & 0x8000) << 16) | (subnormal if magnitude < 0x400 else normal)
+
+
+@compiled_exactly
+def _narrow(x: Array, out: Array) -> None:
+    for i in range(x.size):
+        magnitude = np.int32(x[i] & 0x7FFFFFFF)
+        odd = (magnitude >> 13) & 1
+        normal = np.int32(np.int32(magnitude - _REBIAS + 0xFFF + odd) >> 13)
+        # Floats near 0.5 are as far apart as subnormal halves, so adding it does the rounding.
+        shifted = np.float32(np.int32(magnitude).view(np.float32) + np.float32(0.5))
+        subnormal = np.int32(shifted.view(np.int32) - (126 << 23))
+        finite = subnormal if magnitude < _SMALLEST_NORMAL else normal
+        special = np.int32(0x7E00 if magnitude > _INFINITY else 0x7C00)
+        out[i] = ((x[i] >> 16) & 0x8000) | (finite if magnitude < _TOO_LARGE else special)
