@@ -6,12 +6,12 @@ Importing this package, or describing a `Kernel`, loads neither pyopencl nor a d
 from typing import TYPE_CHECKING, Any
 
 from executors.opencl.drivers import INSTALL_HINT, may_have_gpu
-from executors.opencl.kernel import Kernel, Local
+from executors.opencl.kernel import Kernel, Local, Routine
 
 if TYPE_CHECKING:
     from executors.opencl.executor import OpenCLExecutor, discover
 
-__all__ = ["INSTALL_HINT", "Kernel", "Local", "OpenCLExecutor", "discover", "may_have_gpu"]
+__all__ = ["INSTALL_HINT", "Kernel", "Local", "OpenCLExecutor", "Routine", "discover", "may_have_gpu"]
 
 
 def __getattr__(name: str) -> Any:

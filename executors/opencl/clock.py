@@ -16,12 +16,12 @@ class Clock:
     def __init__(self) -> None:
         self._offset = -(1 << 64)
 
-    def span(self, event: Any, asked_ns: int) -> tuple[int, int]:
-        """The start and end of a finished command, which the host began to enqueue at `asked_ns`."""
+    def span(self, first: Any, last: Any, asked_ns: int) -> tuple[int, int]:
+        """From the start of one finished event to the end of another. The host began to enqueue at `asked_ns`."""
         now = perf_counter_ns()
         try:
-            read = event.get_profiling_info
-            queued, start, end = read(_QUEUED), read(_START), read(_END)
+            read = first.get_profiling_info
+            queued, start, end = read(_QUEUED), read(_START), last.get_profiling_info(_END)
         except cl.Error:
             return now, now
         if not 0 < start <= end:  # some drivers don't time markers

@@ -2,32 +2,41 @@
 
 Large host-side copies go to a thread, so that the caller never waits for one. A download touches its target only once
 the jobs before it are known to have succeeded: it either lands in a staging block first, or is enqueued late.
+
+A tile goes in one rectangular copy wherever a contiguous array would go directly. To a card it is gathered into pinned
+memory instead, since a copy from ordinary memory can't overlap with kernels.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from executors.opencl.layout import Rectangle, address_of, bytes_at, rectangle
 from executors.opencl.staging import LARGEST_BLOCK, Block
 from taskgraph.device import Job
 
 if TYPE_CHECKING:
+    from executors.opencl.lane import Lane
     from executors.opencl.launch import Launch
-    from executors.opencl.queues import Lane, Queues
+    from executors.opencl.queues import Queues
 
 INLINE_BYTES = 128 << 10  # up to here, copying on the spot is quicker than waking a thread
 
-# What pyopencl's enqueue_copy calls, after spending twice as long on working out which kind of copy was meant.
-_write_buffer, _read_buffer = cl._cl._enqueue_write_buffer, cl._cl._enqueue_read_buffer
+# pyopencl's enqueue_copy spends twice as long on working out which kind of copy was meant as these do on the copy.
+_driver = cl._cl
+_ORIGIN = 0, 0, 0
 
 
 class Command(Job):
     """The steps run on the coordinator's thread. `before` and `afterwards` return False to be called again later."""
 
-    __slots__ = ("after", "block", "ended", "event", "followers", "queue_lane")
+    __slots__ = ("after", "block", "ended", "event", "followers", "leading", "queue_lane")
+    internal = False  # a step of another command, which the runtime never sees
+    begun = False  # it has work in a queue already, so it must be enqueued even after a failure
 
     def __init__(self, after: Sequence[Any]) -> None:
         self.lane = ""
@@ -37,6 +46,7 @@ class Command(Job):
         self.followers: list[Command] | None = None  # held back until this one gets further
         self.queue_lane: Lane | None = None  # set once it has been enqueued, or has failed to be
         self.event: Any = None  # kept until it ends: dropping the event of an unfinished copy blocks
+        self.leading: Any = None  # the events of its earlier steps, if it has several
         self.block: Block | None = None
         self.ended = False
 
@@ -54,16 +64,10 @@ class Command(Job):
 
     def forget(self) -> None:
         """Lets go of the user's data: the runtime may keep an ended job for long."""
-        raise NotImplementedError
 
 
-class Compute(Command):
-    __slots__ = ("arguments", "launch")
-
-    def __init__(self, launch: "Launch", arguments: Sequence[Any], after: Sequence[Any]) -> None:
-        Command.__init__(self, after)
-        self.launch = launch
-        self.arguments = tuple(arguments)
+class OnDevice(Command):
+    __slots__ = ()
 
     def choose_lane(self, queues: "Queues") -> "Lane":
         """A chain stays in one queue, where it needs no events; other work goes to the shortest."""
@@ -78,6 +82,15 @@ class Compute(Command):
                 best = lane
         return best
 
+
+class Compute(OnDevice):
+    __slots__ = ("arguments", "launch")
+
+    def __init__(self, launch: "Launch", arguments: Sequence[Any], after: Sequence[Any]) -> None:
+        Command.__init__(self, after)
+        self.launch = launch
+        self.arguments = tuple(arguments)
+
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
         return self.launch.enqueue(queue, self.arguments, wait_for)
 
@@ -86,7 +99,7 @@ class Compute(Command):
 
 
 class Transfer(Command):
-    __slots__ = ("array", "buffer", "copied", "dense")
+    __slots__ = ("array", "buffer", "copied", "dense", "tile")
 
     def __init__(self, array: NDArray[Any], buffer: Any, after: Sequence[Any]) -> None:
         Command.__init__(self, after)
@@ -94,12 +107,19 @@ class Transfer(Command):
         self.buffer = buffer
         self.dense: Any = None  # what the driver reads or writes: the array itself, or its stand-in
         self.copied = False
+        self.tile: Rectangle | None = None  # set if the driver itself is to step over the array's gaps
 
     def forget(self) -> None:
         self.array = self.buffer = self.dense = None
 
     def _can_go_direct(self, queues: "Queues") -> bool:
-        return bool(self.array.flags.c_contiguous and (queues.shares_memory or self.array.nbytes > LARGEST_BLOCK))
+        array = self.array
+        if not queues.shares_memory and array.nbytes <= LARGEST_BLOCK:
+            return False
+        if array.flags.c_contiguous:
+            return True
+        self.tile = rectangle(array)
+        return self.tile is not None
 
     def _stage(self, queues: "Queues") -> bool:
         array = self.array
@@ -116,14 +136,23 @@ class Transfer(Command):
     def _copy(self, queues: "Queues", target: NDArray[Any], source: NDArray[Any]) -> bool:
         self.copied = True
         if source.nbytes > INLINE_BYTES:
-            queues.copy_on_thread(self, target, source)
+            queues.copiers.call(self, partial(target.__setitem__, ..., source))
             return False
         target[...] = source
         return True
 
-    def _memory(self) -> Any:
-        """Dates have no buffer interface, so they go as bytes."""
-        return self.dense.reshape(-1).view(np.uint8) if self.dense.dtype.kind in "mMV" else self.dense
+    def _move(self, queue: Any, wait_for: list[Any] | None, flat: Any, rectangular: Any) -> Any:
+        memory, tile = self.dense, self.tile
+        if memory is None:
+            return cl.enqueue_marker(queue, wait_for)
+        if tile is not None:
+            memory = bytes_at(address_of(memory), tile.extent)
+            return rectangular(
+                queue, self.buffer, memory, _ORIGIN, _ORIGIN, tile.box, None, tile.pitches, wait_for, False
+            )
+        if memory.dtype.kind in "mMV":  # dates have no buffer interface
+            memory = memory.reshape(-1).view(np.uint8)
+        return flat(queue, self.buffer, memory, 0, wait_for, False)
 
 
 class Upload(Transfer):
@@ -141,9 +170,7 @@ class Upload(Transfer):
         return queues.upload_lane
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
-        if self.dense is None:
-            return cl.enqueue_marker(queue, wait_for)
-        return _write_buffer(queue, self.buffer, self._memory(), 0, wait_for, False)
+        return self._move(queue, wait_for, _driver._enqueue_write_buffer, _driver._enqueue_write_buffer_rect)
 
 
 class Download(Transfer):
@@ -164,9 +191,7 @@ class Download(Transfer):
         return queues.download_lane
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
-        if self.dense is None:
-            return cl.enqueue_marker(queue, wait_for)
-        return _read_buffer(queue, self.buffer, self._memory(), 0, wait_for, False)
+        return self._move(queue, wait_for, _driver._enqueue_read_buffer, _driver._enqueue_read_buffer_rect)
 
     def afterwards(self, queues: "Queues") -> bool:
         return self.dense is None or self.dense is self.array or self._copy(queues, self.array, self.dense)

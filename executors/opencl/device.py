@@ -7,17 +7,22 @@ built programs are kept for the life of the process and shared by every executor
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from executors.opencl import builds
 from executors.opencl.drivers import INSTALL_HINT, has_cache_folder, register_intel_runtime
 from taskgraph.device import DeviceError
 
 _PROBE = "__kernel void probe(__global int *x) { x[get_global_id(0)] += 1; }"
 _KEPT_PROGRAMS = 512
+_ALIGNMENTS = (16, 64, 128, 4096)  # NumPy gives 16; drivers ask for a cache line, their widest type or a page
+# These keep their own builds on disk, or are debuggers, which must see the source.
+_NOT_CACHED = ("portable computing language", "nvidia", "apple", "oclgrind")
 
 _devices: dict[int, "Device"] = {}
 _driver_pid: int | None = None
@@ -35,7 +40,9 @@ class Device:
         extensions = handle.extensions.split()
         self.has_double = "cl_khr_fp64" in extensions
         self.has_half = "cl_khr_fp16" in extensions
-        self._programs: dict[tuple[str, str], Any] = {}
+        self.alignment = handle.mem_base_addr_align // 8  # of the driver's own buffers, which kernels may rely on
+        self.caches_builds = not any(known in handle.platform.name.lower() for known in _NOT_CACHED)
+        self._programs: dict[tuple[str, str], builds.Program] = {}
         self._lock = threading.RLock()
 
     @property
@@ -51,35 +58,62 @@ class Device:
     def fault(self) -> str | None:
         """Why the device is of no use, or None if it ran a kernel and gave the right answer."""
         try:
-            queue = cl.CommandQueue(self.context, self.handle)
             values = np.arange(4, dtype=np.int32)
-            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-            kernel = cl.Kernel(self.build(_PROBE), "probe")
-            kernel.set_arg(0, buffer)
-            cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
+            queue, buffer = self._probe(values, cl.mem_flags.COPY_HOST_PTR)
             cl.enqueue_copy(queue, values, buffer)
         except (cl.Error, DeviceError) as error:
             return str(error)
         return None if values.tolist() == [1, 2, 3, 4] else "a test kernel gave a wrong answer"
 
-    def build(self, source: str, options: str = "") -> Any:
-        """The built program. Raises `DeviceError` with the compiler's log."""
-        context = self.context
+    @cached_property
+    def borrowing_alignment(self) -> int | None:
+        """The least alignment at which kernels really work in the host's memory, where otherwise the driver would
+        quietly keep a copy. None if there is none."""
+        for alignment in _ALIGNMENTS:
+            memory = np.zeros(4 * alignment, np.uint8)
+            start = (alignment - memory.ctypes.data) % (2 * alignment)  # aligned to this, and to nothing larger
+            values = memory[start : start + alignment].view(np.int32)
+            with suppress(cl.Error):
+                self._probe(values, cl.mem_flags.USE_HOST_PTR)
+                if values[:4].all():
+                    return alignment
+        return None
+
+    def _probe(self, values: Any, flags: int) -> tuple[Any, Any]:
+        """Adds one to the first four values, in a buffer made of them. Returns the queue and the buffer."""
+        queue = cl.CommandQueue(self.context, self.handle)
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, hostbuf=values)
+        kernel = cl.Kernel(self.build(_PROBE).handle, "probe")
+        kernel.set_arg(0, buffer)
+        cl.enqueue_nd_range_kernel(queue, kernel, (4,), None).wait()
+        return queue, buffer
+
+    def build(self, source: str, options: str = "") -> builds.Program:
+        """Raises `DeviceError` with the compiler's log."""
         if (program := self._programs.get((source, options))) is not None:
             return program
-        # Below pyopencl's Program, which turns any chatter in the log into a Python warning, and whose cache of
-        # binaries loses the parameters' types. Most drivers keep a cache on disk themselves.
-        program = cl._cl._Program(context, source)
-        try:
-            program._build(options=f"-cl-kernel-arg-info {options}".encode(), devices=[self.handle])
-        except cl.Error as error:
-            log = program.get_build_info(self.handle, cl.program_build_info.LOG).strip()
-            flags = f" with {options!r}" if options else ""
-            raise DeviceError(f"the kernel doesn't compile{flags} for {self.name}: {error}\n{log}") from None
+        flags = f"-cl-kernel-arg-info {options}".encode()
+        path = builds.path_for(self.handle, source, options) if self.caches_builds else None
+        if path is None or (program := builds.load(path, self.context, self.handle, flags)) is None:
+            program = builds.describe(self._compile(source, options, flags))
+            if path is not None:
+                builds.store(path, program)
         with self._lock:
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[source, options] = program
+        return program
+
+    def _compile(self, source: str, options: str, flags: bytes) -> Any:
+        # Below pyopencl's Program, which turns any chatter in the log into a Python warning, and whose cache of
+        # binaries loses the parameters' types.
+        program = cl._cl._Program(self.context, source)
+        try:
+            program._build(options=flags, devices=[self.handle])
+        except cl.Error as error:
+            log = program.get_build_info(self.handle, cl.program_build_info.LOG).strip()
+            using = f" with {options!r}" if options else ""
+            raise DeviceError(f"the kernel doesn't compile{using} for {self.name}: {error}\n{log}") from None
         return program
 
 

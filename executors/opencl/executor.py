@@ -7,13 +7,16 @@ from typing import Any
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from executors.opencl.batch import Batch, Call
 from executors.opencl.builtin import BUILTINS
 from executors.opencl.commands import Compute, Download, Upload
+from executors.opencl.copies import FromPeer, Publish, Within
 from executors.opencl.device import choose_device, require_own_driver, usable_devices
-from executors.opencl.kernel import Kernel
+from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.launch import Launch, Library
+from executors.opencl.layout import address_of, bytes_at
 from executors.opencl.queues import Queues
-from taskgraph.device import DeviceArray, DeviceError, DeviceInfo, Doorbell, Executor, Job, Operator, Unsupported
+from taskgraph.device import DeviceArray, DeviceError, DeviceInfo, Doorbell, Executor, Job, Operator, Patch, Unsupported
 
 _KIND = "gpu"
 _DEFAULT_STREAMS = 2
@@ -24,12 +27,14 @@ class OpenCLExecutor(Executor):
 
     `device` is an index into `discover()`, or a `pyopencl.Device`; by default, the best there is. `streams` is the
     number of compute queues, beside one for uploads and one for downloads; with 1, a single queue does everything.
-    `memory` limits the bytes allocated on the device.
+    `memory` limits the bytes allocated on the device. Given neither, a device that shares the host's memory works on
+    host arrays in place.
     """
 
     _queues: Queues  # only while started
 
     def __init__(self, device: Any = None, streams: int | None = None, memory: int | None = None) -> None:
+        may_borrow = streams is None and memory is None
         streams = _DEFAULT_STREAMS if streams is None else _positive("streams", streams)
         limit = None if memory is None else _positive("memory", memory)
         self._device = choose_device(device)
@@ -45,9 +50,13 @@ class OpenCLExecutor(Executor):
             largest_buffer=largest if largest < memory else None,
             streams=streams,
             emulated=self._device.emulated,
+            copies_within=True,
+            shares_memory=may_borrow and self._device.shares_memory and bool(self._device.borrowing_alignment),
         )
         self._library = Library(self._device)
         self._buffers: dict[Any, int] = {}
+        self._borrowed: dict[Any, int] = {}  # the address of each buffer that is a host array
+        self._misaligned: set[Any] = set()  # those aligned worse than the driver's own
         self._allocated = 0
         self._allocation_queue: Any = None
 
@@ -73,21 +82,22 @@ class OpenCLExecutor(Executor):
             self._queues.close()
             del self._queues
             self._allocation_queue = None
-            for buffer in list(self._buffers):
+            for buffer in [*self._buffers, *self._borrowed]:
                 self.free(buffer)
 
     def implements(self, op: Operator) -> bool:
         return bool(op.implementations(_KIND)) or (op.builtin and op.name in BUILTINS)
 
-    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Launch:
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Launch | Call:
         reasons = []
         try:
             for kernel in self._candidates(op, arguments):
-                if not isinstance(kernel, Kernel):
-                    reasons.append(f"{kernel!r} is not an opencl.Kernel")
-                    continue
                 try:
-                    return Launch(self._library.entry(kernel, op.name), kernel, op, arguments)
+                    if isinstance(kernel, Routine):
+                        return Call(kernel, op, arguments)
+                    if isinstance(kernel, Kernel):
+                        return Launch(self._library.entry(kernel, op.name), kernel, op, arguments)
+                    reasons.append(f"{kernel!r} is not an opencl.Kernel or an opencl.Routine")
                 except Unsupported as reason:
                     reasons.append(str(reason))
         except Unsupported as reason:
@@ -114,18 +124,62 @@ class OpenCLExecutor(Executor):
         self._allocated += nbytes
         return buffer
 
+    def borrow(self, array: NDArray[Any], writable: bool) -> Any:
+        device, address = self._device, address_of(array)
+        if not device.borrowing_alignment or address % device.borrowing_alignment:
+            return None
+        flags = cl.mem_flags.USE_HOST_PTR | (cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY)
+        try:
+            buffer = cl.Buffer(device.context, flags, hostbuf=bytes_at(address, array.nbytes))
+        except cl.Error:  # larger than one buffer may be, say
+            return None
+        self._borrowed[buffer] = address
+        if address % device.alignment:
+            self._misaligned.add(buffer)
+        return buffer
+
     def free(self, buffer: Any) -> None:
-        self._allocated -= self._buffers.pop(buffer)
+        if self._borrowed.pop(buffer, None) is None:
+            self._allocated -= self._buffers.pop(buffer)
+        else:
+            self._misaligned.discard(buffer)
         buffer.release()
 
     def upload(self, source: NDArray[Any], target: DeviceArray, after: Sequence[Job]) -> Job:
         return self._queues.submit(Upload(source, target.buffer, after))
 
     def download(self, source: DeviceArray, target: NDArray[Any], after: Sequence[Job]) -> Job:
+        if source.buffer in self._borrowed and self._borrowed[source.buffer] == address_of(target):
+            return self._queues.submit(Publish(source.buffer, after))
         return self._queues.submit(Download(target, source.buffer, after))
 
     def launch(self, kernel: Any, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+        if type(kernel) is Call or (self._misaligned and kernel.needs_alignment):
+            batch = Batch(kernel, arguments, self._misaligned, after)
+            if type(kernel) is Call or batch.misaligned:
+                return self._queues.submit(batch)
         return self._queues.submit(Compute(kernel, arguments, after))
+
+    def copy(self, source: Patch, target: Patch, box: tuple[int, int, int], after: Sequence[Job]) -> Job:
+        return self._queues.submit(Within(source, target, box, after))
+
+    def reaches(self, peer: Executor) -> bool:
+        if not isinstance(peer, OpenCLExecutor):
+            return False
+        try:
+            if peer._device is not self._device:
+                self._queues.lane_on(peer._device)
+        except cl.Error:
+            return False
+        return True
+
+    def copy_from(self, peer: Executor, source: DeviceArray, target: DeviceArray, after: Sequence[Job]) -> Job:
+        assert isinstance(peer, OpenCLExecutor)
+        nbytes = source.nbytes
+        if nbytes and peer._device is not self._device:
+            return self._queues.submit(FromPeer(peer._device, source, target, after))
+        here, there = Patch(target.buffer, 0, nbytes, nbytes), Patch(source.buffer, 0, nbytes, nbytes)
+        return self.copy(there, here, (nbytes, 1, 1), after)
 
     def poll(self) -> Sequence[Job]:
         return self._queues.poll() if hasattr(self, "_queues") else ()

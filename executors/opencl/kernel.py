@@ -1,7 +1,8 @@
-"""An OpenCL kernel as its author describes it. Nothing is compiled until a device is asked to run it."""
+"""OpenCL implementations as their authors describe them. Nothing is compiled until a device is asked to run one."""
 
 import operator
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,10 @@ class Local:
 class Kernel:
     """OpenCL C that implements an operator: `op.register("gpu", Kernel(source))`.
 
-    `source` is the text, or the `Path` of a file. `name` picks a kernel where it has several, and `options` go to the
-    compiler. `grid`, `group` and `args` are tuples, or functions of the operator's arguments, in which arrays have
+    `source` is the text, or the path of a `.cl` file, which may include headers beside it. `name` picks a kernel where
+    it has several, and `options` go to the compiler.
+
+    `grid`, `group` and `args` are tuples, or functions of the operator's arguments, in which arrays have
     only `shape`, `dtype`, `size`, `ndim` and `nbytes`. A string in `args` names one of the operator's parameters.
 
     By default there is one work-item for each element of the first written array, and the kernel takes the operator's
@@ -49,7 +52,9 @@ class Kernel:
             raise TypeError(f"options must be one string, as '-D N=4', not {options!r}")
         if not (args is None or callable(args) or isinstance(args, tuple | list)):
             raise TypeError(f"args must be a tuple or a function, not {args!r}")
-        self.source = source if isinstance(source, str) else Path(source).read_text(encoding="utf-8")
+        if not isinstance(source, str) or (source.endswith(".cl") and "{" not in source):
+            source = _read(Path(source).absolute())
+        self.source = source
         self.name = name
         self.grid = grid if grid is None or callable(grid) else extent("grid", grid)
         self.group = group if group is None or callable(group) else extent("group", group)
@@ -58,6 +63,26 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<opencl.Kernel {self.name}>" if self.name else "<opencl.Kernel>"
+
+
+class Routine:
+    """A function that enqueues an operator's work itself, as a library does: `op.register("gpu", Routine(function))`.
+
+    It is called as `function(queue, *arguments)`, with a `pyopencl.array.Array` for each array, on a thread where it
+    may compile or wait. All of its work must go into that queue, and it must not keep the arrays. `accepts` is given
+    the operator's arguments, as a `Kernel`'s `grid` is, and says whether the function can take such shapes and dtypes.
+    """
+
+    def __init__(self, function: Callable[..., object], accepts: Callable[..., object] | None = None) -> None:
+        if not callable(function):
+            raise TypeError(f"a Routine needs a function of a queue and the operator's arguments, not {function!r}")
+        if not (accepts is None or callable(accepts)):
+            raise TypeError(f"accepts must be a function of the operator's arguments, not {accepts!r}")
+        self.function = function
+        self.accepts = accepts
+
+    def __repr__(self) -> str:
+        return f"<opencl.Routine {getattr(self.function, '__name__', type(self.function).__name__)}>"
 
 
 def extent(what: str, value: Any) -> tuple[int, ...]:
@@ -70,3 +95,14 @@ def extent(what: str, value: Any) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3 or min(sizes) < least:
         raise ValueError(f"{what} must be one to three integers of at least {least}, not {value!r}")
     return sizes
+
+
+def _read(path: Path) -> str:
+    """The file's text, with the headers beside it named in full: not every driver takes an `-I` with spaces in it."""
+
+    def located(match: re.Match[str]) -> str:
+        header = path.parent / match[2]
+        return f'{match[1]}"{header.as_posix()}"' if header.is_file() else match[0]
+
+    text = path.read_text(encoding="utf-8-sig", errors="replace")  # old comments are often in Latin-1
+    return re.sub(r'(#[ \t]*include[ \t]*)"([^"\n]+)"', located, text)

@@ -5,6 +5,7 @@ Everything that can be is checked and worked out once, so that a launch only set
 """
 
 import math
+import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,14 +19,17 @@ from taskgraph.device import DeviceArray, DeviceError, Operator, Unsupported
 
 _Sizes = tuple[int, ...]
 
+# A type aligned to more than 16 bytes, or any means of naming one that a search can't see through.
+_WIDE_TYPE = re.compile(r"(float|int)(8|16)|(double|long)(3|4|8|16)|(short|half)16|##|(#\s*|-)include|aligned|vector_")
+
 
 class Entry:
     """One kernel of a built program. It holds its arguments, so only one thread may launch it."""
 
     def __init__(self, device: Device, kernel: Kernel, name: str) -> None:
         self.name = name
-        self.handle = cl.Kernel(device.build(kernel.source, kernel.options), name)
-        self.slots = read_slots(device, self.handle, kernel.source, kernel.options)
+        self.handle = cl.Kernel(device.build(kernel.source, kernel.options).handle, name)
+        self.slots = read_slots(device, name, kernel.source, kernel.options)
         about = cl.kernel_work_group_info
         self.largest_group = self.handle.get_work_group_info(about.WORK_GROUP_SIZE, device.handle)
         self.largest_sides = tuple(device.handle.max_work_item_sizes)
@@ -47,8 +51,7 @@ class Library:
     def entry(self, kernel: Kernel, op_name: str) -> Entry:
         key = kernel.source, kernel.options, kernel.name or f"the one for {op_name}"
         if key not in self._entries:
-            listed = self._device.build(kernel.source, kernel.options).get_info(cl.program_info.KERNEL_NAMES)
-            names = [name for name in listed.split(";") if name]
+            names = list(self._device.build(kernel.source, kernel.options).kernels)
             name = kernel.name or (names[0] if len(names) == 1 else op_name)
             if name not in names:
                 found = f"pass one of {', '.join(sorted(names))} as name=" if names else "it has no __kernel function"
@@ -72,6 +75,11 @@ class Launch:
     def __init__(self, entry: Entry, kernel: Kernel, op: Operator, arguments: Sequence[Any]) -> None:
         self._entry = entry
         self._kernel = kernel
+        self.parameters = op.parameters
+        # Borrowed memory is aligned as NumPy left it. The built-in kernels reach vectors through vloadn and vstoren.
+        self.needs_alignment = kernel in op.implementations("gpu") and bool(
+            _WIDE_TYPE.search(f"{kernel.source} {kernel.options}")
+        )
         self._names = [parameter.name for parameter in op.parameters]
         # Each array carries its position in place of a buffer, to be recognised in what an `args` function returns.
         self._stand_ins = [

@@ -17,14 +17,13 @@ from time import perf_counter_ns, sleep
 from typing import Any
 
 import pyopencl as cl
-from numpy.typing import NDArray
 
 from executors.opencl.clock import Clock
 from executors.opencl.commands import Command
-from executors.opencl.completion import make_watcher
-from executors.opencl.copier import Copier
 from executors.opencl.device import Device
+from executors.opencl.lane import Lane
 from executors.opencl.staging import Block, Staging
+from executors.opencl.threads import Finished, Threads
 from taskgraph.device import DeviceError, Doorbell
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
@@ -36,28 +35,6 @@ _forgotten: list[Any] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_forgotten))  # not even at exit
 
 
-class Lane:
-    def __init__(self, name: str, queue: Any, doorbell: Doorbell) -> None:
-        self.name = name
-        self.queue = queue
-        self.commands: deque[Command] = deque()
-        self.watcher = make_watcher(doorbell)
-        self.watched: Command | None = None
-        self.unflushed = False
-        self.free_ns = 0  # when its last command ended
-
-    def flush(self) -> None:
-        self.unflushed = False
-        try:
-            self.queue.flush()
-        except cl.Error:
-            return  # the commands' own statuses will tell
-
-    def watch(self, command: Command) -> None:
-        if self.watched is not command and self.watcher.watch(command.event):
-            self.watched = command
-
-
 class Queues:
     def __init__(self, device: Device, streams: int, doorbell: Doorbell, timed: bool) -> None:
         self.shares_memory = device.shares_memory
@@ -65,16 +42,20 @@ class Queues:
         self._doorbell = doorbell
         self._clock = Clock() if timed else None
         names = ["queue 0"] if streams == 1 else ["upload 0", *(f"compute {i}" for i in range(streams)), "download 0"]
-        self._lanes = [Lane(name, self._new_queue(), doorbell) for name in names]
+        self._lanes = [Lane(name, device, timed, doorbell) for name in names]
         self.upload_lane, self.download_lane = self._lanes[0], self._lanes[-1]
-        self.compute_lanes = self._lanes[1:-1] or self._lanes
-        self._staging = Staging(None if device.shares_memory else self._new_queue())
-        self._copier = Copier(doorbell)
+        self.compute_lanes = self._lanes[1:-1] or self._lanes[:]
+        self._peer_lanes: dict[Device, Lane] = {}
+        self._staging = Staging(None if device.shares_memory else cl.CommandQueue(device.context, device.handle))
+        self._back_from_threads: Finished = deque()
+        self.copiers = Threads("copier", 2, self._back_from_threads, doorbell)  # one for each direction of the link
+        self.routines = Threads("routines", 1, self._back_from_threads, doorbell)  # kernel objects aren't thread-safe
         self._starved: deque[Command] = deque()  # waiting for a staging block
         self._retries: deque[Command] = deque()
         self._refused: deque[Command] = deque()  # failed without reaching the device
         self._ended: list[Command] = []
         self._unfinished = 0
+        self._progress = 0  # commands that have ended, internal ones included
         self._give_up_ns = 0
 
     def submit(self, command: Command) -> Command:
@@ -84,7 +65,8 @@ class Queues:
 
     def poll(self) -> list[Command]:
         while self._unfinished:
-            for command, error in self._copier.finished():
+            while self._back_from_threads:
+                command, error = self._back_from_threads.popleft()
                 command.error = command.error or error
                 if command.queue_lane is None:
                     self._retries.append(command)
@@ -92,14 +74,14 @@ class Queues:
                     self._end(command)
             while self._retries:
                 self._advance(self._retries.popleft())
-            count = len(self._ended)
+            count = self._progress
             while self._refused and all(earlier.ended for earlier in self._refused[0].after):
                 self._end(self._refused.popleft())
             blocked = bool(self._refused)
             for lane in self._lanes:
                 if lane.commands:
                     blocked |= self._collect(lane)
-            if not self._retries and not (blocked and len(self._ended) > count):
+            if not self._retries and not (blocked and self._progress > count):
                 break
         for lane in self._lanes:
             if lane.unflushed:
@@ -111,7 +93,8 @@ class Queues:
         while self._unfinished:
             if not self.poll():
                 sleep(0.0005)  # not clFinish, which may never return after a failure
-        self._copier.close()
+        self.copiers.close()
+        self.routines.close()
         self._staging.close()
         for lane in self._lanes:
             lane.watcher.close()
@@ -129,12 +112,12 @@ class Queues:
             self._starved.append(command)
         return block
 
-    def copy_on_thread(self, command: Command, target: NDArray[Any], source: NDArray[Any]) -> None:
-        self._copier.copy(command, target, source)
-
-    def _new_queue(self) -> Any:
-        properties = cl.command_queue_properties.PROFILING_ENABLE if self._clock else 0
-        return cl.CommandQueue(self._device.context, self._device.handle, properties)
+    def lane_on(self, peer: Device) -> Lane:
+        """A queue of our own on another device, for reading its buffers."""
+        if peer not in self._peer_lanes:
+            self._peer_lanes[peer] = Lane("peer", peer, False, self._doorbell)
+            self._lanes.append(self._peer_lanes[peer])
+        return self._peer_lanes[peer]
 
     def _advance(self, command: Command) -> None:
         """Enqueues the command, unless it has failed or has something to wait for."""
@@ -147,13 +130,13 @@ class Queues:
                 crosses = True
             if earlier.error is not None:
                 command.error = earlier.error
-        if command.error is None:
+        if command.error is None or command.begun:
             try:
+                if self._clock and not command.begun:
+                    command.start_ns = perf_counter_ns()
                 if not command.before(self):
                     return None
-                if self._clock:
-                    command.start_ns = perf_counter_ns()
-                command.event = command.enqueue(lane.queue, self._wait_list(command, lane) if crosses else None)
+                command.event = command.enqueue(lane.queue, self.wait_list(command, lane) if crosses else None)
             except cl.Error as error:
                 command.error = self._translate(error.code, str(error))
             except Exception as error:  # from a kernel's `args` or `grid`, or a host array
@@ -174,7 +157,8 @@ class Queues:
             command.followers = None
         return None
 
-    def _wait_list(self, command: Command, lane: Lane) -> list[Any] | None:
+    def wait_list(self, command: Command, lane: Lane) -> list[Any] | None:
+        """The events in other queues that the command waits for. Flushes those queues, or it might wait for ever."""
         wait_for = []
         for earlier in command.after:
             other = earlier.queue_lane
@@ -206,10 +190,10 @@ class Queues:
             elif command.error is None:
                 if status < 0:
                     self._fail_all(self._translate(status, cl.status_code.to_string(status, "status %d")))
-                elif self._clock:
+                elif self._clock and not command.internal:
                     self._time(command, lane, self._clock)
             commands.popleft()
-            command.event = lane.watched = None
+            command.event = command.leading = lane.watched = None
             try:
                 if command.error is None and not command.afterwards(self):
                     continue
@@ -219,7 +203,8 @@ class Queues:
         return False
 
     def _time(self, command: Command, lane: Lane, clock: Clock) -> None:
-        start, end = clock.span(command.event, command.start_ns)
+        first = command.leading[0] if command.leading else command.event
+        start, end = clock.span(first, command.event, command.start_ns)
         # Calibration moves by microseconds, which mustn't show as work out of order.
         start = max(start, lane.free_ns, *[earlier.end_ns for earlier in command.after])
         command.start_ns = start
@@ -240,7 +225,9 @@ class Queues:
             self._retries += command.followers
             command.followers = None
         self._unfinished -= 1
-        self._ended.append(command)
+        self._progress += 1
+        if not command.internal:
+            self._ended.append(command)
 
     def _feed_starved(self) -> None:
         """In order, until one still finds no block; that one keeps its place."""
@@ -256,16 +243,15 @@ class Queues:
             lane.flush()
             for command in lane.commands:
                 command.error = command.error or error
-                _forgotten.append(command.event)
+                _forgotten.append((command.event, command.leading))
             _forgotten.append(lane.queue)
             with suppress(cl.Error):  # the context is lost too, and so every later command fails
-                lane.queue = self._new_queue()
+                lane.renew_queue()
 
     def _write_off(self, command: Command, lane: Lane) -> None:
-        _forgotten.append(command.block)
+        _forgotten.append((command.block, getattr(command, "dense", None)))  # the driver may yet use them
         if lane.watched is command:
-            lane.watcher.close()
-            lane.watcher = make_watcher(self._doorbell)
+            lane.renew_watcher()
         if command.block is not None:
             self._staging.write_off(command.block)
             command.block = None

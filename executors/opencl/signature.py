@@ -7,7 +7,6 @@ that the kernel reads, since any other would be reinterpreted silently. A number
 import re
 import struct
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,14 +74,10 @@ class Slot(NamedTuple):
         return None
 
 
-def read_slots(device: Device, kernel: Any, source: str, options: str) -> list[Slot]:
-    spaces = cl.kernel_arg_address_qualifier
+def read_slots(device: Device, kernel_name: str, source: str, options: str) -> list[Slot]:
     slots = []
-    for index in range(kernel.num_args):
-        info = partial(kernel.get_arg_info, index)
-        declared = info(cl.kernel_arg_info.TYPE_NAME).rstrip("\0")
-        qualifier = info(cl.kernel_arg_info.ADDRESS_QUALIFIER)
-        space = "local" if qualifier == spaces.LOCAL else "buffer" if "*" in declared else "value"
+    for name, declared, is_local in device.build(source, options).kernels[kernel_name]:
+        space = "local" if is_local else "buffer" if "*" in declared else "value"
         type_name = declared.replace("*", "").strip()
         if match := _BUILT_IN.fullmatch(type_name.replace("unsigned ", "u").removeprefix("signed ")):
             element: tuple[np.dtype[Any] | None, int] = DTYPES[match[1]], int(match[2] or 1)
@@ -90,7 +85,7 @@ def read_slots(device: Device, kernel: Any, source: str, options: str) -> list[S
             element = None, 1
         else:
             element = _resolve_typedef(device, type_name, source, options)
-        slots.append(Slot(info(cl.kernel_arg_info.NAME).rstrip("\0"), type_name, space, *element))
+        slots.append(Slot(name, type_name, space, *element))
     return slots
 
 
@@ -109,7 +104,7 @@ def _resolve_typedef(device: Device, alias: str, source: str, options: str) -> t
     enable = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n" * device.has_half
     question = f"__kernel __attribute__((reqd_work_group_size(1 + {number}, 1, 1))) void taskgraph_type(void) {{}}"
     try:
-        kernel = cl.Kernel(device.build(f"{source}\n{enable}{question}", options), "taskgraph_type")
+        kernel = cl.Kernel(device.build(f"{source}\n{enable}{question}", options).handle, "taskgraph_type")
     except DeviceError:
         return None, 1
     answer = kernel.get_work_group_info(cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, device.handle)[0] - 1

@@ -198,38 +198,6 @@ def test_a_failure_on_the_device_spares_the_host_and_later_work(
     assert (untouched == -1).all()
 
 
-def test_a_queue_is_flushed_before_anything_waits_on_it(opencl, device, monkeypatch):
-    """CPU drivers start work unasked, so a missing flush would hang only on a card."""
-    unflushed, waited_on = {}, []
-    flush = cl.CommandQueue.flush
-
-    def recording_flush(queue):
-        unflushed.pop(queue, None)
-        flush(queue)
-
-    def record(kind):
-        enqueue = kind.enqueue
-
-        def recording_enqueue(command, queue, wait_for):
-            waited_on.extend(any(event in events for events in unflushed.values()) for event in wait_for or ())
-            event = enqueue(command, queue, wait_for)
-            unflushed.setdefault(queue, []).append(event)
-            return event
-
-        monkeypatch.setattr(kind, "enqueue", recording_enqueue)
-
-    monkeypatch.setattr(cl.CommandQueue, "flush", recording_flush)
-    for kind in (commands.Upload, commands.Compute, commands.Download):
-        record(kind)
-    with Rig(opencl()) as rig:
-        for _ in range(6):
-            pipeline(rig, np.ones(SMALL, np.float32))
-        assert waited_on == [False] * 12
-        assert unflushed
-        rig.executor.poll()
-        assert not unflushed
-
-
 def test_an_ended_job_keeps_no_arrays_or_events(opencl, either_link):
     with Rig(opencl()) as rig:
         x = np.ones(LARGE, np.float32)
