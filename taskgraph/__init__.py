@@ -12,6 +12,9 @@ from taskgraph.graph.op import In, InOut, Out, op
 from taskgraph.graph.task import Task
 
 if TYPE_CHECKING:
+    from taskgraph.events.event import Event, EventType
+    from taskgraph.events.options import EventOptions
+    from taskgraph.events.recorder import record_event
     from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
 
@@ -20,6 +23,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Cancelled",
     "CycleError",
+    "Event",
+    "EventOptions",
+    "EventType",
     "Graph",
     "GraphError",
     "In",
@@ -36,6 +42,7 @@ __all__ = [
     "op",
     "ops",
     "read",
+    "record_event",
     "run",
     "update",
     "verify",
@@ -50,6 +57,8 @@ _LAZY = {
     "Runtime": "runtime.process",
     "run": "runtime.process",
 }
+_LAZY |= {"Event": "events.event", "EventType": "events.event", "EventOptions": "events.options"}
+_LAZY |= {"record_event": "events.recorder"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,11 +4,10 @@ from taskgraph.core import cpython
 from taskgraph.core.atomics import RELEASE, SEQ_CST
 from taskgraph.core.cpython import NULL, Object
 from taskgraph.core.dependencies import wake_for_lane
-from taskgraph.core.jit import compiled, inlined
+from taskgraph.core.jit import compiled
 from taskgraph.core.lane import lane_has_work, publish_backlog
-from taskgraph.core.ring import COMPUTE_FINISHED, is_full, next_slot, publish
 from taskgraph.core.state import Pool, Run, Worker
-from taskgraph.core.system import now_ns, stack_words
+from taskgraph.core.system import stack_words
 
 
 @compiled
@@ -55,23 +54,3 @@ def report_failure(pool: Pool, run: Run, task: int) -> None:
 def report_end(pool: Pool, run: Run) -> None:
     run.ended.store(1, RELEASE)
     notify(pool.hooks.on_end, run.owner, 0, pool.hooks.none)
-
-
-@inlined
-def start_time(run: Run) -> int:
-    return now_ns() if run.recording != 0 else 0
-
-
-@compiled
-def record_finish(pool: Pool, worker: Worker, run: Run, task: int, start_ns: int, has_gil: bool) -> None:
-    end_ns = now_ns()
-    while is_full(worker.ring):
-        if not has_gil:
-            enter_python(pool, worker)
-        notify(pool.hooks.on_ring_full, run.owner, task, pool.hooks.none)
-        if not has_gil:
-            leave_python(pool, worker)
-    event = next_slot(worker.ring)
-    event.type, event.source, event.run, event.task = COMPUTE_FINISHED, worker.index, run.serial, task
-    event.start_ns, event.time_ns = start_ns, end_ns
-    publish(worker.ring)

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from taskgraph.core.atomics import RELAXED, RELEASE
-from taskgraph.core.callbacks import enter_python, leave_python, record_finish, report_end, report_failure, start_time
+from taskgraph.core.callbacks import enter_python, leave_python, report_end, report_failure
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, send
 from taskgraph.core.deque import EMPTY, pop, push
 from taskgraph.core.jit import compiled, inlined
@@ -17,6 +17,8 @@ from taskgraph.core.layout import Array
 from taskgraph.core.parking import wake_one
 from taskgraph.core.pointers import BYTES, WORD
 from taskgraph.core.queue import is_waiting
+from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready, record_start
+from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
     COMPILED,
     DONE,
@@ -82,15 +84,15 @@ def _execute(pool: Pool, worker: Worker, run: Run, task: int) -> int:
         return state
     if run.program.kinds[task] == JOIN:
         return DONE
-    start_ns = start_time(run)
+    start_ns = record_start(pool, worker, run, task, False) if is_observed(pool, run) else 0
     state = DONE
     if not call_compiled(run, task):
         state = FAILED
         enter_python(pool, worker)
         report_failure(pool, run, task)
         leave_python(pool, worker)
-    if run.recording != 0:
-        record_finish(pool, worker, run, task, start_ns, False)
+    if start_ns != 0 or is_observed(pool, run):
+        record_finish(pool, worker, run, task, start_ns, state == FAILED, False)
     return state
 
 
@@ -105,6 +107,8 @@ def _ready_successors(pool: Pool, worker: Worker, run: Run, task: int, outcome: 
         successor = program.successors[position]
         if not is_last_predecessor(run, successor, outcome):
             continue
+        if is_wanted(pool, TASK_READY):
+            record_ready(pool, worker, run, successor)
         if program.routes[successor] != TO_WORKERS:
             send(pool, program.routes[successor], item_of(run, successor))
             continue

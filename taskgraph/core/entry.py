@@ -8,7 +8,7 @@ from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
 from taskgraph.core.layout import Inline
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
-from taskgraph.core.state import LANE_JOIN, ROOTS, TO_LANE, TO_WORKERS, Lane, Pool, Run, Worker, item_of
+from taskgraph.core.state import LANE_JOIN, READER_SEATS, ROOTS, TO_LANE, TO_WORKERS, Lane, Pool, Run, Worker, item_of
 from taskgraph.core.system import allocate, free, now_ns, yield_processor
 
 MAX_WORKERS = 4096
@@ -70,6 +70,10 @@ def free_pool(pool: Pool) -> None:
         free(address_of(old))
     for index in range(MAX_DEVICE_QUEUES):
         queue.free_queue(pool.device_queues[index])
+    for seat in range(READER_SEATS if address_of(pool.reader_parkers) != 0 else 0):
+        parking.free_parker(pool.reader_parkers[seat])
+    free(address_of(pool.reader_parkers))
+    free(address_of(pool.shared_ring))
     queue.free_queue(pool.inbox)
     queue.free_queue(pool.lane.inbox)
     queue.free_queue(pool.lane.arrivals)

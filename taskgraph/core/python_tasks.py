@@ -9,13 +9,15 @@ from numba.extending import intrinsic
 
 from taskgraph.core import cpython
 from taskgraph.core.atomics import RELEASE
-from taskgraph.core.callbacks import call_hook, notify, record_finish, report_end, report_failure, start_time
+from taskgraph.core.callbacks import call_hook, notify, report_end, report_failure
 from taskgraph.core.compiled_tasks import call_compiled
 from taskgraph.core.cpython import NULL, Object
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, send
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import push_ready
 from taskgraph.core.pointers import address_of
+from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready_with_gil, record_start
+from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
     COMPILED_BOOL,
     COMPILED_FLOAT,
@@ -64,7 +66,7 @@ def _run_python(pool: Pool, worker: Worker, run: Run, task: int, kind: int) -> i
     """Returns the task's state. If that is RUNNING, someone else will finish it, and the run may already be gone."""
     hooks = pool.hooks
     worker.current_owner, worker.current_task = run.owner, task
-    start_ns = start_time(run)
+    start_ns = record_start(pool, worker, run, task, True) if is_observed(pool, run) else 0
     context = cpython.copy_context(run.context)
     result = NULL
     if context != NULL:
@@ -77,12 +79,13 @@ def _run_python(pool: Pool, worker: Worker, run: Run, task: int, kind: int) -> i
         cpython.decref(context)
     worker.current_owner = NULL
     if result == hooks.parked:
+        worker.observed_run = 0
         cpython.decref(result)
         return RUNNING
     if result == NULL:
         report_failure(pool, run, task)
-    if run.recording != 0:
-        record_finish(pool, worker, run, task, start_ns, True)
+    if start_ns != 0 or is_observed(pool, run):
+        record_finish(pool, worker, run, task, start_ns, result == NULL, True)
     if result == NULL:
         return FAILED
     if cpython.type_of(result) == hooks.task_type or cpython.type_of(result) == hooks.item_type:
@@ -140,14 +143,14 @@ def _box(pool: Pool, run: Run, task: int) -> None:
 @compiled
 def _run_compiled(pool: Pool, worker: Worker, run: Run, task: int) -> int:
     """A compiled task of a ranked run."""
+    start_ns = record_start(pool, worker, run, task, True) if is_observed(pool, run) else 0
     thread_state = cpython.release_gil()
-    start_ns = start_time(run)
     succeeded = call_compiled(run, task)
     cpython.take_gil(thread_state)
     if not succeeded:
         report_failure(pool, run, task)
-    if run.recording != 0:
-        record_finish(pool, worker, run, task, start_ns, True)
+    if start_ns != 0 or is_observed(pool, run):
+        record_finish(pool, worker, run, task, start_ns, not succeeded, True)
     return DONE if succeeded else FAILED
 
 
@@ -164,6 +167,8 @@ def finish_task(pool: Pool, run: Run, task: int, outcome: int) -> bool:
         successor = program.successors[position]
         if not is_last_predecessor(run, successor, outcome):
             continue
+        if is_wanted(pool, TASK_READY):
+            record_ready_with_gil(pool, run, successor)
         if program.routes[successor] == TO_LANE:
             push_ready(pool.lane, run, successor)
         else:

@@ -11,13 +11,28 @@ from taskgraph.core.layout import CACHE_LINE, Inline, Int32, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.system import allocate
 
-COMPUTE_FINISHED = 0
+# Types of event. Users' own come after these.
+COMPUTE_FINISHED = 0  # its payload is whether the run is traced, and whether the task failed
+COPY_DONE = 1  # its payload is the bytes copied, and the direction
+TASK_READY = 2
+TASK_STARTED = 3
+ERROR = 4  # from here on the payload is bytes, and `start_ns` holds their number
+RUN_STARTED = 5
+RUN_FINISHED = 6
+FIRST_USER_TYPE = 7
+USER_EVENTS = 1 << FIRST_USER_TYPE  # one bit of `Pool.wanted` stands for them all
+
+# Sources other than a worker. Devices count down from here.
+NO_DEVICE = -1
+THE_CPU = -2
+
+SLOT_BITS = 20
 
 
 class Event(Struct):
     type: Int32
-    source: Int32  # the worker
-    run: int  # its serial number
+    source: Int32  # the worker, if not negative
+    run: int  # its serial number, above SLOT_BITS of its slot; 0 for none
     task: int
     time_ns: int
     start_ns: int

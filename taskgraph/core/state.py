@@ -37,6 +37,7 @@ CANCELLED = -5
 
 ROOTS = (1 << 31) - 1  # in place of a task: the item stands for the run's roots that nobody has claimed
 MAX_COMPILED_OPERANDS = 64
+READER_SEATS = 32  # threads that can sleep at once until there are events
 
 
 class Program(Struct):
@@ -79,7 +80,7 @@ class Run(Struct):
     context: Object  # each Python task runs in a copy
     slot: int
     serial: int
-    recording: int  # whether to write events
+    recording: int  # whether it is traced
     stop: StopFlag
     depth: int  # how many running tasks it is part of, as a continuation or a nested run
     shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
@@ -123,7 +124,6 @@ class Hooks(Struct):
     on_failure: Object
     on_continuation: Object  # the task returned a Task; it stays running until the runtime finishes it
     on_end: Object
-    on_ring_full: Object
     offer_gil: Object  # any Python function: entering one yields the GIL to a thread that has asked for it
     parked: Object  # from call_managed: the task didn't start, and will be released again
     task_type: Object
@@ -141,6 +141,9 @@ class Worker(Struct):
     argument_capacity: int
     current_owner: Object  # of the Python task that it is running
     current_task: int
+    observed_run: int  # as in an event, while it runs a task that was observed when it started; else 0
+    observed_task: int
+    observed_since: int
     retired: Isolated
 
 
@@ -153,6 +156,16 @@ class Pool(Struct):
     lane: Lane
     device_queues: Array[Queue]
     doorbell: Parker  # the coordinator's
+
+    # For events.
+    wanted: Atomic  # a bit for each type that has a subscriber
+    congested: Atomic  # a subscriber is behind, so writers should call `relieve`
+    relieve: Object  # called like a hook
+    thread_key: int  # under which each worker's thread keeps its Worker
+    shared_ring: Ring  # written under the GIL. It and the parkers exist once `rt.events` has been used
+    reader_parkers: Array[Parker]  # by seat
+    sleeping_readers: Isolated  # a bit for each seat
+    stirs: Isolated
 
 
 @inlined

@@ -77,6 +77,8 @@ class Execution:
     def start(self, manner: int = entry.QUEUED) -> None:
         if self.submission.tracing:
             self.submission.history.begin(self)
+        if self.pool.announcer is not None:
+            self.pool.announcer.began(self)
         if self.routing is not None:
             self.submission.devices.begin(self)
         entry.start(self.pool.address, self.address, manner)
@@ -108,9 +110,11 @@ class Execution:
     def has_ended(self, task: int) -> bool:
         return self.progress[task] < RUNNING
 
-    def mark_running(self, task: int) -> None:
+    def mark_running(self, task: int, device: str) -> None:
         if self.progress[task] == 0:  # until then, workers are counting in this word
             self.progress[task] = RUNNING
+            if self.pool.announcer is not None:
+                self.pool.announcer.started(self, task, device)
 
     def value(self, task: int) -> Any:
         if self.program.has_scalars and (form := _SCALAR_FORMATS.get(self.program.kinds[task])):
@@ -163,6 +167,8 @@ class Execution:
         entry.release(self.pool.address, self.address, task, False)
 
     def finish(self, task: int) -> None:
+        if self.pool.announcer is not None:
+            self.pool.announcer.finished(self, task)
         self._settle(task, DONE)
 
     def fail(self, task: int, error: BaseException, device: str) -> None:
@@ -173,6 +179,8 @@ class Execution:
         """A failure of no one task, after which a device's results can't be trusted."""
         self.failed = self.submission.lost_data = True
         self.submission.add_error(error)
+        if self.pool.announcer is not None:
+            self.pool.announcer.failed(self, -1, error, None)
 
     # Ending.
 
@@ -180,6 +188,8 @@ class Execution:
         self.failed = True
         vars(self).setdefault("_failures", {})[task] = error
         self.submission.add_failure(self, task, error, device)
+        if self.pool.announcer is not None:
+            self.pool.announcer.failed(self, task, error, device)
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""
@@ -215,6 +225,8 @@ class Execution:
             submission.events.append((self.plan.table, self.pool.log.take(self.struct.serial)))
             if continuation is None:
                 submission.history.end()
+        if self.pool.announcer is not None:
+            self.pool.announcer.ended(self)
         self.pool.unregister(self.struct.slot)
         if continuation is None:
             submission.end()

@@ -30,7 +30,7 @@ class Flights:
     def admit(self, submission: Submission, execution: Execution) -> bool:
         """Returns whether the caller should start it now."""
         with self._lock:
-            if self.refusal is not None and not (submission.callers and self._order):
+            if self.refusal is not None and not (submission.callers and self._order) and not self.admits_handler():
                 raise RuntimeError(self.refusal)
             writes = submission.plan.has_writes
             blocker = self._blocker(submission) if self._order and (writes or self._writers) else None
@@ -49,6 +49,11 @@ class Flights:
                 self._held[submission] = execution
                 self._behind.setdefault(blocker, []).append(submission)
             return blocker is None
+
+    def admits_handler(self) -> bool:
+        """A runtime that is closing delivers its last events, and their handlers may still submit."""
+        announcer = self._pool.announcer
+        return announcer is not None and announcer.events._admits_handler()
 
     def __contains__(self, submission: Submission) -> bool:
         return submission in self._order

@@ -29,6 +29,8 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
 
 
 def _call_with_retries(execution: Execution, task: int) -> Any:
+    if execution.pool.announcer is not None:
+        execution.pool.announcer.started(execution, task, "cpu:0")
     while True:
         try:
             checker = execution.submission.checker
@@ -58,10 +60,6 @@ def _on_end(execution: Execution, task: int, _: None) -> None:
     execution.end()
 
 
-def _on_ring_full(execution: Execution, task: int, _: None) -> None:
-    execution.pool.log.drain()
-
-
 def _offer_gil(execution: None, task: int, _: None) -> None:
     pass
 
@@ -71,7 +69,6 @@ _HOOKS = state.Hooks.C(
     on_failure=id(_on_failure),
     on_continuation=id(continue_as),
     on_end=id(_on_end),
-    on_ring_full=id(_on_ring_full),
     offer_gil=id(_offer_gil),
     parked=id(_PARKED),
     task_type=id(Task),

@@ -15,17 +15,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from taskgraph.core import entry, state
+from taskgraph.core import entry, state, thread_key
+from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
-from taskgraph.events.log import RING_CAPACITY, EventLog
+from taskgraph.events.log import EventLog
 from taskgraph.runtime.thread_limits import thread_limits
 
 if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
+    from taskgraph.runtime.announcer import Announcer
     from taskgraph.runtime.execution import Execution
 
-MAX_RUNS = 1 << 20  # in flight, counting each continuation that hasn't ended
+MAX_RUNS = 1 << SLOT_BITS  # in flight, counting each continuation that hasn't ended
 _BATCH = 1024
 
 
@@ -39,7 +41,10 @@ open_pools: set[WorkerPool] = set()  # those with threads, which must end before
 
 
 class WorkerPool:
-    def __init__(self, host: HostExecutor, hooks: int) -> None:
+    announcer: Announcer | None = None  # once `rt.events` has been used
+
+    def __init__(self, host: HostExecutor, hooks: int, ring_size: int) -> None:
+        self._ring_size = ring_size
         self.host = host
         self.process = os.getpid()
         self.threads = host.threads
@@ -56,7 +61,8 @@ class WorkerPool:
         self._unused_workers: list[int] = []
         self._running: dict[threading.Thread, int] = {}
         self._queue_numbers = itertools.count(1)
-        self.log = EventLog(self._workers)
+        self.log = EventLog(self._workers, ring_size)
+        self._struct.relieve, self._struct.thread_key = id(self.log), thread_key.KEY
         # With one worker, a library may have every core.
         self._library_threads = max(1, host.cores // host.threads) if host.threads > 1 else None
         if self._library_threads is not None:
@@ -141,7 +147,7 @@ class WorkerPool:
             worker = self._unused_workers.pop()
             state.Worker.C.from_address(worker).retired = 0
         except IndexError:
-            worker = entry.add_worker(self.address, RING_CAPACITY)
+            worker = entry.add_worker(self.address, self._ring_size)
             if worker == 0:
                 raise RuntimeError(
                     f"a runtime has at most {entry.MAX_WORKERS} threads, counting tasks that wait for other runs; "
@@ -167,6 +173,7 @@ class WorkerPool:
                 os.sched_setaffinity(0, {cpus[worker.index % len(cpus)]})
         if self._library_threads is not None:
             thread_limits.limit_this_thread(self._library_threads)
+        thread_key.set_worker(addressof(worker))
         entry.work(self.address, addressof(worker))
         this_thread.pool = this_thread.worker = None
         self._unused_workers.append(self._running.pop(threading.current_thread()))

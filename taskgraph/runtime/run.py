@@ -39,6 +39,11 @@ class Run:
     def inputs(self) -> Mapping[str, Any]:
         return self._submission.inputs
 
+    @property
+    def id(self) -> int:
+        """Unique within the runtime. The run's events have it as their `run`."""
+        return int(self._execution.struct.serial)
+
     def done(self) -> bool:
         """Whether the run has ended, in any way."""
         return self._submission.ended

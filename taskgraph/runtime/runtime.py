@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
 from taskgraph.device import Executor, HostExecutor, registry
+from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
 from taskgraph.planning.plan import Plan, plan_of
@@ -25,10 +27,13 @@ from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Callers, Submission, current_tasks
 
 if TYPE_CHECKING:
+    from taskgraph.events.events import Events
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
 
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+on_new_runtime: list[Callable[[Runtime], None]] = []  # for tools that observe a whole program
+_EVENT_OPTIONS = EventOptions()
 _POLICIES = ("auto", "eager")
 
 
@@ -46,7 +51,11 @@ class Runtime:
         trace: bool = False,
         check: bool | int = False,
         resources: Mapping[str, int] | None = None,
+        events: EventOptions = _EVENT_OPTIONS,
+        monitor: bool = False,
     ) -> None:
+        if not isinstance(events, EventOptions):
+            raise TypeError(f"events must be a tg.EventOptions, not {events!r}")
         if policy not in _POLICIES:
             raise ValueError(f"there is no policy called {policy!r}; the policies are {', '.join(_POLICIES)}")
         host, self._executors = _sorted_executors(executors)
@@ -56,11 +65,28 @@ class Runtime:
         self._resources = Resources(resources)
         self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
         self._lock = threading.Lock()
-        self._pool = WorkerPool(host, hooks.ADDRESS)
+        self._event_options = events
+        self._pool = WorkerPool(host, hooks.ADDRESS, events.ring_size)
         self._flights = Flights(self._pool)
         self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
         self._finalizer.atexit = False  # `process` cancels the runs first
         open_runtimes.add(self)
+        if monitor or os.environ.get("TASKGRAPH_MONITOR") == "1":
+            from taskgraph.observe.monitor.server import publish
+
+            publish(self)
+        for observer in on_new_runtime:
+            observer(self)
+
+    @property
+    def events(self) -> Events:
+        """Subscriptions, readers, and events of your own."""
+        if self._pool.announcer is None:
+            from taskgraph.runtime.announcer import open_events
+
+            open_events(self)
+        assert self._pool.announcer is not None
+        return self._pool.announcer.events
 
     def run(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
         """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
@@ -86,15 +112,25 @@ class Runtime:
         return stream(self, graph, inputs, depth, keep_going, progress)
 
     def close(self, cancel: bool = False) -> None:
-        """Waits for the runs in flight, or cancels them first, and stops every thread. Later submits raise."""
+        """Waits for the runs in flight, or cancels them first, delivers pending events, and stops every thread.
+
+        Later submits raise.
+        """
         if not self._finalizer.alive:
             return
         if any(execution.pool is self._pool for execution, _ in current_tasks()):
             raise RuntimeError("a task can't close the runtime that it runs on")
+        announcer = self._pool.announcer
+        if announcer is not None:
+            announcer.events._prepare_to_close(cancel)
         self._flights.refusal = "this runtime is closed"
         try:
             self._drain(cancel)
+            if announcer is not None:
+                announcer.events._settle(lambda: self._drain(cancel))
         except BaseException:  # Ctrl-C
+            if announcer is not None:
+                announcer.events._abandon()
             self._drain(cancel=True)
             raise
         finally:
@@ -123,7 +159,7 @@ class Runtime:
 
     def _submit(self, graph: Graph, inputs: Mapping[str, Any] | None, keep_going: bool, wait: bool) -> Run:
         callers = current_tasks() if this_thread.pool is not None else ()
-        if self._flights.refusal is not None and not callers:
+        if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
@@ -223,3 +259,5 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
             devices.pop().close(join)
     finally:
         pool.close(join)
+        if pool.announcer is not None:
+            pool.announcer.events._close(join)

@@ -53,8 +53,8 @@ class Dispatcher:
             self._line_up(Work(run, task, route, ready=True))
             return
         work.ready = True
-        if work.job is not None and not work.doomed:
-            run.execution.mark_running(task)
+        if work.job is not None and work.device is not None and not work.doomed:
+            run.execution.mark_running(task, work.device.name)
         if work.ended:
             self._settle(work)
 
@@ -202,7 +202,7 @@ class Dispatcher:
         run, execution = work.run, work.run.execution
         execution.set_value(work.task, work.value)
         if work.ready:
-            execution.mark_running(work.task)
+            execution.mark_running(work.task, device.name)
         for task, edges in work.route.followers.items():
             leaders = run.leaders.setdefault(task, Leaders())
             leaders.works[work] = None

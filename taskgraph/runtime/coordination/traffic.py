@@ -116,6 +116,8 @@ class Traffic:
 
 def record(work: Work, kind: str, job: Job, nbytes: int = 0) -> None:
     execution, device = work.run.execution, work.device
+    if execution.pool.announcer is not None and device is not None:
+        execution.pool.announcer.job_ended(execution, work.task, device.name, kind, job.end_ns - job.start_ns, nbytes)
     if execution.tracing and device is not None:
         span = Span(work.name, kind, device.name, job.lane, job.start_ns, job.end_ns, nbytes, device.info.simulated)
         execution.spans.append(span._replace(task=execution.first_task + work.task))

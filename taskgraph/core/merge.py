@@ -1,0 +1,88 @@
+"""Reading all of a pool's rings as one stream, in which a cause comes before its effects. One thread at a time.
+
+The reader notes the time, then looks at the rings, and takes only events stamped up to that time, oldest first. A cause
+is published before its effect is stamped, so whenever an effect is taken its cause is in view, and is older.
+"""
+
+from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE
+from taskgraph.core.jit import compiled, inlined
+from taskgraph.core.layout import Array, Inline, Struct
+from taskgraph.core.ring import Event, Ring, _copy
+from taskgraph.core.state import Pool
+from taskgraph.core.system import now_ns
+
+
+class Cursor(Struct):
+    ring: Ring
+    next: int
+    end: int
+
+
+class Merge(Struct):
+    cursors: Inline[Cursor]  # room for one for each ring
+    target: Inline[Event]
+    capacity: int
+    runs: Array[int]  # a result: the events' runs, with few repeats
+    run_count: int
+
+
+@inlined
+def _ring(pool: Pool, number: int) -> Ring:
+    return pool.shared_ring if number == 0 else pool.workers[number - 1].ring
+
+
+@compiled
+def has_events(pool: Pool) -> bool:
+    for number in range(pool.idlers.count.load(ACQUIRE) + 1):
+        ring = _ring(pool, number)
+        if ring.written.load(RELAXED) != ring.read.load(RELAXED):
+            return True
+    return False
+
+
+@inlined
+def _head(cursor: Cursor) -> Event:
+    return cursor.ring.slots[cursor.next & (cursor.ring.capacity - 1)]
+
+
+@inlined
+def _is_before(first: Event, second: Event) -> bool:
+    """A coarse clock may give both the same time. Types are numbered so that a finish then goes before a start."""
+    return first.time_ns < second.time_ns or (first.time_ns == second.time_ns and first.type < second.type)
+
+
+@compiled
+def merge_events(pool: Pool, merge: Merge) -> int:
+    """Moves events to `merge.target`, and returns how many."""
+    cutoff = now_ns()
+    while now_ns() == cutoff:  # so that nothing stamped from here on is taken
+        pass
+    cursors, active = merge.cursors, 0
+    for number in range(pool.idlers.count.load(ACQUIRE) + 1):
+        cursor = cursors[active]
+        cursor.ring = _ring(pool, number)
+        cursor.next, cursor.end = cursor.ring.read.load(RELAXED), cursor.ring.written.load(ACQUIRE)
+        active += cursor.next != cursor.end
+
+    count, run_count, last_run, run_before = 0, 0, 0, 0
+    while active > 0:
+        oldest = cursors[0]
+        for index in range(1, active):
+            if _is_before(_head(cursors[index]), _head(oldest)):
+                oldest = cursors[index]
+        event = _head(oldest)
+        taken = count < merge.capacity and event.time_ns <= cutoff
+        if taken:
+            _copy(event, merge.target[count])
+            count += 1
+            oldest.next += 1
+            if event.run != 0 and event.run != last_run and event.run != run_before:
+                last_run, run_before = event.run, last_run
+                merge.runs[run_count] = last_run
+                run_count += 1
+        if not taken or oldest.next == oldest.end:
+            oldest.ring.read.store(oldest.next, RELEASE)
+            active -= 1
+            oldest.ring, oldest.next, oldest.end = cursors[active].ring, cursors[active].next, cursors[active].end
+    merge.run_count = run_count
+    return count

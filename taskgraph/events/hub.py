@@ -1,0 +1,196 @@
+"""From the rings to the subscriptions, and back-pressure the other way.
+
+There is no thread for this. Whoever needs it empties the rings: a reader, an idle handler thread, a writer whose ring
+is full, or the end of a run. That never waits, so no subscription can hold up another's events.
+
+While a lossless subscription is behind, writers wait for it; but only as long as it moves. One that stands still may be
+waiting for those very writers, so they go on without it, and its events go to disk.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import numpy as np
+
+from taskgraph.core import entry, event_entry, state
+from taskgraph.core.merge import Cursor, Merge
+from taskgraph.core.ring import COMPUTE_FINISHED
+from taskgraph.events.batch import NO_BLOBS, SIZE, WORDS, Label, Piece, tokens_in
+from taskgraph.events.log import EVENT, EventLog
+from taskgraph.events.options import EventOptions
+from taskgraph.events.vocabulary import Filter, Vocabulary
+
+STAGED = 8192  # events moved at once
+NAP_SECONDS = 0.05  # the longest sleep: Ctrl-C must get through, and `core.recording` may miss a sleeper
+
+# The subscription whose handler is running. The tasks of a graph that a handler submits inherit it.
+handling: ContextVar[Any] = ContextVar("handling", default=None)
+
+
+class Sink(Protocol):
+    _filter: Filter
+
+    def _offer(self, piece: Piece) -> None:
+        """Under the hub's lock, on any thread, so it must be quick."""
+
+    def _holds_up_writers(self) -> bool: ...
+
+
+class Hub:
+    """`pool` is the address of the native pool, and `owner` keeps that alive."""
+
+    def __init__(
+        self, pool: int, owner: object, log: EventLog, options: EventOptions, describe: Callable[[int], Label | None]
+    ) -> None:
+        self.pool, self.owner, self.options = pool, owner, options
+        self.native = state.Pool.C.from_address(pool)
+        self.lock = log.lock
+        self.progress = threading.Condition(self.lock)  # some subscriber has got further
+        self.vocabulary = Vocabulary()
+        self.sinks: tuple[Sink, ...] = ()
+        self.wanted = 0
+        self.congested = False
+        self.labels: dict[int, Label] = {}  # of the runs in flight that have had an event
+        self._describe = describe
+        self._log = log
+        self._blobs: dict[int, bytes] = {}  # of the events in the rings
+        self._tokens = itertools.count(-1, -1)
+        self._seats = list(range(state.READER_SEATS))
+
+        staged, selected, runs = np.empty(STAGED * SIZE, np.uint8), np.empty(STAGED * SIZE, np.uint8), _words(STAGED)
+        self._staged, self._selected, self._runs = staged.data, selected.data, runs.data
+        self._staged_address, self._selected_address = staged.ctypes.data, selected.ctypes.data
+        self._cursors = _words(Cursor.SIZE // 8 * (entry.MAX_WORKERS + 1))
+        self._merge = Merge.C(self._cursors.ctypes.data, self._staged_address, STAGED, runs.ctypes.data)
+        self._merge_address = np.frombuffer(self._merge, np.uint8).ctypes.data
+        event_entry.open_events(pool, options.ring_size)
+        with self.lock:
+            log.hub = self
+
+    # Writing.
+
+    def write(self, code: int, source: int, key: int, task: int, *fields: int) -> None:
+        """Never waits, so a caller that may do so should call `relieve` first if the hub is `congested`."""
+        while not event_entry.record(self.pool, code, source, key, task, *fields):
+            self.drain()
+
+    def fields_of(self, payload: bytes) -> tuple[int, ...]:
+        """A record's size and three words. A payload that doesn't fit waits here, and the size is its token."""
+        if len(payload) <= event_entry.INLINE_BYTES:
+            return len(payload), *WORDS.unpack(payload.ljust(event_entry.INLINE_BYTES, b"\0"))
+        token = next(self._tokens)
+        self._blobs[token] = payload
+        return token, 0, 0, 0
+
+    def source_of(self, device: str) -> int:
+        devices = self.vocabulary.devices
+        if device not in devices:
+            with self.lock:
+                if device not in devices:
+                    for sink in self.sinks:
+                        sink._filter.learn([*devices, device])
+                    devices.append(device)
+        return ~devices.index(device)
+
+    def relieve(self) -> None:
+        """For a writer: empties the rings, and waits for the subscriptions that are behind."""
+        with self.lock:
+            self.collect()
+            while self.reconsider() and handling.get() is None:
+                self.progress.wait(NAP_SECONDS)
+
+    # Reading. From here on the caller holds the lock, except for `drain` and `wait`.
+
+    def drain(self) -> None:
+        with self.lock:
+            self.collect()
+
+    def collect(self) -> None:
+        """Hands on every event recorded before the call."""
+        moved = 0
+        while count := event_entry.collect(self.pool, self._merge_address):
+            self._distribute(count)
+            moved += count
+            if count < STAGED or moved > self.ring_slots:
+                event_entry.stir(self.pool)
+                return
+
+    @property
+    def ring_slots(self) -> int:
+        return self.options.ring_size * (len(self._log.workers) + 1)
+
+    def _distribute(self, count: int) -> None:
+        labels, traced = {}, False
+        for key in self._runs[: self._merge.run_count]:
+            if key not in labels and (label := self.labels.get(key) or self._describe(key)) is not None:
+                labels[key] = self.labels[key] = label
+                traced |= label.traced
+        blobs: Mapping[int, bytes] = NO_BLOBS
+        if traced or self._blobs:
+            records = np.frombuffer(self._staged, EVENT, count)
+            blobs = {token: self._blobs.pop(token) for token in tokens_in(records)} if self._blobs else NO_BLOBS
+            if traced:
+                rows = np.frombuffer(self._staged, np.uint8, count * SIZE).reshape(-1, SIZE)
+                for_trace = (records["type"] == COMPUTE_FINISHED) & (records["payload_0"] != 0)
+                self._log.file(rows[for_trace].reshape(-1).view(EVENT))
+        everything = None
+        for sink in self.sinks:
+            passed = event_entry.select(sink._filter.address, self._staged_address, count, self._selected_address)
+            if passed == count:
+                everything = everything or Piece(self._staged[: count * SIZE].tobytes(), labels, blobs)
+                sink._offer(everything)
+            elif passed:
+                sink._offer(Piece(self._selected[: passed * SIZE].tobytes(), labels, blobs))
+
+    def reconsider(self) -> bool:
+        """Returns whether writers should wait."""
+        congested = any([sink._holds_up_writers() for sink in self.sinks])  # noqa: C419  (each keeps a clock)
+        if congested != self.congested:
+            self.native.congested = self.congested = congested
+            self.progress.notify_all()
+        return congested
+
+    def add(self, sink: Sink) -> None:
+        self.collect()  # earlier events aren't for it
+        sink._filter.learn(self.vocabulary.devices)
+        self._set_sinks((*self.sinks, sink))
+
+    def remove(self, sink: Sink) -> None:
+        self.collect()
+        self._set_sinks(tuple(other for other in self.sinks if other is not sink))
+
+    def _set_sinks(self, sinks: tuple[Sink, ...]) -> None:
+        self.sinks, wanted = sinks, 0
+        for sink in sinks:
+            wanted |= sink._filter.bits
+        self.wanted = wanted
+        event_entry.want(self.pool, wanted)
+        self.reconsider()
+        self.stir()
+
+    def stir(self) -> None:
+        event_entry.stir(self.pool)
+
+    def wait(self, stirs: int, spin: float, timeout: float) -> None:
+        """Until there are events in the rings, or `native.stirs` is no longer `stirs`. May return early."""
+        timeout = min(timeout, NAP_SECONDS)
+        spin = min(spin, timeout)
+        try:
+            seat = self._seats.pop()
+        except IndexError:
+            time.sleep(min(timeout, 0.001))
+            return
+        try:
+            event_entry.wait(self.pool, seat, stirs, int(spin * 1e9), int((timeout - spin) * 1e9))
+        finally:
+            self._seats.append(seat)
+
+
+def _words(count: int) -> np.ndarray[Any, Any]:
+    return np.empty(count, np.int64)

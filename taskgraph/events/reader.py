@@ -1,0 +1,48 @@
+"""Events for a thread of the user's own, in batches."""
+
+import math
+import time
+
+from taskgraph.events.backlog import Backlog
+from taskgraph.events.batch import Batch
+from taskgraph.events.hub import Hub
+from taskgraph.events.options import positive
+from taskgraph.events.subscriber import Subscriber
+from taskgraph.events.vocabulary import Filter
+
+
+class Reader(Subscriber):
+    """From `rt.events.reader`. Any thread may poll; each event goes to one of them."""
+
+    def __init__(self, hub: Hub, wanted: Filter, backlog: Backlog, spin: float) -> None:
+        super().__init__(hub, wanted, backlog)
+        self._spin = spin
+
+    def poll(self, max_events: int = 1024, timeout: float | None = None) -> Batch:
+        """The oldest events, as soon as there is one. Empty after `timeout` seconds, or once closed and read out."""
+        max_events = positive("max_events", max_events)
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout must be a number of seconds or None, not nan")
+        self._check_process()
+        hub, backlog = self._hub, self._backlog
+        began = time.monotonic()
+        deadline = math.inf if timeout is None else began + timeout
+        while True:
+            with hub.lock:
+                if backlog.count < max_events:
+                    hub.collect()
+                if backlog.count or self._closed or (now := time.monotonic()) >= deadline:
+                    pieces, count = backlog.take(max_events)
+                    self._delivered += count
+                    if hub.congested:
+                        hub.reconsider()
+                    return Batch(pieces, count, hub.vocabulary)
+                stirs = hub.native.stirs
+            hub.wait(stirs, max(began + self._spin - now, 0), deadline - now)
+
+    def close(self) -> None:
+        """It gets no more events. Those that it has can still be polled."""
+        self._check_process()
+        with self._hub.lock:
+            self._hub.remove(self)
+            self._closed = True

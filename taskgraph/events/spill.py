@@ -1,0 +1,68 @@
+"""Events that wait on disk for a subscriber that has stopped. The file has no name, and ends with the process."""
+
+import io
+import logging
+import pickle
+import weakref
+from collections import deque
+from tempfile import TemporaryFile
+from typing import IO
+
+from taskgraph.events.batch import Piece
+
+SEGMENT_BYTES = 64 << 20  # a file's space comes back only once all of it has been read
+_PIECES_AT_ONCE = 256
+
+
+class Spill:
+    """First in, first out. If the disk refuses, the events stay in memory: it is better to grow than to lose them."""
+
+    def __init__(self) -> None:
+        self._written: deque[tuple[IO[bytes], int, int]] = deque()  # a file, a position and a size for each group
+        self._unwritten: list[Piece] = []
+        self._unwritten_load = 0
+        self._files: deque[IO[bytes]] = deque()
+        self._refused = False
+        weakref.finalize(self, _close_all, self._files)
+
+    def __bool__(self) -> bool:
+        return bool(self._written or self._unwritten)
+
+    def put(self, piece: Piece) -> None:
+        self._unwritten.append(piece)
+        self._unwritten_load += piece.load
+        if not self._refused and (len(self._unwritten) >= _PIECES_AT_ONCE or self._unwritten_load >= 4096):
+            try:
+                self._write(pickle.dumps([piece.detached() for piece in self._unwritten]))
+            except OSError as error:
+                self._refused = True
+                logging.getLogger("taskgraph.events").warning("unread events are piling up in memory: %s", error)
+            else:
+                self._unwritten, self._unwritten_load = [], 0
+
+    def take(self) -> list[Piece]:
+        """Some of the oldest."""
+        if not self._written:
+            pieces, self._unwritten, self._unwritten_load, self._refused = self._unwritten, [], 0, False
+            return pieces
+        file, position, size = self._written[0]
+        file.seek(position)
+        pieces = pickle.loads(file.read(size))
+        self._written.popleft()
+        while self._files and not (self._written and self._written[0][0] is self._files[0]):
+            self._files.popleft().close()
+        return pieces
+
+    def _write(self, data: bytes) -> None:
+        if not self._files or self._files[-1].seek(0, io.SEEK_END) >= SEGMENT_BYTES:
+            self._files.append(TemporaryFile(buffering=0, prefix="taskgraph-events-"))  # noqa: SIM115
+        file = self._files[-1]
+        position = file.seek(0, io.SEEK_END)
+        if file.write(data) != len(data):
+            raise OSError("the disk is full")
+        self._written.append((file, position, len(data)))
+
+
+def _close_all(files: deque[IO[bytes]]) -> None:
+    while files:
+        files.pop().close()
