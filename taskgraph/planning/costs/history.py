@@ -1,0 +1,76 @@
+"""What is known of one graph's tasks before they run: the shapes of their values, and their times in earlier runs.
+
+Shapes start from the arrays that the graph captured and from the values that earlier runs saw, and pass through the
+operators' `out=` rules. A value is stood in for by an array of its shape that takes no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from taskgraph.planning.costs.keys import size_of
+from taskgraph.planning.flow import narrowed
+from taskgraph.planning.plan import Plan
+
+Size: TypeAlias = tuple[int, tuple[np.dtype[Any], ...]]
+
+
+class History:
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}  # stand-ins
+        self.sizes: dict[int, Size] = {}  # of the operators' calls
+        self.seconds: dict[tuple[int, str], float] = {}  # by task and kind of device, the last time
+        self.workers: Callable[[], Iterable[tuple[int, float]]] | None = None  # the same for the last run's CPU tasks
+
+    def measured(self) -> dict[tuple[int, str], float]:
+        workers = {} if self.workers is None else {(task, "cpu"): seconds for task, seconds in self.workers()}
+        return workers | self.seconds
+
+
+def history_of(plan: Plan) -> History:
+    history: History = plan.cache.get(History) or plan.cache.setdefault(History, History())
+    return history
+
+
+def stand_in(value: Any) -> Any:
+    """None for anything but an array, or a tuple with arrays."""
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return as_strided(np.zeros(1, value.dtype), value.shape, (0,) * value.ndim)
+    if type(value) is tuple and any(isinstance(item, np.ndarray) for item in value):
+        return tuple(stand_in(item) if isinstance(item, np.ndarray) else None for item in value)
+    return None
+
+
+def shapes(plan: Plan, seen: Mapping[int, Any], sizes: Mapping[int, Size]) -> tuple[dict[int, Any], dict[int, Size]]:
+    """Stand-ins by task, and the sizes of operators' calls: those `seen`, and all that follow from them."""
+    table, values, found = plan.table, dict(seen), dict(sizes)
+    alike = {id(table.function(task)): value for task, value in values.items() if task not in plan.inputs.values()}
+    answers: dict[Any, tuple[Any, Size]] = {}
+    for task, op in plan.op_tasks.items():
+        call, arguments = plan.call_of[task], []
+        for position in table.positions(call):
+            operand = table.operands[position]
+            if operand < 0:
+                arguments.append(table.constants[~operand])
+                continue
+            if operand not in values and operand not in plan.op_tasks and id(table.function(operand)) in alike:
+                values[operand] = alike[id(table.function(operand))]
+            arguments.append(narrowed(values.get(operand), table.keys.get(position, ())))
+            if arguments[-1] is None:
+                break
+        else:
+            with contextlib.suppress(Exception):  # the run will report wrong arguments
+                key = op, *((a.shape, a.dtype) if isinstance(a, np.ndarray) else (type(a), id(a)) for a in arguments)
+                if key not in answers:
+                    layout = table.layouts.get(call)
+                    bound, value = op.bind(arguments if layout is None else layout.assemble(arguments)[0])
+                    answers[key] = stand_in(value), size_of(op, bound)
+                value, found[task] = answers[key]
+                if value is not None:
+                    values[task] = value
+    return values, found
