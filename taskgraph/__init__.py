@@ -12,11 +12,14 @@ from taskgraph.graph.op import In, InOut, Out, op
 from taskgraph.graph.task import Task
 
 if TYPE_CHECKING:
+    from taskgraph.device.machine import Machine
     from taskgraph.events.event import Event, EventType
     from taskgraph.events.options import EventOptions
     from taskgraph.events.recorder import record_event
+    from taskgraph.planning.policies import add_policy
     from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
+    from taskgraph.simulation import simulate
 
 __version__ = "0.1.0"
 
@@ -30,6 +33,7 @@ __all__ = [
     "GraphError",
     "In",
     "InOut",
+    "Machine",
     "Out",
     "RaceError",
     "Run",
@@ -37,6 +41,7 @@ __all__ = [
     "Runtime",
     "Task",
     "accumulate",
+    "add_policy",
     "execute",
     "from_networkx",
     "op",
@@ -44,6 +49,7 @@ __all__ = [
     "read",
     "record_event",
     "run",
+    "simulate",
     "update",
     "verify",
     "write",
@@ -59,6 +65,7 @@ _LAZY = {
 }
 _LAZY |= {"Event": "events.event", "EventType": "events.event", "EventOptions": "events.options"}
 _LAZY |= {"record_event": "events.recorder"}
+_LAZY |= {"Machine": "device.machine", "add_policy": "planning.policies", "simulate": "simulation"}
 
 
 def __getattr__(name: str) -> Any:

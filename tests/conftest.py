@@ -36,3 +36,19 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"{folder} is absent")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cached_costs():
+    """For fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TASKGRAPH_CACHE_DIR", "")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cost_cache(tmp_path_factory, monkeypatch):
+    """Each test starts with no learned costs, in a folder that is made only if some are saved."""
+    folder = tmp_path_factory.getbasetemp() / "costs" / os.urandom(6).hex()
+    monkeypatch.setenv("TASKGRAPH_CACHE_DIR", str(folder))
+    return folder
