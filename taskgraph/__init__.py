@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from taskgraph.events.event import Event, EventType
     from taskgraph.events.options import EventOptions
     from taskgraph.events.recorder import record_event
+    from taskgraph.formats.dask import dask_get
     from taskgraph.planning.policies import add_policy
     from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
@@ -42,6 +43,7 @@ __all__ = [
     "Task",
     "accumulate",
     "add_policy",
+    "dask_get",
     "execute",
     "from_networkx",
     "op",
@@ -64,7 +66,7 @@ _LAZY = {
     "run": "runtime.process",
 }
 _LAZY |= {"Event": "events.event", "EventType": "events.event", "EventOptions": "events.options"}
-_LAZY |= {"record_event": "events.recorder"}
+_LAZY |= {"record_event": "events.recorder", "dask_get": "formats.dask"}
 _LAZY |= {"Machine": "device.machine", "add_policy": "planning.policies", "simulate": "simulation"}
 
 

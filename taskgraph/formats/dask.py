@@ -1,0 +1,140 @@
+"""Running Dask's graphs: `x.compute(scheduler=tg.dask_get)`.
+
+Tasks are added in the order that Dask itself would choose, and the workers also prefer consumers to new roots, so chunks
+are dropped as early as under Dask's threaded scheduler. Dask's own bookkeeping is kept only when a callback reads it.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from taskgraph.device import registry
+from taskgraph.errors import RunError
+from taskgraph.graph.graph import Graph
+from taskgraph.graph.task import Task
+from taskgraph.runtime.process import Run, Runtime, default_runtime
+
+Nodes = Mapping[Hashable, Any]
+
+
+def dask_get(
+    graph: Any,
+    keys: Any,
+    *,
+    runtime: Runtime | None = None,
+    on_run: Callable[[Run], object] | None = None,
+    num_workers: int | None = None,
+    callbacks: Iterable[Any] | None = None,
+    cache: MutableMapping[Hashable, Any] | None = None,
+    **options_of_other_schedulers: Any,
+) -> Any:
+    """A Dask scheduler. It runs on `runtime`, else on `num_workers` threads, else on the default runtime.
+
+    `on_run` is given each `Run` once it has ended, for its trace or report.
+    """
+    from dask import config  # an optional dependency
+    from dask._task_spec import convert_legacy_graph
+    from dask.callbacks import local_callbacks
+    from dask.core import flatten
+    from dask.local import nested_get
+    from dask.order import order
+
+    if runtime is None:
+        threads = num_workers or config.get("num_workers", None)
+        runtime = _runtime_with(threads, os.getpid()) if threads else default_runtime()
+    nodes = convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__())
+    wanted = set(flatten(keys)) if isinstance(keys, list) else {keys}
+    cache = config.get("cache", None) if cache is None else cache
+    with local_callbacks(callbacks) as active, contextlib.ExitStack() as stack:
+        if active or cache is not None:
+            from taskgraph.formats.dask_callbacks import Books
+
+            books = stack.enter_context(Books(nodes, wanted, list(active), cache).kept())
+            tasks, run = _run(runtime, books.nodes, wanted, books.places, books.step, on_run)
+        else:
+            tasks, run = _run(runtime, nodes, wanted, order(nodes), Step, on_run)
+    return nested_get(keys, {key: run[tasks[key]] for key in wanted})
+
+
+@functools.lru_cache(maxsize=4)
+def _runtime_with(threads: int, process: int) -> Runtime:
+    return Runtime(registry.load("cpu")(threads=threads))
+
+
+class Step:
+    """One of Dask's tasks, as a function of its dependencies' values."""
+
+    __slots__ = ("key", "node")
+
+    def __init__(self, key: Hashable, node: Any) -> None:
+        self.key, self.node = key, node
+
+    @property
+    def __name__(self) -> str:
+        from dask.utils import key_split
+
+        return str(key_split(self.key))
+
+    def __call__(self, *values: Any) -> Any:
+        return self.node(dict(zip(self.node.dependencies, values, strict=True)))
+
+
+def _run(
+    runtime: Runtime,
+    nodes: Nodes,
+    wanted: set[Hashable],
+    places: Mapping[Hashable, int],
+    step: Callable[[Hashable, Any], Callable[..., Any]],
+    on_run: Callable[[Run], object] | None,
+) -> tuple[dict[Hashable, Task], Run]:
+    graph = Graph("dask")
+    tasks: dict[Hashable, Task] = {}
+    pending = sorted(_needed(nodes, wanted), key=places.__getitem__, reverse=True)
+    while pending:
+        key = pending.pop()
+        if key in tasks:
+            continue
+        node = nodes[key]
+        try:
+            arguments = [tasks[dependency] for dependency in node.dependencies]
+        except KeyError:  # Dask's order doesn't promise to be topological; it has ruled out cycles, though
+            pending += [key, *(dependency for dependency in node.dependencies if dependency not in tasks)]
+            continue
+        tasks[key] = graph.add(step(key, node), *arguments, keep=key in wanted)
+
+    try:
+        run = runtime.run(graph)
+    except RunError as failure:
+        run = failure.run
+    if on_run is not None:
+        on_run(run)
+    if isinstance(run.error, RunError):
+        raise _as_raised(run.error.exceptions[0])
+    return {key: tasks[key] for key in wanted}, run
+
+
+def _needed(nodes: Nodes, wanted: set[Hashable]) -> set[Hashable]:
+    needed, pending = set(wanted), list(wanted)
+    for key in wanted:
+        if key not in nodes:
+            raise KeyError(key)
+    while pending:
+        key = pending.pop()
+        for dependency in nodes[key].dependencies:
+            if dependency not in needed:
+                if dependency not in nodes:
+                    raise ValueError(f"Missing dependency {dependency!r} of {key!r}")
+                needed.add(dependency)
+                pending.append(dependency)
+    return needed
+
+
+def _as_raised(error: BaseException) -> BaseException:
+    """Without our note, which names a task that the user never added."""
+    with contextlib.suppress(AttributeError):
+        error.__notes__[:] = [note for note in error.__notes__ if __file__ not in note]
+        if not error.__notes__:
+            del error.__notes__
+    return error
