@@ -1,7 +1,7 @@
 """Running Dask's graphs: `x.compute(scheduler=tg.dask_get)`.
 
-Tasks are added in the order that Dask itself would choose, and the workers also prefer consumers to new roots, so chunks
-are dropped as early as under Dask's threaded scheduler. Dask's own bookkeeping is kept only when a callback reads it.
+Tasks are added in the order that Dask itself would choose, and the workers also prefer consumers to new roots, so
+chunks are dropped as early as under its threaded scheduler. Its own bookkeeping is kept only when a callback reads it.
 """
 
 import contextlib

@@ -1,0 +1,145 @@
+import io
+import operator
+import re
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import taskgraph as tg
+from tests.helpers import PATIENCE, ROOT, cpu, inc, throw
+
+dask = pytest.importorskip("dask")
+da, db = pytest.importorskip("dask.array"), pytest.importorskip("dask.bag")
+diagnostics = pytest.importorskip("dask.diagnostics")
+
+
+@pytest.fixture(autouse=True)
+def ours():
+    with dask.config.set(scheduler=tg.dask_get):
+        yield
+
+
+def test_arrays_bags_and_delayed_run_on_our_workers():
+    a = np.random.default_rng(0).random((40, 40))
+    x = da.from_array(a, chunks=7)
+    assert_allclose((x @ x.T - x.mean(0)).compute(), a @ a.T - a.mean(0))
+    assert db.range(100, npartitions=7).map(inc).groupby(lambda n: n % 2, shuffle="tasks").map(
+        lambda kv: len(kv[1])
+    ).compute() == [50, 50]
+    name = dask.delayed(lambda: threading.current_thread().name)()
+    assert name.compute(scheduler=tg.dask_get).startswith("taskgraph worker")
+
+
+def test_dataframes_and_persist():
+    pd, dd = pytest.importorskip("pandas"), pytest.importorskip("dask.dataframe")
+    frame = pd.DataFrame({"k": np.arange(90) % 4, "v": np.arange(90.0)})
+    kept = dd.from_pandas(frame, npartitions=5).assign(w=lambda f: f.v * 2).persist()
+    pd.testing.assert_series_equal(
+        kept.groupby("k").w.sum().compute().sort_index(), frame.groupby("k").v.sum() * 2, check_names=False
+    )
+    calls = []
+    x = da.ones(10, chunks=5).map_blocks(lambda b: calls.append(1) or b, meta=np.ones(0)).persist()
+    assert (x.sum().compute(), x.max().compute(), len(calls)) == (10, 1, 2)
+
+
+def test_plain_dicts_nested_keys_and_only_what_is_needed():
+    graph = {"a": 1, "b": (inc, "a"), "c": (operator.add, "b", (sum, ["a", "b"])), "alias": "c", "no": (throw, OSError)}
+    assert tg.dask_get(graph, "c") == 5
+    assert tg.dask_get(graph, [["alias", "a"], ["b"], []]) == ((5, 1), (2,), ())
+    with pytest.raises(KeyError, match="absent"):
+        tg.dask_get(graph, "absent")
+    with pytest.raises(RuntimeError, match="Cycle"):
+        tg.dask_get({"a": (inc, "b"), "b": (inc, "a")}, "a")
+
+
+def test_the_original_exception_arrives_unchanged():
+    error = ValueError("mine")
+    with pytest.raises(ValueError) as caught:
+        dask.delayed(inc)(dask.delayed(lambda: throw(error))()).compute()
+    assert caught.value is error and not hasattr(error, "__notes__") and error.__context__ is None
+    assert caught.traceback[-1].name == "throw"
+
+
+def test_callbacks_see_what_they_see_under_dask():
+    class Log(dask.callbacks.Callback):
+        def _start_state(self, graph, state):
+            self.seen = [("ready", len(state["ready"]))]
+
+        def _pretask(self, key, graph, state):
+            self.seen.append(("pre", key, key in state["running"]))
+
+        def _posttask(self, key, value, graph, state, worker):
+            self.seen.append(("post", key, value, len(state["finished"]), sorted(state["cache"])))
+
+        def _finish(self, graph, state, failed):
+            self.seen.append(("end", failed))
+
+    graph = {"a": 1, "b": (inc, "a"), "c": (inc, "b"), "d": (operator.truediv, "c", 0)}
+    logs = []
+    for get in (dask.threaded.get, tg.dask_get):
+        with Log() as good:
+            get(graph, "c")
+        with Log() as bad, pytest.raises(ZeroDivisionError):
+            get(graph, "d")
+        logs.append((good.seen, bad.seen))
+    assert logs[0] == logs[1]
+
+
+def test_the_progress_bar_and_the_profiler():
+    out = io.StringIO()
+    with diagnostics.ProgressBar(out=out), diagnostics.Profiler() as profiler:
+        assert da.ones(100, chunks=10).sum().compute() == 100
+    assert "100% Completed" in out.getvalue() and len(profiler.results) > 10
+
+
+def test_a_cache_supplies_and_receives_values():
+    from dask.task_spec import Task, TaskRef
+
+    cache = {"a": 4}
+    assert tg.dask_get({"b": Task("b", inc, TaskRef("a"))}, "b", cache=cache) == cache["b"] == 5
+
+
+def test_our_trace_names_dasks_tasks():
+    runs = []
+    with cpu(trace=True) as rt:
+        dask.delayed(sum)([dask.delayed(inc)(i) for i in range(3)]).compute(runtime=rt, on_run=runs.append)
+    names = sorted(span.name.split("#")[0] for span in runs[0].trace.spans)
+    assert [name for name in names if name in ("inc", "sum")] == ["inc", "inc", "inc", "sum"]
+
+
+def test_num_workers_and_nested_computes():
+    barrier = threading.Barrier(5)
+    waits = [dask.delayed(lambda: barrier.wait(PATIENCE), pure=False)() for _ in range(5)]
+    assert sorted(dask.compute(*waits, num_workers=5)) == list(range(5))
+    assert dask.delayed(lambda: da.ones(4, chunks=1).sum().compute(num_workers=1))().compute(num_workers=1) == 4
+
+
+def test_chunks_are_dropped_as_it_goes_when_outputs_share_inputs():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def load(block):
+        alive[len(counts)] = loaded = block.copy()
+        counts.append(len(alive))
+        return loaded
+
+    u, v = (da.full(300, n, chunks=1).map_blocks(load, meta=np.ones(0, int)) for n in (2, 3))
+    assert dask.compute((u * u).sum(), (v * v).sum(), (u * v).sum(), num_workers=1) == (1200, 2700, 1800)
+    assert max(counts) < 40
+
+
+def test_a_quick_part_of_dasks_own_tests(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\n")
+    modules = [f"dask.array.tests.test_{name}" for name in ("reductions", "slicing", "rechunk", "overlap", "linalg")]
+    chosen = "test_reductions_1D or test_take or test_rechunk_4d or test_map_overlap_multiarray or test_tsqr_uncertain"
+    command = [sys.executable, "-m", "pytest", "-q", "-c", tmp_path / "pytest.ini", "-p", "no:cacheprovider"]
+    command += ["-p", "tests.formats.dask_plugin", "--pyargs", *modules, "dask.bag.tests.test_bag"]
+    child = subprocess.run(
+        [*command, "-k", f"{chosen} or test_fold or test_topk"], cwd=ROOT, capture_output=True, text=True, timeout=110
+    )
+    assert child.returncode == 0, child.stdout[-3000:]
+    assert int(re.search(r"(\d+) graphs ran on taskgraph", child.stdout)[1]) > 100
