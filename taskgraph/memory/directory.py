@@ -2,13 +2,15 @@
 
 Every listed replica holds the current value of its view, or will once the job that fills it ends. The host is up to
 date everywhere except under dirty replicas, and those never overlap each other. So a reader with no replica of its own
-waits for the dirty ones under it to come home, and a writer removes all the others that it overlaps.
+is made from the dirty ones under it, or waits for them to come home;
+and a writer removes all the others that it overlaps.
 
-Replicas have owners, which are runs. One stays until its last owner leaves, it is evicted, or its host array dies.
+Replicas have owners, which are runs and `resident` blocks. One stays until its last owner leaves, it is evicted, or
+its host array dies.
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Reversible
 from typing import Any
 
 from numpy.typing import NDArray
@@ -48,9 +50,13 @@ class Directory:
             replicas.move_to_end(layout)
         return replica
 
-    def on(self, pool: Pool) -> Iterable[Replica]:
+    def on(self, pool: Pool) -> Reversible[Replica]:
         """A device's replicas, the least lately used first."""
         return self._on[pool].values()
+
+    @property
+    def dirty(self) -> list[Replica]:
+        return list(self._dirty)
 
     def overlapping(self, region: Region) -> list[Replica]:
         for replica in self._unindexed:
@@ -71,9 +77,10 @@ class Directory:
         replica.attach(view, dirty, self._deaths.append)
         self._list(replica)
 
-    def restore(self, replica: Replica) -> None:
+    def restore(self, replica: Replica, owner: object) -> None:
         """Lists again a replica that was removed for a write which then didn't happen."""
         if replica.watch() is not None:
+            replica.owners = {owner}  # the others may have left meanwhile
             self._list(replica)
 
     def remove(self, replica: Replica) -> None:

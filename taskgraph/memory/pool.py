@@ -2,9 +2,12 @@
 
 A block is counted: its replica holds it, and so does each job in flight that uses it. A block that nobody holds is
 kept for the next request of the same size, because drivers allocate slowly, and given back when the room is needed.
+A borrowed block is the host's own memory, and takes no room.
 """
 
 from typing import Any
+
+from numpy.typing import NDArray
 
 from taskgraph.device import Executor
 
@@ -12,9 +15,10 @@ MAX_SPARE_BYTES = 256 << 20
 
 
 class Block:
-    __slots__ = ("buffer", "holders", "nbytes", "pool")
+    __slots__ = ("borrowed", "buffer", "holders", "nbytes", "pool")
 
-    def __init__(self, pool: "Pool", buffer: Any, nbytes: int) -> None:
+    def __init__(self, pool: "Pool", buffer: Any, nbytes: int, borrowed: bool = False) -> None:
+        self.borrowed = borrowed
         self.pool = pool
         self.buffer = buffer
         self.nbytes = nbytes
@@ -30,7 +34,8 @@ class Block:
 
 
 class Pool:
-    def __init__(self, executor: Executor, limit: int) -> None:
+    def __init__(self, executor: Executor, limit: int, site: Any = None) -> None:
+        self.site = site  # the device, as the runtime knows it
         self.limit = limit
         self.used = 0  # by blocks that are held
         self.peak = 0
@@ -58,13 +63,26 @@ class Pool:
         self.peak = max(self.peak, self.used)
         return blocks
 
+    def borrow(self, array: NDArray[Any], writable: bool) -> Block | None:
+        """A block that is `array` itself, held once; or None if the device can't use it in place."""
+        buffer = self._executor.borrow(array, writable)
+        if buffer is None:
+            return None
+        block = Block(self, buffer, array.nbytes, borrowed=True)
+        block.holders = 1
+        return block
+
     def recycle(self, block: Block) -> None:
+        if block.borrowed:
+            self._executor.free(block.buffer)
+            return
         self.used -= block.nbytes
         same_size = self._spare.pop(block.nbytes, [])
         same_size.append(block)
         self._spare[block.nbytes] = same_size
         self._spare_bytes += block.nbytes
-        self.trim(MAX_SPARE_BYTES)
+        if self._spare_bytes > MAX_SPARE_BYTES:
+            self.trim(MAX_SPARE_BYTES)
 
     def trim(self, spare_bytes: int) -> None:
         """Frees spare blocks until at most `spare_bytes` of them are left."""

@@ -25,6 +25,15 @@ def layout_of(array: NDArray[Any]) -> Layout:
     return address_of(array), array.shape, array.strides, array.dtype
 
 
+def has_gaps(dtype: np.dtype[Any]) -> bool:
+    """Whether an element spans bytes that aren't its own, as in a view of some of a record's fields. Writing such a
+    view doesn't write all of its region."""
+    if dtype.names is None:
+        return False
+    fields = [dtype[name] for name in dtype.names]
+    return sum(field.itemsize for field in fields) != dtype.itemsize or any(has_gaps(field.base) for field in fields)
+
+
 class Replica:
     __slots__ = (
         "_kept",

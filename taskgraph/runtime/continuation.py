@@ -79,6 +79,8 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
         continuation = Continuation(execution, task)
     child.continuation, child.result = continuation, (result._index, keys)
     child.spawner = execution.first_task + task
+    if child.routing is not None:
+        submission.devices.inherit(child, execution, task)
     with submission.lock:
         continuation.children += 1
         if continuation.children > _MOST_TURNS_IN_FLIGHT:

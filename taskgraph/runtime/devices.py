@@ -6,21 +6,30 @@ first task that is placed on it.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from taskgraph.device import Executor
 from taskgraph.runtime.coordination.catalogue import Catalogue
-from taskgraph.runtime.coordination.coordinator import Coordinator
+from taskgraph.runtime.coordination.coordinator import Coordinator, Request
 from taskgraph.runtime.coordination.placement import Eager
 from taskgraph.runtime.coordination.routing import Routing, route
 from taskgraph.runtime.coordination.sites import Host
 
 if TYPE_CHECKING:
+    from taskgraph.graph.regions import Region
+    from taskgraph.memory.views import Hold, Views
     from taskgraph.planning.plan import Plan
     from taskgraph.runtime.execution import Execution
     from taskgraph.runtime.pool import WorkerPool
+
+_NOTHING: frozenset[Region] = frozenset()
+
+
+class _Key:
+    """For `plan.cache`, whose keys are weak."""
 
 
 class Devices:
@@ -32,20 +41,35 @@ class Devices:
         self._coordinator: Coordinator | None = None
         self._routing = threading.Lock()  # apart from the next, since looking for a device can take seconds
         self._starting = threading.Lock()
+        self._with_residents = _Key()  # a plan is routed apart for runs in `resident` blocks
 
-    def route(self, plan: Plan) -> Routing | None:
+    def route(self, plan: Plan, holds: tuple[Hold, ...] = ()) -> Routing | None:
         """None if all of the plan runs on the CPU. Raises `GraphError` for an `on=` that can't be met."""
-        cached = plan.cache.get(self)
-        if cached is None or any(op.revision != revision for op, revision in cached[0]):
+        key: object = self._with_residents if holds else self
+        resident = holds[0].regions.union(*(hold.regions for hold in holds[1:])) if holds else _NOTHING
+        cached = plan.cache.get(key)
+        if cached is None or cached[2] != resident or any(op.revision != revision for op, revision in cached[0]):
             with self._routing:
                 revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
-                cached = plan.cache[self] = revisions, route(plan, self._catalogue)
+                cached = plan.cache[key] = revisions, route(plan, self._catalogue, resident), resident
         routing: Routing | None = cached[1]
         return routing
 
     def begin(self, execution: Execution) -> None:
         """Call before the first task of a routed execution becomes ready."""
         self._started().begin(execution)
+
+    def inherit(self, child: Execution, giver: Execution, task: int) -> None:
+        """Call before a routed `child` starts, as the graph that a task of `giver` continues as."""
+        if arrays := giver.arrays(task):
+            self._started().inherit(child, giver, arrays)
+
+    def ask(self, request: Request, views: Views) -> None:
+        """Waits while the coordinator fetches the views, notes that they changed, or releases their block."""
+        with self._starting:
+            coordinator = self._coordinator
+        if coordinator is not None and self._pool.process == os.getpid():
+            coordinator.ask(request, views)
 
     def end(self, execution: Execution, done: Callable[[], None]) -> None:
         """Call once all of its tasks have ended. The coordinator calls `done` when the host's arrays are up to date."""

@@ -6,14 +6,22 @@ is refused instead.
 
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from taskgraph.core import entry
 from taskgraph.errors import RaceError
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.footprint import footprints
+from taskgraph.runtime.footprint import Footprint, footprints
 from taskgraph.runtime.pool import WorkerPool
 from taskgraph.runtime.submission import Submission
+
+if TYPE_CHECKING:
+    from taskgraph.memory.views import Hold
+
+
+class HoldsChanged(Exception):
+    """A `resident` block began or ended while a run was being prepared, so it must be prepared again."""
 
 
 class Flights:
@@ -26,12 +34,15 @@ class Flights:
         self._held: dict[Submission, Execution] = {}  # those that haven't started
         self._behind: dict[Submission, list[Submission]] = {}  # each held one, under one run that it waits for
         self.refusal: str | None = None  # why the runtime takes no more runs
+        self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
 
     def admit(self, submission: Submission, execution: Execution) -> bool:
         """Returns whether the caller should start it now."""
         with self._lock:
             if self.refusal is not None and not (submission.callers and self._order) and not self.admits_handler():
                 raise RuntimeError(self.refusal)
+            if submission.holds is not self.holds:
+                raise HoldsChanged
             writes = submission.plan.has_writes
             blocker = self._blocker(submission) if self._order and (writes or self._writers) else None
             if blocker is not None and submission.callers:
@@ -61,6 +72,16 @@ class Flights:
     def all(self) -> list[Submission]:
         with self._lock:
             return list(self._order)
+
+    def change_holds(self, change: "Callable[[tuple[Hold, ...]], tuple[Hold, ...]]") -> None:
+        with self._lock:
+            self.holds = change(self.holds)
+
+    def using(self, data: Footprint) -> list[Submission]:
+        """The runs that conflict with this use of data."""
+        with self._lock:
+            found = ((run, run.footprint or footprints(run.plan, run.inputs)) for run in self._order)
+            return [run for run, theirs in found if any(map(data.conflicts, theirs))]
 
     def land(self, submission: Submission) -> None:
         with self._lock:

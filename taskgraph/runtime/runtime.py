@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,7 +19,7 @@ from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.flights import Flights
+from taskgraph.runtime.flights import Flights, HoldsChanged
 from taskgraph.runtime.footprint import checked_footprints
 from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.resources import Resources
@@ -27,6 +28,8 @@ from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Callers, Submission, current_tasks
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from taskgraph.events.events import Events
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
@@ -111,6 +114,29 @@ class Runtime:
         """
         return stream(self, graph, inputs, depth, keep_going, progress)
 
+    def resident(self, *arrays: NDArray[Any]) -> AbstractContextManager[None]:
+        """A block in which the arrays, and views of them, stay on devices between runs.
+
+        Tasks always see their current values. Other code sees a stale array until the block ends or `fetch` is called,
+        and calls `changed` after writing to one.
+        """
+        from taskgraph.runtime import residency
+
+        return residency.resident(self, arrays)
+
+    def fetch(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Returns a resident array, or a view of one, up to date on the host, after the runs that write it."""
+        from taskgraph.runtime import residency
+
+        residency.fetch(self, array)
+        return array
+
+    def changed(self, array: NDArray[Any]) -> None:
+        """Says that the host has written a resident array, or a view of one. All of it replaces the devices' copy."""
+        from taskgraph.runtime import residency
+
+        residency.changed(self, array)
+
     def close(self, cancel: bool = False) -> None:
         """Waits for the runs in flight, or cancels them first, delivers pending events, and stops every thread.
 
@@ -163,11 +189,14 @@ class Runtime:
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
+        holds = self._flights.holds
         plan, program, routing = self._prepare(graph, callers)
         if inputs is not None and not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
         inputs = {} if inputs is None else dict(inputs)
         submission = Submission(self, plan, inputs, keep_going, callers)
+        if holds:
+            submission.holds = holds
         if inputs or plan.inputs:
             check_input_names(plan.graph_name, plan.inputs, inputs)
             if plan.has_writes:
@@ -181,6 +210,9 @@ class Runtime:
                 self._start(execution, wait)
             if wait and not submission.ended:
                 submission.wait()
+        except HoldsChanged:
+            self._abandon(submission, execution)
+            return self._submit(graph, inputs, keep_going, wait)
         except BaseException:
             self._abandon(submission, execution)
             raise
@@ -210,7 +242,8 @@ class Runtime:
 
     def _prepare(self, graph: Graph, callers: Callers) -> tuple[Plan, Program, Any]:
         plan = plan_of(graph)
-        routing = self._devices_on_demand().route(plan) if plan.may_leave_cpu else None
+        holds = self._flights.holds
+        routing = self._devices_on_demand().route(plan, holds) if plan.may_leave_cpu or holds else None
         programs = plan.programs if routing is None else routing.programs
         managed = self._checker is not None
         program = programs.get(managed)

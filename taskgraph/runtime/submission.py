@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from taskgraph.events.log import Events
     from taskgraph.graph.graph import Graph
     from taskgraph.graph.table import Table
+    from taskgraph.memory.views import Hold
     from taskgraph.planning.plan import Plan
     from taskgraph.planning.program import Program
     from taskgraph.runtime.devices import Devices
@@ -43,6 +44,7 @@ class Submission:
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
+    holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
 
     def __init__(
         self, runtime: Runtime, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers

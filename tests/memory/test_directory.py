@@ -4,7 +4,7 @@ import pytest
 from executors import NPUExecutor
 from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
-from taskgraph.memory.eviction import victims
+from taskgraph.memory.eviction import NEVER, victims
 from taskgraph.memory.pool import Pool
 from taskgraph.memory.replica import Replica, layout_of
 
@@ -83,5 +83,5 @@ def test_eviction_prefers_clean_then_old_and_spares_the_busy(pool):
     dirty, reused, old, busy, wanted = (listed(directory, pool, row, dirty=i == 0) for i, row in enumerate(rows))
     directory.find(pool, reused.layout)
     busy.block.hold()
-    assert victims(directory.on(pool), 1, [wanted]) == [old]
-    assert victims(directory.on(pool), 999, [wanted]) == [old, reused, dirty]
+    assert victims(directory.on(pool), 1, [wanted], lambda _: NEVER) == [old]
+    assert victims(directory.on(pool), 999, [wanted], lambda _: NEVER) == [old, reused, dirty]

@@ -5,6 +5,8 @@ the same device, so whatever is held will be let go. It fails for memory only if
 
 An output gets a new block, and the dirty replicas under it are kept aside until the kernel ends. So a launch that ran
 ahead of a failure can be undone, and the host still gets everything that finished tasks wrote.
+
+Launching early is what prefetches. It may evict what will be read again only while the device is short of work.
 """
 
 import contextlib
@@ -15,13 +17,16 @@ from functools import partial
 
 from taskgraph.device import Job
 from taskgraph.memory.directory import Directory
-from taskgraph.memory.eviction import victims
+from taskgraph.memory.eviction import SOME_DAY, victims
 from taskgraph.memory.pool import Block
-from taskgraph.memory.replica import Replica
 from taskgraph.runtime.coordination.builder import Resume
+from taskgraph.runtime.coordination.foresight import next_use
 from taskgraph.runtime.coordination.sites import Device
-from taskgraph.runtime.coordination.traffic import Traffic, record
+from taskgraph.runtime.coordination.supply import Supply, should_wait_to_borrow, sources_of
+from taskgraph.runtime.coordination.traffic import Traffic, account
 from taskgraph.runtime.coordination.work import Operand, Work
+
+ENOUGH_LAUNCHES = 3  # one each in upload, compute and download
 
 
 class Verdict(Enum):
@@ -35,52 +40,54 @@ class Admission:
     def __init__(self, directory: Directory, traffic: Traffic, resume: Resume, on_end: Callable[[Work], None]) -> None:
         self._directory = directory
         self._traffic = traffic
+        self._supply = Supply(directory, traffic)
         self._resume = resume
         self._on_end = on_end
         self._serials = itertools.count()
 
     def admit(self, work: Work, device: Device) -> Verdict:
+        supply = self._supply
         self._directory.reap()
-        if stale := self._look_up(work, device):
-            self._traffic.download_all(stale, partial(self._resume, work))
+        if stale := supply.look_up(work, device):
+            self._traffic.download_all(stale, partial(self._resume, work), (work.run, work.task))
             return Verdict.PARKED
-        if not work.ready and _cannot_be_undone(work):
+        if not work.ready and (_cannot_be_undone(work) or (device.info.shares_memory and should_wait_to_borrow(work))):
             return Verdict.WITHDRAWN
-        missing = _missing(work)
-        blocks = self._reserve(work, device, [_size(group[0]) for group in missing])
-        if blocks is None:
-            return Verdict.FULL
-        work.held = blocks
+        relayed = supply.relay(work, device, partial(self._resume, work, None))
+        if relayed is not None:
+            return Verdict.PARKED if relayed else self.admit(work, device)
         try:
-            if work.route.contends and not work.run.acquire(work.task):
-                return Verdict.WITHDRAWN
-            for group, block in zip(missing, blocks, strict=True):
-                self._fill(work, group, block)
-            self._launch(work, device)
+            verdict = self._fill_and_launch(work, device)
+        except MemoryError:
+            if work.job is not None or not any(operand.recipe for operand in work.operands):
+                raise
+            work.by_host, verdict = True, None  # the host's way needs less room
         finally:
             if work.job is None:
                 _let_go(work)
-        return Verdict.LAUNCHED
+        return self.admit(work, device) if verdict is None else verdict
 
-    def _look_up(self, work: Work, device: Device) -> list[Replica]:
-        """Finds the replicas that the task can use, and returns the dirty ones that must come home first."""
-        directory, stale = self._directory, []
-        for operand in work.operands:
-            operand.replica = None
-            if operand.fresh or not operand.array.nbytes:
-                continue
-            if operand.reads:
-                if not operand.private:
-                    operand.replica = directory.find(device.pool, operand.layout)
-                if operand.replica is None:
-                    stale += directory.newer_than_host(operand.region)
-                elif operand.writes and operand.replica.waiters is not None:
-                    stale.append(operand.replica)
+    def _fill_and_launch(self, work: Work, device: Device) -> Verdict:
+        supply, borrowed, missing = self._supply, [], []
+        for group in _missing(work):
+            if device.info.shares_memory and (block := supply.borrow(work, device, group)) is not None:
+                work.held.append(block)
+                borrowed.append((group, block))
             else:
-                for old in directory.newer_than_host(operand.region):
-                    if old.waiters is not None or not operand.region.covers(old.region):
-                        stale.append(old)
-        return stale
+                missing.append(group)
+        pieces = [view.nbytes for first, *_ in missing if first.recipe for view, _ in first.recipe.uploads]
+        blocks = self._reserve(work, device, [_size(group[0]) for group in missing] + pieces[::-1])
+        if blocks is None:
+            return Verdict.FULL
+        work.held += blocks
+        work.run.note_memory(device)
+        if work.route.contends and not work.run.acquire(work.task):
+            return Verdict.WITHDRAWN
+        spare = blocks[len(missing) :]
+        for group, block in (*borrowed, *zip(missing, blocks, strict=False)):
+            supply.fill(work, group, block, spare)
+        self._launch(work, device)
+        return Verdict.LAUNCHED
 
     def _reserve(self, work: Work, device: Device, sizes: list[int]) -> list[Block] | None:
         pool, wanted = device.pool, sum(sizes)
@@ -99,25 +106,18 @@ class Admission:
         return None
 
     def _evict(self, work: Work, device: Device, nbytes: int) -> bool:
-        chosen = victims(self._directory.on(device.pool), nbytes, [operand.replica for operand in work.operands])
+        keep = {*(operand.replica for operand in work.operands), *sources_of(work)}
+        choose = partial(victims, self._directory.on(device.pool), nbytes, keep, partial(next_use, device))
+        chosen = choose(SOME_DAY) if device.launches >= ENOUGH_LAUNCHES else choose()
+        use = work.run.use(device)
         for replica in chosen:
             if not replica.dirty:
                 self._directory.remove(replica)
+                use.evictions += 1
             elif replica.waiters is None:
-                self._traffic.download(replica, partial(_spilled, work))
+                self._traffic.download(replica, partial(_spilled, work), (work.run, work.task))
+                use.spills += 1
         return bool(chosen)
-
-    def _fill(self, work: Work, group: list[Operand], block: Block) -> None:
-        """Makes the replica that a group of identical operands lacks."""
-        first = group[0]
-        replica = Replica(first.layout, first.region, block)
-        for operand in group:
-            operand.replica = replica
-        if first.reads and first.array.nbytes:
-            self._traffic.upload(first.array, replica, work)
-            if not first.private:
-                self._directory.add(replica, first.array, dirty=False)
-                self._directory.own(replica, work.run)
 
     def _launch(self, work: Work, device: Device) -> None:
         arguments = list(work.arguments or ())
@@ -134,6 +134,10 @@ class Admission:
                 self._directory.own(replica, work.run)
         work.job = device.executor.launch(work.kernel, arguments, tuple(after))
         work.serial = next(self._serials)
+        if work.run.tracing:
+            work.run.use(device).ready_ns[work.name] = work.ready_ns
+        if work.run.foresight and device in work.run.foresight:
+            work.run.foresight[device].launched(work.task)
         device.launches += 1
         self._traffic.track(device, work.job, work.run, partial(self._launch_ended, work))
         for leader in work.leaders:
@@ -161,7 +165,7 @@ class Admission:
             directory.add(replica, operand.array, dirty=True)
             directory.own(replica, work.run)
         replica.author, replica.filling = work, work.job
-        if any(work.device not in candidates for candidates in work.route.readers):
+        if work.route.goes_home(replica.block.pool.site) and not work.run.keeps_resident(replica):
             with contextlib.suppress(Exception):  # only a head start: whoever needs the data will try again
                 self._traffic.download(replica)
 
@@ -171,7 +175,7 @@ class Admission:
         work.device.launches -= 1
         if job.error is None:
             work.error = None
-            record(work, "compute", job)
+            account(work, work.device, "compute", job)
         elif not work.doomed:
             work.error = job.error if work.error is None else work.error
             self._undo(work)
@@ -193,9 +197,11 @@ class Admission:
         for work in sorted(works, key=lambda work: -work.serial):
             for operand in work.operands:
                 if operand.writes and operand.replica is not None:
-                    self._directory.remove(operand.replica)
+                    for replica in self._directory.overlapping(operand.region):
+                        if replica is operand.replica or not replica.dirty:  # the latter were made from it
+                            self._directory.remove(replica)
             for replica in work.superseded:
-                self._directory.restore(replica)
+                self._directory.restore(replica, work.run)
 
 
 def check_fits(work: Work, device: Device) -> None:

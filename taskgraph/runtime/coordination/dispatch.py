@@ -19,8 +19,10 @@ from taskgraph.runtime.coordination.admission import Admission, Verdict, check_f
 from taskgraph.runtime.coordination.binding import bind, check_portable
 from taskgraph.runtime.coordination.builder import Builder
 from taskgraph.runtime.coordination.gates import Gates
+from taskgraph.runtime.coordination.keeping import Keeper
 from taskgraph.runtime.coordination.placement import Placement
 from taskgraph.runtime.coordination.sites import Device, Host, Site
+from taskgraph.runtime.coordination.throttle import Throttle
 from taskgraph.runtime.coordination.traffic import Traffic
 from taskgraph.runtime.coordination.work import Leaders, RunState, Work
 
@@ -32,6 +34,8 @@ class Dispatcher:
         self.directory = Directory()
         self.traffic = Traffic(self.directory)
         self.gates = Gates(self.directory, self.traffic)
+        self.keeper = Keeper(self.directory, self.traffic)
+        self.throttle = Throttle(host, self.gates.admit)
         self.builders: dict[Device, Builder] = {}
         self.undecided: dict[tuple[Site, ...], list[Work]] = {}  # a heap for each set of candidates
         self._admission = Admission(self.directory, self.traffic, self._resume, self._ended)
@@ -45,7 +49,7 @@ class Dispatcher:
         """A task has come out of its queue."""
         route = run.routing.routes.get(task)
         if route is None:
-            self.gates.admit(run, task)
+            (self.throttle.hold if task in run.routing.loaders else self.gates.admit)(run, task)
             return
         run.leaders.pop(task, None)
         work = run.early.pop(task, None)
@@ -72,6 +76,8 @@ class Dispatcher:
                 pass
             if not device.waiting:
                 del self._wanted[device]
+        if self.throttle.held:
+            self.throttle.advance()
 
     def close(self) -> None:
         """Closes every device that was opened, even if one of them raises."""
@@ -149,7 +155,7 @@ class Dispatcher:
             return False
         if work.arguments is None:
             indexed = execution.indexed_arrays(work.task)
-            if indexed and not self.traffic.fetch(indexed, partial(self._resume, work)):
+            if indexed and not self.traffic.fetch(indexed, partial(self._resume, work), (work.run, work.task)):
                 if work.device is not None:
                     work.device.parked += 1
                 return False

@@ -14,6 +14,7 @@ from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.replica import Replica
+from taskgraph.runtime.coordination.keeping import loss_of, result_arrays
 from taskgraph.runtime.coordination.traffic import Traffic
 from taskgraph.runtime.coordination.work import RunState
 
@@ -35,7 +36,8 @@ class Gates:
         if not skip and error is None:
             try:
                 arrays = run.execution.arrays(task) if len(self._directory) else []
-                if not self._traffic.fetch([array for array, _ in arrays], partial(self.admit, run, task, then)):
+                again = partial(self.admit, run, task, then)
+                if not self._traffic.fetch([array for array, _ in arrays], again, (run, task)):
                     return
                 cleared = self._clear(run, task, arrays)
             except Exception as raised:
@@ -48,21 +50,35 @@ class Gates:
             then(cleared)
 
     def write_back(self, run: RunState, done: Callable[[], None]) -> None:
-        """Brings home what the run left on the devices, drops its replicas, and calls `done`. Its tasks have ended."""
+        """Once its tasks have ended, brings home what the run left on devices, unless resident, and calls `done`."""
         if run.jobs:  # a head start on a download may yet fail, and deserves a second try
             run.when_idle = partial(self.write_back, run, done)
             return
+        run.when_idle, left = None, 1
+
+        def arrived(replica: Replica | None, error: BaseException | None) -> None:
+            nonlocal left
+            if replica is not None and error is not None:
+                lost = DeviceError(f"{loss_of(replica)}: {error}")
+                lost.__cause__ = error
+                run.execution.report(lost)
+            left -= 1
+            if not left:
+                done()
+
         self._directory.reap()
+        # The graph that gets a continuation's value can't tell that it is a resident array.
+        handed_back = list(map(Region.of, result_arrays(run.execution))) if run.holds else []
         for replica in self._directory.owned_by(run):
-            if replica.dirty and replica.author.run is run:
-                report = partial(_report_loss, run, replica)
+            if replica.dirty and (replica.author.run is run or replica.author.run.over):
+                if run.keeps_resident(replica) and not any(map(replica.region.overlaps, handed_back)):
+                    continue
+                left += 1
                 try:
-                    self._traffic.download(replica, report)
+                    self._traffic.download(replica, partial(arrived, replica))
                 except Exception as error:
-                    report(error)
-        run.when_idle = partial(self._leave, run, done)
-        if not run.jobs:
-            self._leave(run, done)
+                    arrived(replica, error)
+        arrived(None, None)
 
     def _clear(self, run: RunState, task: int, arrays: list[tuple[NDArray[Any], Access]]) -> bool:
         """Drops the replicas of what the task will write. False if it must first wait for a resource or its turn."""
@@ -74,19 +90,3 @@ class Gates:
                 for replica in self._directory.overlapping(Region.of(array)):
                     self._directory.remove(replica)
         return True
-
-    def _leave(self, run: RunState, done: Callable[[], None]) -> None:
-        run.when_idle = None
-        self._directory.disown(run)
-        done()
-
-
-def _report_loss(run: RunState, replica: Replica, error: BaseException | None) -> None:
-    if error is not None:
-        author, array = replica.author, replica.array
-        lost = DeviceError(
-            f"the {array.dtype} array of shape {array.shape} that task {author.name!r} wrote "
-            f"could not be copied back from {author.device.name}: {error}"
-        )
-        lost.__cause__ = error
-        run.execution.report(lost)

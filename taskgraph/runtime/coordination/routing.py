@@ -1,8 +1,8 @@
 """Works out, once for each plan and runtime, which tasks the coordinator must see.
 
 An operator that may run on a device goes to that device's queue, or to the host's if it has a choice. A CPU task goes
-to the host's queue only if it needs a gate. All the rest go straight to the workers, and cost what they would in a
-graph with no devices.
+to the host's queue only if it needs a gate, or is one of many that load data for devices. All the rest go straight to
+the workers, and cost what they would in a graph with no devices.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
+from taskgraph.graph.regions import Region
 from taskgraph.runtime.coordination.catalogue import Catalogue
 from taskgraph.runtime.coordination.sites import Device, Host, Site
-from taskgraph.runtime.coordination.usage import Candidates, gated_tasks, later_readers
+from taskgraph.runtime.coordination.usage import Candidates, gated_tasks, later_readers, loaders
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
@@ -37,26 +38,41 @@ class Route:
     followers: dict[int, int]  # the successors that may be enqueued behind it, and how many edges lead to each
     readers: frozenset[Candidates]  # where its results will be wanted
 
+    def goes_home(self, device: Device) -> bool:
+        """Whether results made on `device` will be wanted where they can only get to through the host."""
+        return any(
+            device not in sites and not all(isinstance(site, Device) and site.may_reach(device) for site in sites)
+            for sites in self.readers
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Routing:
     queue_of: NDArray[np.uint8]  # by task; 0 is the CPU workers
     queues: frozenset[int]
     routes: dict[int, Route]
+    loaders: frozenset[int] = frozenset()  # CPU tasks that wait while devices have a backlog
+    sees_all_writes: bool = False  # every CPU task that writes is gated
     programs: dict[Any, Any] = field(default_factory=dict)  # the runtime's cache
 
 
-def route(plan: Plan, catalogue: Catalogue) -> Routing | None:
+def route(plan: Plan, catalogue: Catalogue, resident: frozenset[Region] = frozenset()) -> Routing | None:
     """None if all of the plan runs on the CPU. Raises `GraphError` for an `on=` that can't be met."""
     host = catalogue.host
     offloaded = _offloaded_tasks(plan, catalogue)
-    if not offloaded:
+    if not (offloaded or resident):
         return None
     queue_of = np.zeros(plan.task_count, np.uint8)
     calls = {tasks[0]: tasks for tasks in map(plan.table.tasks_of, range(plan.call_count)) if tasks}
     accesses = {task: found for task in calls if (found := plan.accesses(task))}  # a group's first stands for it
-    for task in gated_tasks(plan, accesses, offloaded):
+    gated = gated_tasks(plan, accesses, offloaded, resident)
+    if not (offloaded or gated):
+        return None
+    for task in gated:
         queue_of[task : calls[task].stop] = host.queue
+    writers = {task for task, uses in accesses.items() if any(access.writes for _, access in uses)}
+    loading = loaders(plan, offloaded)
+    queue_of[list(loading)] = host.queue
     readers = later_readers(plan, accesses, offloaded, host)
     plain = {task for task in offloaded if not (plan.options(task).retries or plan.contends(task))}
     consumers = {int(successor) for task in offloaded for successor in plan.successors(task)}
@@ -75,7 +91,8 @@ def route(plan: Plan, catalogue: Catalogue) -> Routing | None:
             followers=Counter(followers) if task in plain else {},
             readers=readers[task],
         )
-    return Routing(queue_of, frozenset(np.unique(queue_of).tolist()) - {0}, routes)
+    queues = frozenset(np.unique(queue_of).tolist()) - {0}
+    return Routing(queue_of, queues, routes, loading, sees_all_writes=not writers.difference(gated, offloaded))
 
 
 def _offloaded_tasks(plan: Plan, catalogue: Catalogue) -> dict[int, Candidates]:

@@ -44,10 +44,11 @@ class Device:
         self.queue = queue
         self.slots = min(self.info.streams, 3) + 1  # one task in each of upload, compute and download, and one in hand
         self.window = max(8, 4 * self.info.streams)  # the most launches in flight: beyond it, priorities still count
+        self._reaches: dict[Device, bool] = {}
         self.reset()
 
     def reset(self) -> None:
-        self.pool = Pool(self.executor, self.info.memory)
+        self.pool = Pool(self.executor, self.info.memory, self)
         self.waiting: list[Work] = []  # a heap of the tasks placed here and not yet launched
         self.parked = 0  # more of those, which wait for a build or a download
         self.launches = 0  # in flight
@@ -56,6 +57,17 @@ class Device:
     @property
     def load(self) -> int:
         return len(self.waiting) + self.parked + self.launches
+
+    def reaches(self, peer: Device) -> bool:
+        """Whether it can copy straight from `peer`. Both must be open."""
+        if peer not in self._reaches:
+            self._reaches[peer] = peer is not self and self.executor.reaches(peer.executor)
+        return self._reaches[peer]
+
+    def may_reach(self, peer: Device) -> bool:
+        """A guess, for devices that may not be open yet."""
+        kind = type(self.executor)
+        return self._reaches.get(peer, kind is type(peer.executor) and kind.reaches is not Executor.reaches)
 
     def __repr__(self) -> str:
         return f"<device {self.name}>"

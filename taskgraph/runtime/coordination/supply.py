@@ -144,5 +144,3 @@ def _may_borrow(device: Device, operand: Operand) -> bool:
 
 def _stands_alone(work: Work, operand: Operand) -> bool:
     return not any(other is not operand and other.region.overlaps(operand.region) for other in work.operands)
-
-

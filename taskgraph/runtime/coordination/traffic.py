@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.device import DeviceError, Job
+from taskgraph.device import DeviceError, Job, Patch
 from taskgraph.device.span import Span
 from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
+from taskgraph.memory.geometry import Rect
 from taskgraph.memory.replica import Replica
 from taskgraph.runtime.coordination.sites import Device
 from taskgraph.runtime.coordination.work import RunState, Work, echo
 
 Then: TypeAlias = Callable[[BaseException | None], None]
+Asker: TypeAlias = tuple[RunState, int]  # the task that a download is for
 
 
 class Traffic:
@@ -57,56 +58,80 @@ class Traffic:
         return progressed
 
     def upload(self, view: NDArray[Any], replica: Replica, work: Work) -> None:
-        device = work.device
-        assert device is not None
-        replica.filling = device.executor.upload(view, replica.array, ())
-        replica.block.hold()
-        self.track(device, replica.filling, work.run, partial(self._uploaded, view, replica, work))
+        job = replica.block.pool.site.executor.upload(view, replica.array, ())
+        self._filling(job, "h2d", view.nbytes, view, replica, work)
 
-    def download(self, replica: Replica, then: Then | None = None) -> None:
-        """Brings a dirty replica home, unless it is on its way, and calls `then` later. Raises if it can't start."""
+    def copy_within(self, source: Replica, rect: Rect, replica: Replica, work: Work) -> None:
+        """Fills a part of `replica`. Its parts are filled one after another, so the last job stands for them all."""
+        after = [job for job in (source.filling, replica.filling) if job is not None]
+        patches = Patch(source.block.buffer, *rect.source), Patch(replica.block.buffer, *rect.target)
+        job = replica.block.pool.site.executor.copy(*patches, rect.size, after)
+        self._filling(job, "local", rect.nbytes, source, replica, work)
+
+    def copy_from_peer(self, source: Replica, replica: Replica, work: Work) -> None:
+        peer = source.block.pool.site.executor
+        job = replica.block.pool.site.executor.copy_from(peer, source.array, replica.array, ())
+        self._filling(job, "d2d", replica.block.nbytes, source, replica, work)
+
+    def download(self, replica: Replica, then: Then | None = None, asker: Asker | None = None) -> None:
+        """Brings a dirty replica home, unless it is on its way, and then calls `then`. Raises if it can't start."""
         if replica.waiters is None:
-            author: Work = replica.author
-            device = author.device
-            assert device is not None
             view = replica.host_view()
-            if view is None:
-                view = _sink(replica)
+            if view is None:  # the array died a moment ago, on another thread
+                self._directory.remove(replica)
+                if then is not None:
+                    then(None)
+                return
+            work: Work = replica.author
+            device = replica.block.pool.site
+            if work.run.over and asker is not None:  # resident since an earlier run
+                work = Work(*asker, work.route, ready=True)
             job = device.executor.download(replica.array, view, () if replica.filling is None else (replica.filling,))
             replica.block.hold()
             replica.waiters = []
-            self.track(device, job, author.run, partial(self._downloaded, view, replica, author))
+            self.track(device, job, work.run, partial(self._downloaded, view, replica, work))
         if then is not None:
             replica.waiters.append(then)
 
-    def fetch(self, views: Iterable[NDArray[Any]], then: Then) -> bool:
+    def fetch(self, views: Iterable[NDArray[Any]], then: Then, asker: Asker | None = None) -> bool:
         """Whether the host's `views` are valid. If not, `then` is called when it is worth asking again."""
         self._directory.reap()
         stale = [replica for view in views for replica in self._directory.newer_than_host(Region.of(view))]
         if stale:
-            self.download_all(stale, then)
+            self.download_all(stale, then, asker)
         return not stale
 
-    def download_all(self, replicas: list[Replica], then: Then) -> None:
+    def download_all(self, replicas: list[Replica], then: Then, asker: Asker | None = None) -> None:
         """Calls `then` when the last has ended, by which time the others usually have."""
         for replica in replicas[:-1]:
-            self.download(replica)
-        self.download(replicas[-1], then)
+            self.download(replica, None, asker)
+        self.download(replicas[-1], then, asker)
 
-    def _uploaded(self, view: NDArray[Any], replica: Replica, work: Work, job: Job) -> None:
+    def _filling(self, job: Job, kind: str, nbytes: int, source: object, replica: Replica, work: Work) -> None:
+        replica.filling = job
+        replica.block.hold()
+        if isinstance(source, Replica):
+            source.block.hold()
+        self.track(replica.block.pool.site, job, work.run, partial(self._filled, kind, nbytes, source, replica, work))
+
+    def _filled(self, kind: str, nbytes: int, source: object, replica: Replica, work: Work, job: Job) -> None:
         if replica.filling is job:
             replica.filling = None
         if job.error is None:
-            record(work, "h2d", job, view.nbytes)
+            account(work, replica.block.pool.site, kind, job, nbytes)
         else:
             self._directory.remove(replica)
-            work.error = job.error  # the cause; its kernel will only say that something before it failed
+            if work.error is None:
+                work.error = job.error  # the cause; its kernel will only say that something before it failed
         replica.block.let_go()
+        if isinstance(source, Replica):
+            source.block.let_go()
 
-    def _downloaded(self, view: NDArray[Any], replica: Replica, author: Work, job: Job) -> None:
+    def _downloaded(self, view: NDArray[Any], replica: Replica, work: Work, job: Job) -> None:
         waiters, replica.waiters = replica.waiters or [], None
         if job.error is None:
-            record(author, "d2h", job, view.nbytes)
+            if not (replica.block.borrowed or work.run.over):
+                account(work, replica.block.pool.site, "d2h", job, view.nbytes)
             self._directory.mark_clean(replica)
         replica.block.let_go()
         error = job.error if replica.listed else None  # unlisted: its kernel failed, so there was nothing to bring
@@ -114,15 +139,16 @@ class Traffic:
             then(echo(error) if count and error is not None else error)
 
 
-def record(work: Work, kind: str, job: Job, nbytes: int = 0) -> None:
-    execution, device = work.run.execution, work.device
-    if execution.pool.announcer is not None and device is not None:
-        execution.pool.announcer.job_ended(execution, work.task, device.name, kind, job.end_ns - job.start_ns, nbytes)
-    if execution.tracing and device is not None:
-        span = Span(work.name, kind, device.name, job.lane, job.start_ns, job.end_ns, nbytes, device.info.simulated)
+def account(work: Work, device: Device, kind: str, job: Job, nbytes: int = 0) -> None:
+    """Books a job that ended well. A trace shows a copy within a device as "d2d"."""
+    run, execution, shown = work.run, work.run.execution, "d2d" if kind == "local" else kind
+    if execution.pool.announcer is not None:
+        execution.pool.announcer.job_ended(execution, work.task, device.name, shown, job.end_ns - job.start_ns, nbytes)
+    if kind != "compute":
+        use = run.use(device)
+        use.copies[kind] += 1
+        use.copied_bytes[kind] += nbytes
+    if run.tracing:
+        span = Span(work.name, shown, device.name, job.lane, job.start_ns, job.end_ns, nbytes, device.info.simulated)
         execution.spans.append(span._replace(task=execution.first_task + work.task))
-
-
-def _sink(replica: Replica) -> NDArray[Any]:
-    """Somewhere to download to, for a replica whose array died a moment ago, on another thread."""
-    return np.empty(replica.array.shape, replica.array.dtype)
+        run.note_memory(device)

@@ -6,7 +6,7 @@ The first answer must never leave a task out. The second is only a head start, s
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 Candidates: TypeAlias = tuple[Site, ...]
 Accesses: TypeAlias = Mapping[int, Sequence[tuple[Any, Access]]]  # by task, in order
 
+_FEW_LOADERS = 16
+
 
 class _Footprint:
     """Some data. An input may turn out to be any captured array, or any other input."""
@@ -34,6 +36,7 @@ class _Footprint:
         self._values: set[int] = set()
         self._regions = RegionIndex()
         self._has_input = False
+        self.any_value = False
 
     def add(self, target: Any) -> None:
         if isinstance(target, Part):
@@ -42,21 +45,30 @@ class _Footprint:
         elif isinstance(target, np.ndarray):
             self._regions.add(Region.of(target))
 
+    def add_region(self, region: Region) -> None:
+        self._regions.add(region)
+
     def meets(self, target: Any) -> bool:
         if isinstance(target, np.ndarray):
             return self._has_input or bool(self._regions.overlapping(Region.of(target)))
         if isinstance(target, Part):
             if target.task not in self._inputs:
-                return target.task in self._values
+                return self.any_value or target.task in self._values
         elif not isinstance(target, CONTAINERS) and bytes_of(target) is None:
             return False
         return self._has_input or len(self._regions) > 0  # what it holds is known only when the task is ready
 
 
-def gated_tasks(plan: Plan, accesses: Accesses, offloaded: Mapping[int, Candidates]) -> list[int]:
+def gated_tasks(
+    plan: Plan, accesses: Accesses, offloaded: Mapping[int, Candidates], resident: Iterable[Region]
+) -> list[int]:
     """The CPU tasks that touch what a device may write, or write what a device may hold."""
     inputs = frozenset(plan.inputs.values())
     held, written = _Footprint(inputs), _Footprint(inputs)
+    for region in resident:
+        held.add_region(region)
+        written.add_region(region)
+        held.any_value = True  # a task may return a resident array that it wasn't given
     for task in offloaded:
         for target, access in [*accesses.get(task, ()), (Part(task, ()), Access.WRITE)]:
             held.add(target)
@@ -67,6 +79,20 @@ def gated_tasks(plan: Plan, accesses: Accesses, offloaded: Mapping[int, Candidat
         for task, uses in accesses.items()
         if task not in offloaded and any((held if access.writes else written).meets(target) for target, access in uses)
     ]
+
+
+def loaders(plan: Plan, offloaded: Mapping[int, Candidates]) -> frozenset[int]:
+    """The CPU tasks that take no task's value, and whose own reaches a device; none if they are too few to pile up."""
+    inputs = frozenset(plan.inputs.values())
+    found, seen, unvisited = [], {*offloaded, *inputs}, list(offloaded)
+    while unvisited:
+        task = unvisited.pop()
+        sources = set(plan.sources(task)) - inputs
+        if not sources and task not in offloaded:
+            found.append(task)
+        unvisited += sources - seen
+        seen |= sources
+    return frozenset(found if len(found) > _FEW_LOADERS else ())
 
 
 def later_readers(

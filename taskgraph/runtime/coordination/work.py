@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,15 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.device import DeviceError, Job
+from taskgraph.device.use import DeviceUse
 from taskgraph.graph.regions import Region
 from taskgraph.memory.pool import Block
-from taskgraph.memory.replica import Replica, layout_of
+from taskgraph.memory.replica import Replica, has_gaps, layout_of
 
 if TYPE_CHECKING:
+    from taskgraph.memory.views import Hold, Views
+    from taskgraph.runtime.coordination.foresight import Foresight
+    from taskgraph.runtime.coordination.recipes import Recipe
     from taskgraph.runtime.coordination.routing import Route, Routing
     from taskgraph.runtime.coordination.sites import Device, Site
     from taskgraph.runtime.execution import Execution
@@ -43,6 +48,30 @@ class RunState:
         self.done: Callable[[], None] | None = None  # set once all its tasks have ended
         self.in_hand: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
         self.lost: BaseException | None = None  # why its replicas are gone
+        self.over = False  # it has left the directory
+        self.tracing = execution.tracing
+        self.holds: tuple[Hold, ...] = execution.submission.holds  # the `resident` blocks that it was submitted in
+        self.inherited: Views | None = None  # what the task that it continues only reads
+        self.giver: RunState | None = None  # that task's run, while it lasts
+        self.heirs: dict[RunState, None] = {}  # the graphs that its own tasks continue as
+        self.foresight: dict[Device, Foresight] = {}
+        self.loading: list[int] = []  # loaders that the throttle let go, and that may not have ended
+        self._use = execution.submission.device_use
+
+    def use(self, device: Device) -> DeviceUse:
+        use = self._use.get(device.name)
+        if use is None:
+            use = self._use[device.name] = DeviceUse(device.pool.limit)
+        return use
+
+    def note_memory(self, device: Device) -> None:
+        use, used = self.use(device), device.pool.used
+        use.peak = max(use.peak, used)
+        if self.tracing and not (use.samples and use.samples[-1][1] == used):
+            use.samples.append((time.perf_counter_ns(), used))
+
+    def keeps_resident(self, replica: Replica) -> bool:
+        return any(hold.live and hold.cover(replica) for hold in self.holds)
 
     def finish(self, task: int) -> None:
         self.in_hand.remove(task)
@@ -68,18 +97,25 @@ class RunState:
 class Operand:
     """An array that an operator's task takes."""
 
-    __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "region", "replica", "writes")
+    __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "recipe", "region", "replica", "writes")
 
     def __init__(self, position: int, array: NDArray[Any], access: Access, fresh: bool) -> None:
         self.position = position
         self.array = array
         self.layout = layout_of(array)
         self.region = Region.of(array)
-        self.reads = access is not Access.WRITE
+        self.reads = access is not Access.WRITE or (not fresh and has_gaps(array.dtype))
         self.writes = access is not Access.READ
         self.fresh = fresh  # allocated for this task, so nothing overlaps it
         self.private = False  # an input that is also updated: it needs a second copy, which stays as it was
         self.replica: Replica | None = None
+        self.recipe: Recipe | None = None  # how to make the replica on the device
+
+    def covers(self, replica: Replica) -> bool:
+        """Whether writing this leaves nothing of the replica's value."""
+        if has_gaps(self.array.dtype):
+            return replica.layout == self.layout
+        return self.region.covers(replica.region)
 
 
 class Work:
@@ -87,6 +123,7 @@ class Work:
 
     __slots__ = (
         "arguments",
+        "by_host",
         "candidates",
         "device",
         "doomed",
@@ -100,6 +137,8 @@ class Work:
         "operands",
         "rank",
         "ready",
+        "ready_ns",
+        "relayed",
         "route",
         "run",
         "serial",
@@ -128,6 +167,9 @@ class Work:
         self.serial = 0  # its place in the order of launches
         self.held: list[Block] = []  # blocks, until the launch ends
         self.superseded: list[Replica] = []  # dirty ones under its outputs, which are needed again if it fails
+        self.by_host = False  # its operands are not to be made on the device
+        self.relayed = False  # parts of them have been sent for, from other devices
+        self.ready_ns = time.perf_counter_ns() if run.tracing else 0
         self.ended = False
         self.doomed = False  # a leader failed, so it didn't really run
         self.error: BaseException | None = None

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import taskgraph as tg
 from executors import CPUExecutor, FPGAExecutor, NPUExecutor
 from tests.programs import Program, take_away
+from tests.sessions import check_session
 
 ONE_TASK = 4 * 8 * 8 * 4  # the most bytes that a task of a random program needs
 
@@ -43,16 +44,11 @@ def test_random_programs_in_flight_together():
     assert_array_equal([program.arrays for program in programs], expected)
 
 
-@pytest.fixture(params=["npu", "gpu"])
-def on(request):
-    return request.param
-
-
-@pytest.fixture
-def rt(request, on):
-    kind = NPUExecutor if on == "npu" else request.getfixturevalue("opencl")
-    with tg.Runtime(CPUExecutor(threads=2), kind(), trace=True) as runtime:
-        yield runtime
+@pytest.mark.parametrize("memory", [None, ONE_TASK], ids=["roomy", "cramped"])
+def test_random_programs_with_resident_arrays_and_continuations(device, on, memory):
+    with tg.Runtime(CPUExecutor(threads=2), device(memory=memory), NPUExecutor(memory=memory), NPUExecutor()) as rt:
+        for seed in range(400, 420):
+            check_session(rt, seed, kinds=(on, on, "npu:0", "npu:1", "cpu"))
 
 
 def copies(run):
