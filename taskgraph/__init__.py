@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from taskgraph.events.options import EventOptions
     from taskgraph.events.recorder import record_event
     from taskgraph.formats.dask import dask_get
+    from taskgraph.observe.ranges import span
     from taskgraph.planning.policies import add_policy
     from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
@@ -52,6 +53,7 @@ __all__ = [
     "record_event",
     "run",
     "simulate",
+    "span",
     "update",
     "verify",
     "write",
@@ -59,6 +61,7 @@ __all__ = [
 
 # These load numba, which a program that only builds a graph can do without.
 _LAZY = {
+    "span": "observe.ranges",
     "execute": "runtime.operators",
     "verify": "runtime.operators",
     "Run": "runtime.process",

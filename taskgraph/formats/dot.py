@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from taskgraph.formats.edges import Edge, Edges
+from taskgraph.formats.groups import group_tasks
 from taskgraph.formats.labels import Labels, size
 from taskgraph.formats.text import exact, label
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
-from taskgraph.graph.table import Table, given
+from taskgraph.graph.table import Table, function_name, given
 
 FORMAT_VERSION = 1
 INSTALL_HINT = "Install Graphviz: `apt install graphviz`, `brew install graphviz` or `conda install graphviz`."
@@ -31,11 +32,13 @@ _COLOURS = {
     "cluster": "#f9cfdf",
 }
 _OTHER_KIND = "#bde8e3"
+_INPUT = 'shape=ellipse, fillcolor="#eeeeee"'
 _EDGE_STYLES = {
     "value": "",
     "inferred": ', style=dashed, color="#c0392b", fontcolor="#c0392b"',
     "order": ", style=dotted",
 }
+_TEXT = ("dot", "gv")
 _FEW = 3  # lines in a label, and copies of one label on the inferred edges into a task
 _MAX_USES = 16  # of each task, tried for the label of an inferred edge: a task may have thousands
 
@@ -43,19 +46,30 @@ _MAX_USES = 16  # of each task, tried for the label of an inferred edge: a task 
 _INLINE_TASKS, _INLINE_EDGES, _INLINE_SECONDS = 300, 600, 10
 
 
-def to_dot(graph: Graph) -> str:
-    return "\n".join(_statements(graph, Edges(graph)))
+def to_dot(graph: Graph, group: bool = False) -> str:
+    return "\n".join((_grouped_statements if group else _statements)(graph, Edges(graph)))
 
 
-def render(graph: Graph, path: str | os.PathLike[str]) -> Path:
+def render(graph: Graph, path: str | os.PathLike[str], group: bool | None = None) -> Path:
+    """Unless told, it groups the picture of a large graph, but never its text, which a program may load."""
+    if group is None:
+        group = len(graph) > _INLINE_TASKS and _extension(Path(path)) not in _TEXT
+    return save(to_dot(graph, group), path)
+
+
+def save(text: str, path: str | os.PathLike[str]) -> Path:
     """The file is written only once the picture is complete."""
     path = Path(path)
+    extension = _extension(path)
+    path.write_bytes(text.encode() if extension in _TEXT else draw(text, extension))
+    return path
+
+
+def _extension(path: Path) -> str:
     extension = path.suffix[1:].lower()
     if not extension.isalnum():
         raise ValueError(f"can't tell a picture format from {str(path)!r}; end it in .svg, .png, .pdf or .dot")
-    text = to_dot(graph)
-    path.write_bytes(text.encode() if extension in ("dot", "gv") else _draw(text, extension))
-    return path
+    return extension
 
 
 def to_svg(graph: Graph) -> str | None:
@@ -66,12 +80,12 @@ def to_svg(graph: Graph) -> str | None:
     if len(edges.kinds) > _INLINE_EDGES:
         return None
     try:
-        return _draw("\n".join(_statements(graph, edges)), "svg", _INLINE_SECONDS).decode()
+        return draw("\n".join(_statements(graph, edges)), "svg", _INLINE_SECONDS).decode()
     except (RuntimeError, subprocess.TimeoutExpired):
         return None
 
 
-def _draw(text: str, extension: str, timeout: float | None = None) -> bytes:
+def draw(text: str, extension: str, timeout: float | None = None) -> bytes:
     program = shutil.which("dot")
     if program is None:
         raise RuntimeError(f"drawing a graph needs the `dot` program, which is not on PATH. {INSTALL_HINT}")
@@ -82,13 +96,48 @@ def _draw(text: str, extension: str, timeout: float | None = None) -> bytes:
     return dot.stdout
 
 
-def _statements(graph: Graph, edges: Edges) -> Iterator[str]:
-    table, tasks = graph._table, len(graph)
+def opening(name: str, *notes: str, view: str = "") -> Iterator[str]:
+    """A `view` marks a drawing that isn't the graph itself, and so can't be loaded as one."""
     yield "digraph taskgraph {"
-    yield f"  graph [tg_version={FORMAT_VERSION}, tg_name={exact(graph.name)}, label={label(graph.name)},"
-    yield '         labelloc=t, fontname="Helvetica"];'
+    yield f"  graph [tg_version={FORMAT_VERSION}, tg_name={exact(name)}, label={label(name, *notes)},"
+    yield f'         {f"tg_view={view}, " if view else ""}labelloc=t, fontname="Helvetica"];'
     yield '  node [shape=box, style="rounded,filled", color="#555555", fontname="Helvetica", fontsize=11];'
     yield '  edge [color="#555555", fontname="Helvetica", fontsize=9, arrowsize=0.7];'
+
+
+def colour(kinds: set[str]) -> str:
+    """White, unless there is just one kind of device."""
+    return _COLOURS.get(next(iter(kinds)), _OTHER_KIND) if len(kinds) == 1 else "#ffffff"
+
+
+def _grouped_statements(graph: Graph, edges: Edges) -> Iterator[str]:
+    table, tasks = graph._table, range(len(graph))
+    successors: list[list[int]] = [[] for _ in range(len(tasks) + edges.joins)]
+    for before, after in edges.kinds:
+        successors[before].append(after)
+    functions = ["input" if fn is given else function_name(fn) for fn in map(table.function, tasks)]
+    places = [table.options_of(task).on for task in tasks]
+    groups = group_tasks([table.name(task) for task in tasks], functions, places, successors)
+    yield from opening(graph.name, groups.caption(), view="grouped")
+    for number, (title, members) in enumerate(zip(groups.titles, groups.members, strict=True)):
+        kinds = set().union(*(_kinds(table, task) for task in members))
+        on = dict.fromkeys(device for task in members for device in places[task] or ())
+        count = f" \N{MULTIPLICATION SIGN} {len(members):,}" if len(members) > 1 else ""
+        style = _INPUT if all(table.function(task) is given for task in members) else f'fillcolor="{colour(kinds)}"'
+        yield f"  g{number} [label={label(title + count, ' | '.join(on))}, tg_count={len(members)}, {style}];"
+    for (tail, head), waiting in groups.edges.items():
+        yield f"  g{tail} -> g{head} [label={label(f' {waiting:,}' if waiting > 1 else '')}];"
+    yield "}\n"
+
+
+def _kinds(table: Table, task: int) -> set[str]:
+    kinds = {device.partition(":")[0] for device in table.options_of(task).on or ()}
+    return kinds if kinds or isinstance(table.function(task), Op) else {"cpu"}
+
+
+def _statements(graph: Graph, edges: Edges) -> Iterator[str]:
+    table, tasks = graph._table, len(graph)
+    yield from opening(graph.name)
     for task in range(tasks):
         yield f"  t{task} [{', '.join(_node_attributes(table, task))}];"
     for join in range(edges.joins):
@@ -136,12 +185,9 @@ def _node_attributes(table: Table, task: int) -> Iterator[str]:
     yield f"label={label(name, ' | '.join(options.on or ()))}"
     yield f"tg_name={exact(name)}"
     if function is given:
-        yield 'tg_kind=input, shape=ellipse, fillcolor="#eeeeee"'
+        yield f"tg_kind=input, {_INPUT}"
         return
-    kinds = {device.partition(":")[0] for device in options.on or ()}
-    if not kinds and not isinstance(function, Op):
-        kinds = {"cpu"}
-    yield f'fillcolor="{_COLOURS.get(kinds.pop(), _OTHER_KIND) if len(kinds) == 1 else "#ffffff"}"'
+    yield f'fillcolor="{colour(_kinds(table, task))}"'
     if options.on:
         yield f"tg_on={exact(','.join(options.on))}"
     if options.cost is not None:

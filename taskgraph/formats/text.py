@@ -1,4 +1,4 @@
-"""Users' text inside DOT.
+"""Text for people, and users' text inside DOT.
 
 A label is for reading: it is shortened and wrapped, and what can't be drawn is spelled out. A data attribute is for
 loading: it is exact, with the characters that DOT treats specially percent-encoded, as in a URL.
@@ -11,6 +11,7 @@ from urllib.parse import quote
 _LINE = 48
 _LONGEST = 5 * _LINE
 _PIECE = 2000  # Graphviz refuses a quoted string of over 16 KiB, but joins strings with "+"
+_REORDERING = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"  # would turn round the text that follows
 _SPECIAL = re.compile('["%&\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]')
 
 
@@ -18,17 +19,39 @@ def label(*texts: str) -> str:
     """A quoted label that shows each text as written, starting on a line of its own."""
     lines = []
     for text in texts:
-        if len(text) > _LONGEST:
-            text = f"{text[: _LONGEST - _LINE]}…{text[-(_LINE - 1) :]}"
-        if not text.isprintable():
-            text = "".join(map(_visible, text))
+        text = shortened(text)
         lines += [text[i : i + _LINE] for i in range(0, len(text), _LINE)]
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(escaped) + '"'
 
 
+def shortened(text: str, longest: int = _LONGEST) -> str:
+    """`visible`, and without its middle if it is too long."""
+    if len(text) > longest:
+        tail = longest // 5
+        text = f"{text[: longest - tail]}…{text[-(tail - 1) :]}"
+    return visible(text)
+
+
+def visible(text: str) -> str:
+    """With control characters, and whatever else can't be shown, spelled out."""
+    return text if text.isprintable() else "".join(map(_visible, text))
+
+
+def duration(ns: float) -> str:
+    """To three figures."""
+    for unit, scale in ("ns", 1), ("µs", 1e3), ("ms", 1e6), ("s", 1e9):
+        if ns / scale < 999.5:
+            return f"{ns / scale:.3g} {unit}"
+    return f"{ns / 1e9:,.0f} s"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def _visible(character: str) -> str:
-    hidden = unicodedata.category(character) in ("Cc", "Cs", "Cn", "Zl", "Zp")
+    hidden = unicodedata.category(character) in ("Cc", "Cs", "Cn", "Zl", "Zp") or character in _REORDERING
     return character.encode("unicode_escape").decode() if hidden else character
 
 

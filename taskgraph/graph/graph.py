@@ -167,17 +167,20 @@ class Graph:
 
         return to_networkx(self)
 
-    def to_dot(self) -> str:
-        """The graph in Graphviz's DOT language."""
+    def to_dot(self, group: bool = False) -> str:
+        """The graph in Graphviz's DOT language. With `group`, repeated tasks share a box."""
         from taskgraph.formats.dot import to_dot
 
-        return to_dot(self)
+        return to_dot(self, group)
 
-    def render(self, path: str | os.PathLike[str]) -> "Path":
-        """Draws the graph into a file, in the format that its extension names. Needs Graphviz's `dot` program."""
+    def render(self, path: str | os.PathLike[str], group: bool | None = None) -> "Path":
+        """Draws the graph into a file, in the format that its extension names. Needs Graphviz's `dot` program.
+
+        Unless `group` says otherwise, repeated tasks share a box in the picture of a large graph.
+        """
         from taskgraph.formats.dot import render
 
-        return render(self, path)
+        return render(self, path, group)
 
     def _repr_svg_(self) -> str | None:
         from taskgraph.formats.dot import to_svg

@@ -1,1 +1,1 @@
-"""What a run did: traces."""
+"""What a run did: traces, figures, pictures and the report."""

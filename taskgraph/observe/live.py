@@ -7,7 +7,7 @@ import numpy as np
 
 from taskgraph.core import state
 from taskgraph.device.span import Span
-from taskgraph.observe.record import DeviceRecord, MemoryUse, Record, in_order, with_devices_of
+from taskgraph.observe.record import DeviceRecord, Record, in_order, with_devices_of
 from taskgraph.observe.tasks import GraphRecord
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.history import Entry
@@ -38,7 +38,7 @@ def record_of(submission: Submission, execution: Execution) -> Record:
         devices=with_devices_of(spans, _devices(submission, entries)),
         start_ns=start_ns,
         end_ns=end_ns,
-        memory=_memory(submission),
+        memory=dict(submission.device_use),
         traced=history is not None,
         cpu_ns=history.cpu_ns if history else None,
         outcome="cancelled" if cancelled else "failed" if errors else "done",
@@ -81,11 +81,7 @@ def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[Devic
     for name, site in sorted(sites.items()):
         info = site.info
         description = f"{info.name}, OpenCL on a CPU" if info.emulated else info.name
-        yield DeviceRecord(name, (), 1, info.simulated, description, info.streams, info.memory)
-
-
-def _memory(submission: Submission) -> dict[str, MemoryUse]:
-    return {}
+        yield DeviceRecord(name, (), 1, info.simulated, description, info.streams, info.bandwidth)
 
 
 def _describe(error: BaseException) -> str:

@@ -14,13 +14,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from taskgraph.device.span import Span
+from taskgraph.device.use import DeviceUse
+from taskgraph.observe.schedule import WORK, Schedule
 from taskgraph.observe.tasks import GraphRecord, Tasks
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
-
-COPIES = ("h2d", "d2h", "d2d")
-WORK = ("compute", *COPIES)  # spans of any other kind lie within one of these, so they add no time
 
 
 class DeviceRecord(NamedTuple):
@@ -30,16 +29,11 @@ class DeviceRecord(NamedTuple):
     simulated: bool = False
     description: str = ""
     streams: int | None = None  # None if it isn't the user's to set
-    memory: int | None = None  # its capacity in bytes
+    bandwidth: float | None = None  # of its link, in bytes a second
 
-
-class MemoryUse(NamedTuple):
-    """What one run did with one device's memory, in bytes."""
-
-    peak: int = 0
-    uploaded: int = 0
-    downloaded: int = 0
-    samples: Sequence[tuple[int, int]] = ()  # (time_ns, bytes in use)
+    @property
+    def label(self) -> str:
+        return f"{self.name} (simulated)" if self.simulated else self.name
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +44,7 @@ class Record:
     devices: Sequence[DeviceRecord]
     start_ns: int
     end_ns: int
-    memory: Mapping[str, MemoryUse] = field(default_factory=dict)  # by device
+    memory: Mapping[str, DeviceUse] = field(default_factory=dict)  # by device
     traced: bool = True  # if not, there are no spans and no times
     cpu_ns: int | None = None  # the processor time that the whole process used meanwhile
     outcome: str = "done"  # or "failed" or "cancelled"
@@ -62,7 +56,7 @@ class Record:
         plan: Plan,
         spans: Iterable[Span],
         devices: Iterable[DeviceRecord] = (),
-        memory: Mapping[str, MemoryUse] | None = None,
+        memory: Mapping[str, DeviceUse] | None = None,
     ) -> Record:
         """A run of one graph that starts at time 0 and succeeds. A span with no `task` is matched by its name."""
         ordered = in_order(span if span.task >= 0 else _matched(plan, span) for span in spans)
@@ -73,6 +67,10 @@ class Record:
     @cached_property
     def tasks(self) -> Tasks:
         return Tasks(self.graphs)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self)
 
 
 def in_order(spans: Iterable[Span]) -> list[Span]:

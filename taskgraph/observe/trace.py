@@ -2,17 +2,20 @@
 
 Each device is a process and each of its workers, queues and DMA engines is a thread. Viewers need the spans of one
 thread to nest, so a span that only partly overlaps another on its lane goes on an extra row of that lane.
+
+Every direct edge is an arrow. Of the tasks behind a join only the last to end gets one, which keeps the file linear.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from taskgraph.device.span import Span
 from taskgraph.observe.record import Record
+from taskgraph.observe.schedule import COPIES
 
 FORMAT_VERSION = 1
 
@@ -27,12 +30,10 @@ class Trace:
         return self._record.spans
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes Chrome trace JSON, with times in microseconds from the first span. Returns the path."""
-        spans = self.spans
-        lanes = [(device.name, lane) for device in self._record.devices for lane in device.lanes]
-        origin = int(spans[0].start_ns) if spans else 0
-        about = json.dumps({"format": "taskgraph-trace", "version": FORMAT_VERSION, "origin_ns": origin})
-        events = ",\n".join(map(json.dumps, _events(spans, lanes, origin)))
+        """Writes Chrome trace JSON, with times in microseconds from the start of the run. Returns the path."""
+        record = self._record
+        about = json.dumps({"format": "taskgraph-trace", "version": FORMAT_VERSION, "origin_ns": int(record.start_ns)})
+        events = ",\n".join(map(json.dumps, _Writer(record).events()))
         text = f'{{"displayTimeUnit": "ns", "otherData": {about}, "traceEvents": [\n{events}\n]}}\n'
         Path(path).write_text(text, encoding="ascii")
         return Path(path)
@@ -41,30 +42,82 @@ class Trace:
         return f"<Trace of {len(self.spans)} spans>"
 
 
-def _events(spans: list[Span], idle: Iterable[tuple[str, str]], origin: int) -> Iterator[dict[str, Any]]:
-    rows = _rows(spans)
-    tracks = {(device, lane, 0) for device, lane in idle}
-    tracks.update((span.device, span.lane, row) for span, row in zip(spans, rows, strict=True))
-    simulated = {span.device for span in spans if span.simulated}
-    pids: dict[str, int] = {}
-    tids: dict[tuple[str, str, int], int] = {}
-    for device, lane, row in sorted(tracks, key=lambda track: (_natural(track[0]), _natural(track[1]), track)):
-        if device not in pids:
-            pids[device] = len(pids) + 1
-            yield from _heading("process", f"{device} (simulated)" if device in simulated else device, pids[device], 0)
-        tid = tids[device, lane, row] = len(tids) + 1
-        yield from _heading("thread", f"{lane} ({row + 1})" if row else lane, pids[device], tid)
-    for span, row in zip(spans, rows, strict=True):
-        yield {
-            "ph": "X",
-            "name": span.name,
-            "cat": span.kind,
-            "pid": pids[span.device],
-            "tid": tids[span.device, span.lane, row],
-            "ts": int(span.start_ns - origin) / 1000,
-            "dur": max(int(span.end_ns - span.start_ns), 0) / 1000,
-            "args": {"device": span.device, "nbytes": int(span.nbytes), "simulated": bool(span.simulated)},
-        }
+class _Writer:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._rows = _rows(record.spans)
+        tracks = {(device.name, lane, 0) for device in record.devices for lane in device.lanes}
+        tracks.update((span.device, span.lane, row) for span, row in zip(record.spans, self._rows, strict=True))
+        ordered = sorted(tracks, key=lambda track: (natural(track[0]), natural(track[1]), track))
+        self._pids = {device: pid for pid, device in enumerate(dict.fromkeys(track[0] for track in ordered), 1)}
+        # Numbered on from the processes: a viewer takes a thread with a process's number for its main thread.
+        self._tids = {track: tid for tid, track in enumerate(ordered, len(self._pids) + 1)}
+        self._places: dict[int, dict[str, Any]] = {}  # by the id of a span
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        labels = {device.name: device.label for device in self._record.devices}
+        for device, pid in self._pids.items():
+            yield from _heading("process", labels[device], pid, 0)
+        for (device, lane, row), tid in self._tids.items():
+            yield from _heading("thread", f"{lane} ({row + 1})" if row else lane, self._pids[device], tid)
+        yield from self._slices()
+        yield from self._counters()
+        for number, (kind, tail, head) in enumerate(self._arrows(), 1):
+            # Each end binds to the slice that is open at its time, and only at its start is that surely the right one.
+            yield {"ph": "s", "name": kind, "cat": kind, "id": number, **self._places[id(tail)]}
+            yield {"ph": "f", "bp": "e", "name": kind, "cat": kind, "id": number, **self._places[id(head)]}
+
+    def _slices(self) -> Iterator[dict[str, Any]]:
+        record = self._record
+        tasks, schedule = record.tasks, record.schedule
+        critical = set(schedule.critical_path)
+        for span, row in zip(record.spans, self._rows, strict=True):
+            pid, tid = self._pids[span.device], self._tids[span.device, span.lane, row]
+            place = self._places[id(span)] = {"pid": pid, "tid": tid, "ts": self._time(span.start_ns)}
+            args: dict[str, Any] = {
+                "device": span.device,
+                "nbytes": int(span.nbytes),
+                "simulated": bool(span.simulated),
+            }
+            if span.kind == "compute" and span.task >= 0:
+                args |= {"state": tasks.states[span.task], "wait_us": schedule.wait(span.task) / 1000}
+                if span.task in critical:
+                    args["critical"] = True
+                if span.task in tasks.retries:
+                    args["retries"] = tasks.retries[span.task]
+                if span.task in tasks.errors:
+                    args["error"] = tasks.errors[span.task]
+            length = max(int(span.end_ns - span.start_ns), 0) / 1000
+            yield {"ph": "X", "name": span.name, "cat": span.kind, **place, "dur": length, "args": args}
+
+    def _counters(self) -> Iterator[dict[str, Any]]:
+        record = self._record
+        for device, pid in self._pids.items():
+            use = record.memory.get(device)
+            series = (
+                ("ready", "tasks", record.schedule.devices[device].waits.steps()),
+                ("memory", "bytes", use.samples if use else []),
+            )
+            for name, unit, steps in series:
+                for time_ns, level in steps:
+                    yield {"ph": "C", "name": name, "pid": pid, "ts": self._time(time_ns), "args": {unit: int(level)}}
+
+    def _arrows(self) -> Iterator[tuple[str, Span, Span]]:
+        record = self._record
+        tasks, schedule = record.tasks, record.schedule
+        edges = {(task, after): None for task in range(tasks.count) for after in tasks.successors[task]}
+        edges.update(dict.fromkeys(zip(schedule.released_by, range(tasks.count), strict=False)))
+        for before, after in edges:
+            if before >= 0 and after < tasks.count:
+                tail, head = schedule.last[before], schedule.first[after]
+                if tail is not None and head is not None and tail.start_ns <= head.start_ns:
+                    yield "dependency", tail, head
+        for span in record.spans:
+            if span.kind in COPIES and span.task >= 0 and (compute := schedule.last[span.task]) is not None:
+                yield ("copy", span, compute) if span.start_ns <= compute.start_ns else ("copy", compute, span)
+
+    def _time(self, time_ns: int) -> float:
+        return max(int(time_ns - self._record.start_ns), 0) / 1000
 
 
 def _heading(level: str, name: str, pid: int, tid: int) -> Iterator[dict[str, Any]]:
@@ -92,6 +145,6 @@ def _rows(spans: list[Span]) -> list[int]:
     return rows
 
 
-def _natural(name: str) -> list[str]:
+def natural(name: str) -> list[str]:
     """Sorts "worker 2" before "worker 10"."""
     return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"([0-9]+)", name)]

@@ -1,6 +1,7 @@
 """What a user holds of a run: a way to wait for it, and its results."""
 
 import contextlib
+import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,10 @@ from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.submission import Submission
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from taskgraph.observe.record import Record
+    from taskgraph.observe.stats import Stats
     from taskgraph.observe.trace import Trace
 
 STATES = {
@@ -146,6 +150,31 @@ class Run:
         if self._trace is None:
             self._trace = Trace(self._recorded())
         return self._trace
+
+    @property
+    def stats(self) -> "Stats":
+        """The run's figures, once it has ended; they print as a table. Those that involve time need a trace."""
+        from taskgraph.observe.stats import Stats
+
+        return Stats(self._recorded())
+
+    def report(self, path: str | os.PathLike[str]) -> "Path":
+        """Writes one offline HTML page about the run, once it has ended. Its timeline and advice need a trace."""
+        from taskgraph.observe.report import write_report
+
+        return write_report(self._recorded(), path)
+
+    def to_dot(self, group: bool | None = None) -> str:
+        """The finished run in DOT, with its states and any traced times. Repeated tasks are grouped if it is large."""
+        from taskgraph.observe.drawing import to_dot
+
+        return to_dot(self._recorded(), group)
+
+    def render(self, path: str | os.PathLike[str], group: bool | None = None) -> "Path":
+        """Draws `to_dot` into a file, in the format that its extension names. Needs Graphviz's `dot` program."""
+        from taskgraph.observe.drawing import render
+
+        return render(self._recorded(), path, group)
 
     def _recorded(self) -> "Record":
         from taskgraph.observe.live import record_of

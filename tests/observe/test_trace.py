@@ -23,8 +23,8 @@ def saved(tmp_path, spans, lanes=()):
 def test_each_device_is_a_process_and_each_lane_a_thread(tmp_path):
     name = 'a "b"\n\\ 数据 \udc80'
     spans = [
-        Span(name, "compute", "cpu:0", "worker 10", 10**18, 10**18 + 1500),
-        Span("x", "h2d", "npu:0", "dma in", np.int64(10**18 + 1), np.int64(10**18 + 2001), np.int64(64), np.True_),
+        Span(name, "compute", "cpu:0", "worker 10", 0, 1500),
+        Span("x", "h2d", "npu:0", "dma in", np.int64(1), np.int64(2001), np.int64(64), np.True_),
     ]
     (first, second), threads = saved(tmp_path, spans, [("cpu:0", "worker 2")])
     assert list(threads.values()) == [("cpu:0", "worker 2"), ("cpu:0", "worker 10"), ("npu:0 (simulated)", "dma in")]

@@ -1,0 +1,266 @@
+"""Why a run was slow, in plain words.
+
+A rule speaks only when what it measured took a fair share of the run, and it quotes the measurement. Where the cause
+is inferred rather than seen, the wording says so.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.formats.labels import size
+from taskgraph.formats.text import counted, duration, shortened
+from taskgraph.observe.record import DeviceRecord, Record
+from taskgraph.observe.schedule import Activity, Intervals, Times
+
+_MANY = 20  # tasks or copies: fewer don't make a pattern
+_NOTABLE, _LARGE, _DOMINANT = 0.1, 0.25, 0.4  # shares of the run
+_SMALL_TASK = 4  # times what it costs to start
+_DEAREST_CPU_START_NS, _DEAREST_START_NS = 50_000, 1_000_000
+_SMALL_COPY = 64 << 10  # bytes, on a link of unknown speed
+_LONG_NS = 5_000_000  # less than this may be the operating system's doing
+_ONE_CORE = 0.6, 1.25  # under it the tasks sleep or wait for I/O; over it they do run in parallel
+
+
+class Advice(NamedTuple):
+    kind: str
+    title: str
+    text: str
+    cost_ns: int  # the time that it concerns
+    window: tuple[int, int]  # where to look
+
+
+def advise(record: Record) -> list[Advice]:
+    """The costliest first."""
+    if record.end_ns <= record.start_ns:
+        return []
+    found = list(_serial(record))
+    for device in record.devices:
+        activity = record.schedule.devices[device.name]
+        for rule in _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _gil:
+            found += rule(record, device, activity)
+    return sorted(found, key=lambda advice: -advice.cost_ns)
+
+
+def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    if len(activity.tasks) < _MANY:
+        return
+    gaps = _gaps(record, activity)
+    on_cpu = device.name.startswith("cpu:")
+    usual = min(np.sort(gaps)[-2 - len(gaps) // 50], _DEAREST_CPU_START_NS if on_cpu else _DEAREST_START_NS)
+    gaps = np.minimum(gaps, usual)  # what is longer is a build, or a machine that is busy with something else
+    lengths = np.array([record.schedule.duration[task] for task in activity.tasks])
+    small = lengths < _SMALL_TASK * gaps.mean()
+    lost = int(gaps[small].sum())
+    if small.sum() < _MANY or _share(record, lost) < _NOTABLE:
+        return
+    functions = Counter(record.tasks.functions[task] for task in np.array(activity.tasks)[small].tolist())
+    remedy = "Give each task more to do" + ("." if on_cpu else ", or leave these on the CPU.")
+    yield Advice(
+        "small tasks",
+        f"Tasks are too small for {device.label}",
+        f"{counted(int(small.sum()), 'task')}, mostly {_quoted(functions.most_common(1)[0][0])}, took "
+        f"{duration(lengths[small].mean())} each, and starting each took another {duration(gaps[small].mean())}: "
+        f"{_of_run(record, lost)} in all. {remedy}",
+        lost,
+        _extent(Intervals(activity.waits.ends, activity.waits.ends + lengths).where(small)),
+    )
+
+
+def _late_start(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    if not activity.tasks or device.name.startswith("cpu:"):
+        return
+    schedule = record.schedule
+    stalled = (activity.queued > 0) & (activity.running == 0) & (activity.copying == 0)
+    start, end = _longest(record, stalled)
+    elsewhere = sum(other.copying for other in schedule.devices.values()) > 0  # its data may be on its way
+    lost = schedule.total((schedule.moments >= start) & (schedule.moments < end) & ~elsewhere)
+    waiting = np.flatnonzero((activity.waits.starts < end) & (activity.waits.ends >= end)).tolist()
+    free = [activity.tasks[i] for i in waiting if activity.tasks[i] not in record.tasks.contending]
+    if free and lost >= _LONG_NS and _share(record, lost) >= _LARGE:
+        yield Advice(
+            "late start",
+            f"Work waited for {device.label} while it sat idle",
+            f"It did nothing for {_of_run(record, lost)} although {_quoted(record.tasks.names[free[0]])} was ready. "
+            "Usually the device was being opened or a kernel built, which happens once: measure a second run on the "
+            "same runtime. Otherwise another run had the device.",
+            lost,
+            (start, end),
+        )
+
+
+def _small_copies(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    nbytes, lengths = np.array([span.nbytes for span in activity.copies], np.int64), activity.moving.lengths
+    small = nbytes < _SMALL_COPY
+    if device.bandwidth:  # then it is small if moving the bytes is the lesser part of its time
+        small = (nbytes < 16 * _SMALL_COPY) & (nbytes / device.bandwidth * 1e9 < lengths / 2)
+    if small.sum() < _MANY:
+        return
+    copies = activity.moving.where(small)
+    lost = record.schedule.total((copies.open_at(record.schedule.moments) > 0) & (activity.running == 0))
+    if _share(record, lost) >= _NOTABLE:
+        rate = size(int(nbytes[small].sum() * 1e9 / lengths[small].sum()))
+        link = f", on a link of {size(int(device.bandwidth))}/s" if device.bandwidth else ""
+        yield Advice(
+            "small copies",
+            f"Copies are too small for {device.label}",
+            f"{int(small.sum()):,} copies of about {size(int(np.median(nbytes[small])))} held it up for "
+            f"{_of_run(record, lost)}, and moved only {rate}/s{link}. Each copy has a fixed cost, so use fewer, "
+            "larger arrays.",
+            lost,
+            _extent(copies),
+        )
+
+
+def _exposed_copies(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    schedule = record.schedule
+    exposed = (activity.copying > 0) & (activity.running == 0)
+    lost, copying, computing = map(schedule.total, (exposed, activity.copying > 0, activity.running > 0))
+    if _share(record, lost) < _LARGE or lost <= copying / 2:
+        return
+    if computing < copying / 4:
+        remedy = (
+            f"It computed for only {duration(computing)}, too little to hide them behind. Do more with the data while "
+            "it is there, keep it there between runs with rt.resident, or leave this work on the CPU."
+        )
+    elif device.streams == 1:
+        remedy = "With streams=1 nothing on it overlaps; give its executor more streams."
+    else:
+        remedy = (
+            "Split the data into independent pieces, or use rt.stream, so that one piece is copied while another "
+            "is computed."
+        )
+    yield Advice(
+        "exposed copies",
+        f"Copies are not hidden on {device.label}",
+        f"It spent {_of_run(record, lost)} copying with no kernel running; compute hid {1 - lost / copying:.0%} of "
+        f"its copy time. {remedy}",
+        lost,
+        _extent(activity.moving),
+    )
+
+
+def _spills(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    use = record.memory.get(device.name)
+    copying = record.schedule.total(activity.copying > 0)
+    if use is not None and use.spills and _share(record, copying) >= _NOTABLE:
+        yield Advice(
+            "spills",
+            f"Memory ran short on {device.label}",
+            f"{counted(use.spills, 'array')} had to be copied out to make room within its {size(use.limit)}, and all "
+            f"its copies took {_of_run(record, copying)}. Raise its memory=, or finish with each piece of data "
+            "before starting on the next.",
+            copying,
+            _extent(activity.moving),
+        )
+
+
+def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    """Spans can't show this: a task that waits for the GIL looks busy. The process's CPU time does."""
+    if record.cpu_ns is None or device.slots < 2:
+        return
+    schedule, tasks = record.schedule, record.tasks
+    python = np.array([span.task >= 0 and tasks.python[span.task] for span in activity.computes], bool)
+    free = np.array([tasks.python[task] and task not in tasks.contending for task in activity.tasks], bool)
+    running = activity.computing.where(python).open_at(schedule.moments)
+    wanted = np.minimum(running + activity.waits.where(free).open_at(schedule.moments), device.slots)
+    stretch = (running > 0) & (wanted > 1)
+    lost = schedule.total(stretch)
+    if lost < 4 * _LONG_NS or _share(record, lost) < _LARGE:
+        return
+    # CPU time is known only for the whole run. The stretch had at most what the compiled tasks left, and at least what
+    # all other work did (devices may be using the CPU too). The verdict needs both bounds to agree.
+    most = (record.cpu_ns - int(activity.computing.where(~python).lengths.sum())) / lost
+    others = sum(schedule.total(other.running + other.copying) for other in schedule.devices.values())
+    least = (record.cpu_ns - others + schedule.total(running * stretch)) / lost
+    if least >= _ONE_CORE[0] and most <= _ONE_CORE[1]:
+        yield Advice(
+            "gil",
+            "Python tasks took turns with the GIL",
+            f"For {_of_run(record, lost)} there was Python work for {schedule.total(wanted * stretch) / lost:.1f} "
+            f"workers, mostly {_busiest(record, stretch)[0]}, yet the process used about {most:.1f} cores. Compile "
+            "them with numba's @njit, or move their loops into NumPy. If they do release the GIL, then a lock or "
+            "another program held them up.",
+            lost,
+            _longest(record, stretch),
+        )
+
+
+def _serial(record: Record) -> Iterator[Advice]:
+    schedule = record.schedule
+    slots = sum(device.slots for device in record.devices)
+    if slots < 2 or sum(len(activity.tasks) for activity in schedule.devices.values()) < 2:
+        return
+    running = np.sum([activity.running for activity in schedule.devices.values()], axis=0)
+    queued = np.sum([activity.queued for activity in schedule.devices.values()], axis=0)
+    alone = (running == 1) & (queued == 0)
+    lost = schedule.total(alone)
+    if _share(record, lost) >= _DOMINANT:
+        who, time = _busiest(record, alone)
+        yield Advice(
+            "serial",
+            "A serial bottleneck",
+            f"For {_of_run(record, lost)} one task ran and no other was ready, so more workers or devices won't help. "
+            f"{duration(time)} of that was {who}. Speed that up, split it, or remove the dependencies on it.",
+            lost,
+            _longest(record, alone),
+        )
+
+
+def _gaps(record: Record, activity: Activity) -> Times:
+    """By task of the device: for how long before its start it was ready, with nothing else there starting or ending."""
+    ends = np.sort(np.concatenate([[record.start_ns], activity.computing.ends, activity.moving.ends]))
+    starts = activity.waits.ends
+    since = np.maximum(activity.waits.starts, ends[np.maximum(np.searchsorted(ends, starts, "right") - 1, 0)])
+    since[1:] = np.maximum(since[1:], starts[:-1])
+    contending = np.array([task in record.tasks.contending for task in activity.tasks], bool)
+    return np.where(contending, 0, np.maximum(starts - since, 0))
+
+
+def _busiest(record: Record, moments: NDArray[np.bool_]) -> tuple[str, int]:
+    """The function, or the one task, that ran most during these moments, and for how long."""
+    schedule = record.schedule
+    times = np.append(schedule.moments, record.end_ns)
+    elapsed = np.concatenate([[0], np.cumsum(schedule.widths * moments)])
+    by_function: dict[str, Counter[int]] = {}
+    for activity in schedule.devices.values():
+        starts, ends = (elapsed[np.searchsorted(times[:-1], edge)] for edge in activity.computing)
+        for span, time in zip(activity.computes, (ends - starts).tolist(), strict=True):
+            if time and span.task >= 0:
+                by_function.setdefault(record.tasks.functions[span.task], Counter())[span.task] += time
+    if not by_function:
+        return "work outside the graph", 0
+    function, tasks = max(by_function.items(), key=lambda item: item[1].total())
+    task, time = tasks.most_common(1)[0]
+    if time > 0.75 * tasks.total():
+        return f"the task {_quoted(record.tasks.names[task])}", time
+    return f"{len(tasks):,} calls of {_quoted(function)}", tasks.total()
+
+
+def _longest(record: Record, moments: NDArray[np.bool_]) -> tuple[int, int]:
+    """The longest unbroken stretch of these moments."""
+    times = np.append(record.schedule.moments, record.end_ns)
+    edges = times[np.flatnonzero(np.diff(moments, prepend=False, append=False))]
+    if not len(edges):
+        return record.start_ns, record.start_ns
+    longest = int(np.argmax(edges[1::2] - edges[::2]))
+    return int(edges[2 * longest]), int(edges[2 * longest + 1])
+
+
+def _extent(intervals: Intervals) -> tuple[int, int]:
+    return int(intervals.starts.min()), int(intervals.ends.max())
+
+
+def _share(record: Record, ns: int) -> float:
+    return ns / (record.end_ns - record.start_ns)
+
+
+def _of_run(record: Record, ns: int) -> str:
+    return f"{duration(ns)} ({_share(record, ns):.0%} of the run)"
+
+
+def _quoted(name: str) -> str:
+    return f"'{shortened(name, 60)}'"
