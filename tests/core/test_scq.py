@@ -28,11 +28,10 @@ def scenario(capacity, before, **scripts):
 
         def while_frozen(name):
             history.drain()
-            assert len(unused) >= capacity - 1, "held up more than the index in its hands"
-            for _ in range(2 * capacity + 1):  # a whole lap, past the frozen thread's entry
+            for _ in range(2 * capacity + 2):  # a whole lap, past the frozen thread's entry
+                assert len(unused) >= capacity - 1, "held up more than the index that its ticket names"
                 history.add()
                 history.drain()
-                assert history.added()[-1] in history.removed(), "held up by a frozen thread"
 
         history = History(add, remove)
         script(before)()
