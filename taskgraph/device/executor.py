@@ -37,6 +37,7 @@ class DeviceInfo:
     bandwidth: float | None = None  # bytes a second over the link, where known
     latency: float | None = None  # seconds a copy, where known
     copies_within: bool = False  # it has `copy`, so tiles and halos meet on the device
+    reconfigurable: bool = False  # it has `is_loaded` and `load`
     shares_memory: bool = False  # it has `borrow`, and the user asked for neither `memory=` nor `streams=`
 
 
@@ -83,6 +84,10 @@ class Job:
         self.start_ns = 0  # on the clock of time.perf_counter_ns
         self.end_ns = 0
         self.error: BaseException | None = None
+
+    def pipes(self) -> Sequence[tuple[str, int, int]]:
+        """When the units inside the device were busy with a launch, as (lane, start_ns, end_ns). Only traces ask."""
+        return ()
 
 
 class Doorbell(Protocol):
@@ -184,6 +189,15 @@ class Executor(ABC):
         overlaps no other one in use.
         """
         return None
+
+    def is_loaded(self, kernel: Any) -> bool:
+        """Whether the kernel can be launched without `load`. Called only if `DeviceInfo.reconfigurable`."""
+        return True
+
+    def load(self, kernel: Any) -> Job:
+        """Reconfigures the device for a kernel, which loses its memory. Called only when it has no job in flight and no
+        buffer, and nothing else is asked of it until this job has ended."""
+        raise NotImplementedError
 
 
 class HostExecutor(ABC):
