@@ -80,7 +80,7 @@ def _peak_bytes(compute: Compute) -> int:
 @section
 def memory(bench: Bench) -> None:
     """The most memory that Python and NumPy held at once."""
-    blocks, side = bench.size((10, 400), quick=(2, 20))
+    blocks, side = bench.size((8, 400), quick=(2, 20))
     if not find_spec("dask"):
         return bench.ratio("peak memory over Dask's", _NO_DASK, at_most=1)
     bench.note(f"{blocks} x {blocks} chunks of {side} x {side} float64, {WORKERS} workers")

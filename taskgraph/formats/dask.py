@@ -7,7 +7,7 @@ chunks are dropped as early as under its threaded scheduler. Its own bookkeeping
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from taskgraph.device import registry
@@ -78,7 +78,51 @@ class Step:
         return str(key_split(self.key))
 
     def __call__(self, *values: Any) -> Any:
-        return self.node(dict(zip(self.node.dependencies, values, strict=True)))
+        return _evaluate(self.node, dict(zip(self.node.dependencies, values, strict=True)))
+
+
+def _evaluate(node: Any, values: dict[Hashable, Any]) -> Any:
+    """Dask sorts the few tasks inside a fused one again on every call, which can take longer than running them."""
+    if getattr(getattr(node, "func", None), "__name__", None) != "_execute_subgraph":
+        return node(values)
+    match node.args:
+        case (dict(inner), output, tuple(inputs), *sources) if len(inputs) == len(sources) and output in inner:
+            known = {key: _argument(source, values) for key, source in zip(inputs, sources, strict=True)}
+        case _:
+            return node(values)
+    uses: dict[Hashable, int] = {}
+    for member in inner.values():
+        for dependency in member.dependencies:
+            uses[dependency] = uses.get(dependency, 0) + 1
+    for key in _in_order(inner, [output], known):
+        known[key] = _evaluate(inner[key], known)
+        for dependency in inner[key].dependencies:
+            uses[dependency] -= 1
+            if not uses[dependency]:
+                del known[dependency]
+    return known[output]
+
+
+def _argument(source: Any, values: dict[Hashable, Any]) -> Any:
+    from dask._task_spec import GraphNode, TaskRef
+
+    if isinstance(source, TaskRef):
+        return values[source.key]
+    return source(values) if isinstance(source, GraphNode) else source
+
+
+def _in_order(nodes: Nodes, pending: list[Hashable], given: Iterable[Hashable] = ()) -> Iterator[Hashable]:
+    """The keys of `pending`, last first, each after its dependencies. There must be no cycle."""
+    seen = set(given)
+    while pending:
+        key = pending.pop()
+        if key in seen:
+            continue
+        if seen.issuperset(nodes[key].dependencies):
+            seen.add(key)
+            yield key
+        else:
+            pending += [key, *nodes[key].dependencies]
 
 
 def _run(
@@ -91,18 +135,9 @@ def _run(
 ) -> tuple[dict[Hashable, Task], Run]:
     graph = Graph("dask")
     tasks: dict[Hashable, Task] = {}
-    pending = sorted(_needed(nodes, wanted), key=places.__getitem__, reverse=True)
-    while pending:
-        key = pending.pop()
-        if key in tasks:
-            continue
+    for key in _in_order(nodes, sorted(_needed(nodes, wanted), key=places.__getitem__, reverse=True)):
         node = nodes[key]
-        try:
-            arguments = [tasks[dependency] for dependency in node.dependencies]
-        except KeyError:  # Dask's order doesn't promise to be topological; it has ruled out cycles, though
-            pending += [key, *(dependency for dependency in node.dependencies if dependency not in tasks)]
-            continue
-        tasks[key] = graph.add(step(key, node), *arguments, keep=key in wanted)
+        tasks[key] = graph.add(step(key, node), *map(tasks.__getitem__, node.dependencies), keep=key in wanted)
 
     try:
         run = runtime.run(graph)
