@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from taskgraph.events.options import EventOptions
     from taskgraph.events.recorder import record_event
     from taskgraph.formats.dask import dask_get
+    from taskgraph.formats.reading import load
     from taskgraph.observe.ranges import span
     from taskgraph.planning.policies import add_policy
     from taskgraph.runtime.operators import execute, verify
@@ -47,6 +48,7 @@ __all__ = [
     "dask_get",
     "execute",
     "from_networkx",
+    "load",
     "op",
     "ops",
     "read",
@@ -69,7 +71,7 @@ _LAZY = {
     "run": "runtime.process",
 }
 _LAZY |= {"Event": "events.event", "EventType": "events.event", "EventOptions": "events.options"}
-_LAZY |= {"record_event": "events.recorder", "dask_get": "formats.dask"}
+_LAZY |= {"record_event": "events.recorder", "dask_get": "formats.dask", "load": "formats.reading"}
 _LAZY |= {"Machine": "device.machine", "add_policy": "planning.policies", "simulate": "simulation"}
 
 
