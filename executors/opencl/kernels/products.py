@@ -5,7 +5,7 @@ import math
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel
 from executors.opencl.kernels import reductions
-from executors.opencl.kernels.templates import arithmetic, broadcasting, source, types
+from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types
 from taskgraph.device import DeviceArray
 
 _LARGEST_PART = 7  # rows and columns of a window that are in local memory at once
@@ -32,6 +32,7 @@ def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> 
         source(macros, "lanes", "broadcast", "matmul"),
         grid=(-(-width // lanes), -(-height // rows), math.prod(stack)),
         group=(across, down, 1),
+        options=QUIET,
         args=("a", "b", "out", height, width, depth, *strides),
     )
 
@@ -50,6 +51,7 @@ def conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArra
         source(macros, "lanes", "conv2d"),
         grid=(-(-out.shape[-1] // lanes), out.shape[-2], images * -(-filters // together)),
         group=(across, down, 1),
+        options=QUIET,
         args=("x", "weights", "out", channels, height, width, filters, rows, columns),
     )
 

@@ -5,7 +5,7 @@ No atomics are used, so the order of a sum, and with it the result, is the same 
 
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel
-from executors.opencl.kernels.templates import Macros, arithmetic, source, types
+from executors.opencl.kernels.templates import QUIET, Macros, arithmetic, source, types
 from taskgraph.device import DeviceArray
 
 
@@ -23,13 +23,19 @@ def softmax(device: Device, x: DeviceArray, out: DeviceArray) -> Kernel:
     length = x.shape[-1]
     macros = types(device, out.dtype, x=x, out=out) | _team(device, length)
     rows, team = x.size // max(length, 1), macros["TEAM"]
-    return Kernel(source(macros, "lanes", "team", "softmax"), grid=rows * team, group=team, args=("x", "out", length))
+    return Kernel(
+        source(macros, "lanes", "team", "softmax"),
+        grid=rows * team,
+        group=team,
+        args=("x", "out", length),
+        options=QUIET,
+    )
 
 
 def _totals(device: Device, macros: Macros, inputs: tuple[object, ...], rows: int, length: int, count: int) -> Kernel:
     macros |= _team(device, length)
     text, team = source(macros, "lanes", "team", "totals"), macros["TEAM"]
-    return Kernel(text, grid=rows * team, group=team, args=(*inputs, "out", length, count))
+    return Kernel(text, grid=rows * team, group=team, args=(*inputs, "out", length, count), options=QUIET)
 
 
 def _team(device: Device, length: int) -> Macros:

@@ -15,6 +15,8 @@ from taskgraph.device import DeviceArray, Unsupported
 Macros: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
 
+QUIET = "-w"  # PoCL prints warnings on the terminal for vectors that are wider than the processor's
+
 _TYPE_NAMES: dict[np.dtype[Any], str] = {np.dtype(bool): "uchar"} | {dtype: name for name, dtype in DTYPES.items()}
 _FORMATS = {np.dtype(bool): "flag", np.dtype(np.float16): "fp16"}
 
