@@ -2,7 +2,7 @@
 
 The Python body is the reference. A call is checked in two steps, the same wherever it runs: `arrange` puts the
 arguments in order when a task is added, and `bind` checks the values and allocates the outputs when it is ready.
-Neither reads an array's contents, which may be on a device.
+Neither reads an array's contents, which may be on a device, except for a 0-d array that is passed as a number.
 """
 
 import functools
@@ -59,6 +59,7 @@ class Op:
         self._written = self._positions(Access.WRITE, Access.UPDATE)
         self._shown_to_rule = self._positions(Access.READ, Access.UPDATE, None)
         self._scalars = tuple((i, meanings[i][1]) for i in self._positions(None))
+        self.number_positions = tuple(i for i, convert in self._scalars if convert not in (None, np.dtype))
         self.value_positions = self._outputs or self._written
         self._defaults = [p.default for p in declared]
         for position in self._outputs:
@@ -125,7 +126,7 @@ class Op:
                 bound[position] = self._as_array(position, arguments)
         for position, convert in self._scalars:
             if isinstance(bound[position], np.ndarray):
-                raise TypeError(f"{self._label(position)} got an array, but isn't annotated tg.In, tg.Out or tg.InOut")
+                bound[position] = self._as_number(position, bound[position])
             if convert is not None:
                 try:
                     bound[position] = convert(bound[position])
@@ -178,6 +179,11 @@ class Op:
                 dtypes = [x.dtype for x in others if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc"]
                 return np.asarray(value, np.result_type(value, *dtypes))
         raise self._not_an_array(position, value)
+
+    def _as_number(self, position: int, array: NDArray[Any]) -> Any:
+        if array.ndim or position not in self.number_positions:
+            raise TypeError(f"{self._label(position)} got an array, but isn't annotated tg.In, tg.Out or tg.InOut")
+        return array[()]
 
     def _not_an_array(self, position: int, value: Any) -> TypeError:
         return TypeError(f"{self._label(position)} must be a NumPy array, not {type(value).__name__}")

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import taskgraph as tg
 from executors import FPGAExecutor, NPUExecutor
+from executors.opencl import Kernel
 from taskgraph import ops
 from tests.helpers import value
 from tests.ops.calls import FLOATS, SHAPES, check, numbers, operands
@@ -143,3 +144,28 @@ def test_float16_copies_move_half_the_bytes(site):
         run = rt.run(g)
         assert copied(run) == [nbytes, nbytes]
         assert_array_equal(run[back], np.maximum(x, 0).astype(dtype).astype("float32"), strict=True)
+
+
+@tg.op(out=lambda x, factor: x)
+def scale(x: tg.In, factor: np.float32, out: tg.Out):
+    out[...] = factor * x
+
+
+SCALE = """__kernel void scale(__global const float *x, float factor, __global float *out) {
+    out[get_global_id(0)] = factor * x[get_global_id(0)];
+}"""
+scale.register("gpu", Kernel(SCALE))
+scale.register("npu", scale.reference)
+scale.register("fpga", scale.reference)
+
+
+def test_a_total_can_be_passed_as_a_number(site):
+    on, rt = site
+    x, total = np.float32([1, 2, 3]), np.zeros((), np.float32)
+    g = tg.Graph()
+    first = g.add(scale, x, g.add(ops.sum, x, on=on), on=on)
+    g.add(ops.sum, first, total, on=on)
+    second = g.add(scale, x, total, on=on)
+    g.add(ops.dot, x, x, total, on=on)
+    assert_array_equal(rt.run(g)[second], [36, 72, 108])
+    assert total == 14

@@ -1,5 +1,6 @@
 """Turns a task's arguments into operands, and refuses those that no device could take faithfully."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,14 @@ from taskgraph.device import DeviceArray, Unsupported
 from taskgraph.runtime.coordination.work import Operand, Work
 
 
-def bind(work: Work) -> None:
-    """Reads no array's contents. Raises what the operator raises for wrong arguments."""
+def arrays_as_numbers(work: Work, given: Sequence[Any]) -> list[Any]:
+    """The 0-d arrays, such as totals, that stand where the operator takes a number."""
+    return [given[i] for i in work.route.op.number_positions if isinstance(given[i], np.ndarray) and not given[i].ndim]
+
+
+def bind(work: Work, given: Sequence[Any]) -> None:
+    """Reads the contents of no other array. Raises what the operator raises for wrong arguments."""
     op = work.route.op
-    given = work.run.execution.arguments(work.task)
     arguments, work.value = op.bind(given)
     signature: list[Any] = [op, op.revision]
     operands = []

@@ -12,11 +12,12 @@ import heapq
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from taskgraph.device import Doorbell, Unsupported
 from taskgraph.memory.directory import Directory
 from taskgraph.runtime.coordination.admission import Admission, Verdict, check_fits
-from taskgraph.runtime.coordination.binding import bind, check_portable
+from taskgraph.runtime.coordination.binding import arrays_as_numbers, bind, check_portable
 from taskgraph.runtime.coordination.builder import Builder
 from taskgraph.runtime.coordination.gates import Gates
 from taskgraph.runtime.coordination.keeping import Keeper
@@ -154,14 +155,22 @@ class Dispatcher:
             self._give_up(work, work.error)
             return False
         if work.arguments is None:
-            indexed = execution.indexed_arrays(work.task)
-            if indexed and not self.traffic.fetch(indexed, partial(self._resume, work), (work.run, work.task)):
-                if work.device is not None:
-                    work.device.parked += 1
+            if not self._is_home(work, execution.indexed_arrays(work.task)):
                 return False
-            bind(work)
+            given = execution.arguments(work.task)
+            if not self._is_home(work, arrays_as_numbers(work, given)):
+                return False
+            bind(work, given)
             self.directory.reap()
         return True
+
+    def _is_home(self, work: Work, arrays: list[Any]) -> bool:
+        """Whether arrays that the task's arguments are made from are valid on the host. If not, it waits for them."""
+        if not arrays or self.traffic.fetch(arrays, partial(self._resume, work), (work.run, work.task)):
+            return True
+        if work.device is not None:
+            work.device.parked += 1
+        return False
 
     def _has_kernel(self, work: Work, device: Device) -> bool:
         """Whether the task can go on to admission on this device. If not, it has been dealt with."""
