@@ -13,5 +13,6 @@ def test_example_runs(path, request, tmp_path, monkeypatch, capsys):
     if "opencl" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("opencl")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out

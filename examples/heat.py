@@ -1,0 +1,45 @@
+"""Heat spreading over a plate, in strips that read one row of each neighbour.
+
+The halos are just views that overlap. The plate stays on the device from one run to the next, and comes back once.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+import taskgraph as tg
+from executors import FPGAExecutor
+
+WEIGHTS = np.float32([[0, 0.2, 0], [0.2, 0.2, 0.2], [0, 0.2, 0]])
+
+
+def heat(plate, spare, strips, steps, on):
+    """The graph of an even number of steps. `spare` starts as a copy of `plate`; the edges of both stay as they are."""
+    g = tg.Graph("heat")
+    cuts = np.linspace(1, len(plate) - 1, strips + 1, dtype=int)
+    for _ in range(steps):
+        for top, bottom in pairwise(cuts):
+            g.add(tg.ops.conv2d, plate[top - 1 : bottom + 1], WEIGHTS, spare[top:bottom, 1:-1], on=on)
+        plate, spare = spare, plate
+    return g
+
+
+def with_numpy(plate, steps):
+    u = plate.copy()
+    for _ in range(steps):
+        u[1:-1, 1:-1] = 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u
+
+
+if __name__ == "__main__":
+    plate = np.random.default_rng(0).uniform(0, 40, (258, 258)).astype(np.float32)
+    plate[0] = 100
+    spare, expected = plate.copy(), with_numpy(plate, 30)
+
+    ten_steps = heat(plate, spare, strips=4, steps=10, on="fpga")
+    with tg.Runtime(FPGAExecutor(), trace=True) as rt, rt.resident(plate, spare, WEIGHTS):
+        for done in (10, 20, 30):
+            spans = rt.run(ten_steps).trace.spans
+            moved = sum(span.nbytes for span in spans if span.kind in ("h2d", "d2h"))
+            print(f"up to step {done}: {moved:,} bytes between the host and a simulated FPGA")
+    np.testing.assert_allclose(plate, expected, rtol=1e-4)
