@@ -3,6 +3,9 @@
 A job whose predecessors have ended waits for an engine of its role, oldest first. The engine does the real work, sleeps
 until the modelled end, and rings the doorbell. A job starts, in the model, when its engine and its predecessors ended
 in the model, so a thread that wakes late catches up instead of passing its delay on.
+
+The host may need longer than the model. A job is then stretched, unless its work says exactly how long it took: such a
+job keeps that length, and starts late instead.
 """
 
 import heapq
@@ -10,6 +13,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +22,15 @@ from taskgraph.device import DeviceError, Doorbell, Job
 MAX_CATCH_UP_NS = 10_000_000  # an engine further behind than this is really too slow, and its spans should show that
 
 
+class Modelled(NamedTuple):
+    """What a kernel that models its own time returns."""
+
+    duration_ns: int
+    pipes: Callable[[], Sequence[tuple[str, int, int]]] = tuple  # as `Job.pipes`, but from the kernel's start
+
+
 class EngineJob(Job):
-    __slots__ = ("ended", "followers", "model", "number", "role", "unmet", "work")
+    __slots__ = ("ended", "followers", "model", "modelled", "number", "role", "unmet", "work")
 
     def __init__(self, role: str, work: Callable[[], object], model: Callable[[int], int]) -> None:
         super().__init__()
@@ -30,6 +41,11 @@ class EngineJob(Job):
         self.unmet = 0
         self.followers: list[EngineJob] = []
         self.ended = False
+        self.modelled: Modelled | None = None
+
+    def pipes(self) -> Sequence[tuple[str, int, int]]:
+        pipes = self.modelled.pipes() if self.modelled else ()
+        return [(lane, self.start_ns + start, self.start_ns + end) for lane, start, end in pipes]
 
 
 class _Line:
@@ -146,9 +162,12 @@ def _perform(job: EngineJob, engine_free_ns: int) -> None:
         return
     try:
         job.end_ns = job.model(job.start_ns)
-        work()
+        if isinstance(result := work(), Modelled):
+            job.modelled, job.end_ns = result, job.start_ns + result.duration_ns
     except BaseException as error:
         job.error = error
     job.end_ns = max(job.end_ns, job.start_ns + time.perf_counter_ns() - began)
+    if job.modelled is not None:
+        job.start_ns = job.end_ns - job.modelled.duration_ns
     while (left_ns := job.end_ns - time.perf_counter_ns()) > 0:
         time.sleep(left_ns / 1e9)

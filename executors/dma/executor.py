@@ -1,12 +1,12 @@
 """A device that is simulated on the host.
 
 A kernel is a Python callable, which gets NumPy views of the device's memory. A job takes the time that the profile
-gives it, or the time that the host needs for the real work if that is longer.
+gives it, or the time that the host needs for the real work if that is longer. A kernel that returns `Modelled` takes
+exactly that time.
 """
 
 import contextlib
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executors.cpu.kernels import fastest
+from executors.dma import options
 from executors.dma.buffer import Buffer, box_contents, contents
 from executors.dma.engines import EngineJob, Engines
 from executors.dma.link import Link
@@ -35,7 +36,7 @@ from taskgraph.device import (
 _REHEARSAL_ELEMENTS = 8192  # enough that a kernel takes its compiled path
 
 
-class _Kernel(NamedTuple):
+class Prepared(NamedTuple):
     function: Callable[..., Any]
     accesses: tuple[Access | None, ...]
     duration_ns: int
@@ -62,13 +63,13 @@ class SimulatedExecutor(Executor):
         if bandwidth is None:
             self._bandwidths = profile.upload_bandwidth, profile.download_bandwidth, profile.duplex_bandwidth
         else:
-            self._bandwidths = _positive("bandwidth", bandwidth), bandwidth, None
-        self._latency = profile.latency if latency is None else _duration("latency", latency)
+            self._bandwidths = options.positive("bandwidth", bandwidth), bandwidth, None
+        self._latency = profile.latency if latency is None else options.duration("latency", latency)
         self._info = DeviceInfo(
             kind=profile.kind,
             name=profile.name,
-            memory=profile.memory if memory is None else _count("memory", memory),
-            streams=_count("streams", streams),
+            memory=profile.memory if memory is None else options.count("memory", memory),
+            streams=options.count("streams", streams),
             simulated=True,
             bandwidth=self._bandwidths[0],
             latency=self._latency,
@@ -101,13 +102,9 @@ class SimulatedExecutor(Executor):
     def implements(self, op: Operator) -> bool:
         return op.builtin or bool(op.implementations(self._info.kind))
 
-    def prepare(self, op: Operator, arguments: Sequence[Any]) -> _Kernel:
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Prepared:
         seconds = self.profile.kernel_seconds(Workload.of(arguments))
-        accesses = tuple(parameter.access for parameter in op.parameters)
-        kernel = _Kernel(self._function(op, arguments), accesses, math.ceil(seconds * 1e9))
-        if kernel.function is not op.reference and not op.implementations(self._info.kind):
-            _rehearse(kernel, arguments)
-        return kernel
+        return Prepared(self._function(op, arguments), _accesses(op), math.ceil(seconds * 1e9))
 
     def allocate(self, nbytes: int) -> Buffer:
         if self._allocated + nbytes > self._info.memory:
@@ -127,9 +124,9 @@ class SimulatedExecutor(Executor):
     def download(self, source: DeviceArray, target: NDArray[Any], after: Sequence[Job]) -> Job:
         return self._copy("download", target.nbytes, lambda: np.copyto(target, contents(source)), after)
 
-    def launch(self, kernel: _Kernel, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+    def launch(self, kernel: Prepared, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
         job = EngineJob("compute", partial(_compute, kernel, arguments), lambda start: start + kernel.duration_ns)
-        return self._started().submit(job, after)
+        return self._submit(job, after)
 
     def poll(self) -> Sequence[Job]:
         return self._started().take_ended()
@@ -142,7 +139,7 @@ class SimulatedExecutor(Executor):
         def move() -> None:
             np.copyto(box_contents(target, box), box_contents(source, box))
 
-        return self._started().submit(EngineJob("copy", move, lambda start: start + duration_ns), after)
+        return self._submit(EngineJob("copy", move, lambda start: start + duration_ns), after)
 
     def reaches(self, peer: Executor) -> bool:
         return isinstance(peer, SimulatedExecutor) and peer.profile.kind == self.profile.kind
@@ -158,7 +155,7 @@ class SimulatedExecutor(Executor):
         def model(start_ns: int) -> int:
             return max(peer._link.book("download", nbytes, start_ns), self._link.book("upload", nbytes, start_ns))
 
-        return self._started().submit(EngineJob("upload", move, model), after)
+        return self._submit(EngineJob("upload", move, model), after)
 
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         kind = self._info.kind
@@ -169,11 +166,24 @@ class SimulatedExecutor(Executor):
         if registered:
             raise Unsupported(f"a kernel for the simulated {kind} is a Python callable, not {registered[0]!r}")
         if not op.builtin:
-            raise Unsupported(f"{op.name} has no {kind} kernel; add one with {op.name}.register({kind!r}, function)")
-        return fastest(op.name, op.reference)
+            raise Unsupported(self._no_kernel(op))
+        return self._on_host(op, arguments)
+
+    def _no_kernel(self, op: Operator) -> str:
+        return f"{op.name} has no {self._info.kind} kernel; add one with {op.name}.register({self._info.kind!r}, ...)"
+
+    def _on_host(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
+        """The host's own kernel for a built-in operator."""
+        function = fastest(op.name, op.reference)
+        if function is not op.reference:
+            _rehearse(Prepared(function, _accesses(op), 0), arguments)
+        return function
+
+    def _submit(self, job: EngineJob, after: Sequence[Job]) -> Job:
+        return self._started().submit(job, after)
 
     def _copy(self, direction: str, nbytes: int, work: Callable[[], None], after: Sequence[Job]) -> Job:
-        return self._started().submit(EngineJob(direction, work, partial(self._link.book, direction, nbytes)), after)
+        return self._submit(EngineJob(direction, work, partial(self._link.book, direction, nbytes)), after)
 
     def _started(self) -> Engines:
         if self._engines is None:
@@ -181,17 +191,21 @@ class SimulatedExecutor(Executor):
         return self._engines
 
 
-def _compute(kernel: _Kernel, arguments: Sequence[Any]) -> None:
+def _accesses(op: Operator) -> tuple[Access | None, ...]:
+    return tuple(parameter.access for parameter in op.parameters)
+
+
+def _compute(kernel: Prepared, arguments: Sequence[Any]) -> object:
     values = list(arguments)
     for i, access in enumerate(kernel.accesses):
         if isinstance(values[i], DeviceArray):
             values[i] = contents(values[i])
             if access is Access.READ:
                 values[i].flags.writeable = False  # other kernels share this copy
-    kernel.function(*values)
+    return kernel.function(*values)
 
 
-def _rehearse(kernel: _Kernel, arguments: Sequence[Any]) -> None:
+def _rehearse(kernel: Prepared, arguments: Sequence[Any]) -> None:
     """Runs a built-in kernel on small arrays, so that compiling it counts as building and not as the device's time."""
     samples = list(arguments)
     for i, argument in enumerate(arguments):
@@ -203,27 +217,3 @@ def _rehearse(kernel: _Kernel, arguments: Sequence[Any]) -> None:
             samples[i] = sample._replace(buffer=Buffer(sample.nbytes))
     with contextlib.suppress(Exception), np.errstate(all="ignore"):  # the real call will raise whatever matters
         _compute(kernel, samples)
-
-
-def _number(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name}= must be a number, not {value!r}")
-    return value
-
-
-def _positive(name: str, value: float) -> float:
-    if not _number(name, value) > 0:
-        raise ValueError(f"{name}= must be above 0, not {value!r}")
-    return value
-
-
-def _count(name: str, value: int) -> int:
-    if _positive(name, value) % 1 != 0:
-        raise ValueError(f"{name}= must be a whole number, not {value!r}")
-    return int(value)
-
-
-def _duration(name: str, value: float) -> float:
-    if not 0 <= _number(name, value) < math.inf:
-        raise ValueError(f"{name}= must be a finite number of seconds, 0 or more, not {value!r}")
-    return value

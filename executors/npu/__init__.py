@@ -1,36 +1,94 @@
-"""A simulated NPU, after the Ascend 910B.
+"""A simulated NPU after Huawei's Ascend chips, and a kernel language for it after Ascend C."""
 
-A kernel is spread over all the vector cores, so one runs at a time, and takes as long as the slower of the vector units
-and global memory. The host link and the launch cost are assumptions, typical of a PCIe 4.0 x16 card.
-"""
+from executors.npu.chips import CHIPS, Chip
+from executors.npu.executor import NPUExecutor
+from executors.npu.language.buffers import Position, TBuf, TQue
+from executors.npu.language.control import block_dim, block_idx, chip, pipe_barrier, scalar_work, set_flag, wait_flag
+from executors.npu.language.copies import DataCopyExtParams, DataCopyParams, data_copy, data_copy_pad
+from executors.npu.language.cube import fixpipe, load_data, load_data_3d, mmad
+from executors.npu.language.faults import KernelError
+from executors.npu.language.pipes import Pipe
+from executors.npu.language.tensors import GlobalTensor, LocalTensor
+from executors.npu.language.vector import (
+    absolute,
+    add,
+    adds,
+    axpy,
+    cast,
+    div,
+    duplicate,
+    exp,
+    gather,
+    ln,
+    maximum,
+    maxs,
+    minimum,
+    mins,
+    mul,
+    mul_add_dst,
+    muls,
+    reciprocal,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    relu,
+    sqrt,
+    sub,
+)
+from executors.npu.launch import Kernel, kernel
+from executors.npu.timing import Timing
 
-from executors.dma import Profile, SimulatedExecutor, Workload
-
-__all__ = ["NPUExecutor"]
-
-_VECTOR_CORES = 48
-_CLOCK_HZ = 1850e6
-_VECTOR_BYTES_PER_CYCLE = 256  # 128 halves or 64 floats
-_MEMORY_BANDWIDTH = 1.6e12
-_LAUNCH_SECONDS = 10e-6
-
-
-def _kernel_seconds(work: Workload) -> float:
-    vector = work.elements * work.itemsize / (_VECTOR_CORES * _VECTOR_BYTES_PER_CYCLE * _CLOCK_HZ)
-    return _LAUNCH_SECONDS + max(vector, work.nbytes / _MEMORY_BANDWIDTH)
-
-
-class NPUExecutor(SimulatedExecutor):
-    """A simulated NPU: `on="npu"`. Its results are real; its times come from a model."""
-
-    profile = Profile(
-        kind="npu",
-        name="Ascend 910B model",
-        memory=2 << 30,
-        upload_bandwidth=25e9,
-        download_bandwidth=25e9,
-        latency=10e-6,
-        channels=2,
-        compute_units=1,
-        kernel_seconds=_kernel_seconds,
-    )
+__all__ = [
+    "CHIPS",
+    "Chip",
+    "DataCopyExtParams",
+    "DataCopyParams",
+    "GlobalTensor",
+    "Kernel",
+    "KernelError",
+    "LocalTensor",
+    "NPUExecutor",
+    "Pipe",
+    "Position",
+    "TBuf",
+    "TQue",
+    "Timing",
+    "absolute",
+    "add",
+    "adds",
+    "axpy",
+    "block_dim",
+    "block_idx",
+    "cast",
+    "chip",
+    "data_copy",
+    "data_copy_pad",
+    "div",
+    "duplicate",
+    "exp",
+    "fixpipe",
+    "gather",
+    "kernel",
+    "ln",
+    "load_data",
+    "load_data_3d",
+    "maximum",
+    "maxs",
+    "minimum",
+    "mins",
+    "mmad",
+    "mul",
+    "mul_add_dst",
+    "muls",
+    "pipe_barrier",
+    "reciprocal",
+    "reduce_max",
+    "reduce_min",
+    "reduce_sum",
+    "relu",
+    "scalar_work",
+    "set_flag",
+    "sqrt",
+    "sub",
+    "wait_flag",
+]

@@ -1,0 +1,138 @@
+"""Kernels, and their launch on the cores, one core after another.
+
+A user's kernel is checked on every launch, since its data, scalars or closures may send it another way. Its time is
+worked out once for each sequence of instructions, which for most kernels means once for each shape.
+"""
+
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from executors.npu import chips
+from executors.npu.chips import Chip
+from executors.npu.language.buffers import DTYPES
+from executors.npu.language.core import Core, running
+from executors.npu.language.memory import GLOBAL, Memory, Sharing
+from executors.npu.language.tensors import GlobalTensor, Lease
+from executors.npu.timing import Timing, schedule
+from taskgraph.device import DeviceArray
+
+_MAX_TIMINGS = 256
+_timings: dict[Hashable, Timing] = {}
+_timings_lock = threading.Lock()
+
+
+class Kernel:
+    """A function in the kernel language, for `op.register("npu", ...)`. It takes the operator's arguments.
+
+    `block_dim` is how many cores run it: a number, a function of the arguments, or None for all the vector cores.
+    `dtypes` are those that its arrays may have; by default, all that the chip has.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        block_dim: int | Callable[..., int] | None = 1,
+        dtypes: Iterable[DTypeLike] | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"a kernel is made from a function, not {type(function).__name__}")
+        if block_dim is not None and not callable(block_dim):
+            _cores(block_dim)
+        self.function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.block_dim = block_dim
+        self.dtypes = DTYPES if dtypes is None else frozenset(map(np.dtype, dtypes))
+        self._names = list(inspect.signature(function).parameters)
+
+    def __repr__(self) -> str:
+        return f"<NPU kernel {self.name}>"
+
+    def refusal(self, arguments: Sequence[Any]) -> str | None:
+        """Why it can't take these arguments, if it can't."""
+        for argument in arguments:
+            if isinstance(argument, np.ndarray | DeviceArray) and argument.dtype not in self.dtypes:
+                return f"{self.name} takes arrays of {', '.join(sorted(map(str, self.dtypes)))}, not {argument.dtype}"
+        return None
+
+    def simulate(self, *arguments: Any, chip: str | Chip = chips.DEFAULT, block_dim: int | None = None) -> Timing:
+        """Runs it now, on host arrays, which stand for global memory. Raises `KernelError` for a fault."""
+        chip = chips.find(chip)
+        if refusal := self.refusal(arguments):
+            raise TypeError(refusal)
+        for argument in arguments:
+            if isinstance(argument, np.ndarray) and not argument.flags.c_contiguous:
+                raise ValueError(f"{self.name}: global memory is dense; pass np.ascontiguousarray of a strided array")
+        if block_dim is None:
+            wanted = self.block_dim(*arguments) if callable(self.block_dim) else self.block_dim
+            block_dim = chip.vector_cores if wanted is None else wanted
+        if _cores(block_dim) > chip.vector_cores:
+            raise ValueError(
+                f"{self.name}: block_dim is {block_dim}, and the {chip.name} has {chip.vector_cores} cores"
+            )
+        steps = [core.steps for core in self.run(chip, block_dim, arguments, checking=True)]
+        key = chip, tuple(hash(tuple(map(tuple, own))) for own in steps)
+        return recall(key) or remember(key, schedule(chip, steps))
+
+    def run(self, chip: Chip, block_dim: int, arguments: Sequence[Any], checking: bool) -> list[Core]:
+        arrays = {id(value): (i, value) for i, value in enumerate(arguments) if isinstance(value, np.ndarray)}
+        names = {
+            key: repr(self._names[i]) if i < len(self._names) else f"argument {i}" for key, (i, _) in arrays.items()
+        }
+        shared = {
+            key: Sharing(names[key], array)
+            for key, (_, array) in arrays.items()
+            if checking and block_dim > 1 and array.flags.writeable
+        }
+        cores = [Core(chip, index, block_dim, checking) for index in range(block_dim)]
+        with np.errstate(all="ignore"):  # hardware doesn't warn of an overflow
+            for core in cores:
+                tensors = {
+                    key: GlobalTensor(core, Memory(names[key], GLOBAL, array, shared.get(key)), Lease(), array)
+                    for key, (_, array) in arrays.items()
+                }
+                token = running.set(core)
+                try:
+                    self.function(*[tensors.get(id(value), value) for value in arguments])
+                    core.finish()
+                except Exception as error:
+                    error.add_note(f"in the NPU kernel {self.name}, on core {core.index} of {block_dim}")
+                    raise
+                finally:
+                    running.reset(token)
+        return cores
+
+
+@overload
+def kernel(function: Callable[..., object], /) -> Kernel: ...
+@overload
+def kernel(
+    *, block_dim: int | Callable[..., int] | None = 1, dtypes: Iterable[DTypeLike] | None = None
+) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(function: Callable[..., object] | None = None, /, **options: Any) -> Any:
+    """`Kernel`, as a decorator, bare or with options."""
+    return functools.partial(Kernel, **options) if function is None else Kernel(function, **options)
+
+
+def recall(key: Hashable) -> Timing | None:
+    return _timings.get(key)
+
+
+def remember(key: Hashable, timing: Timing) -> Timing:
+    with _timings_lock:
+        if len(_timings) >= _MAX_TIMINGS:
+            del _timings[next(iter(_timings))]
+        _timings[key] = timing
+    return timing
+
+
+def _cores(block_dim: Any) -> int:
+    if not isinstance(block_dim, int | np.integer) or block_dim < 1:
+        raise ValueError(f"block_dim must be a whole number of cores, at least 1, not {block_dim!r}")
+    return operator.index(block_dim)
