@@ -18,5 +18,7 @@ with tg.Runtime(NPUExecutor(), FPGAExecutor(), trace=True) as rt:
 
 np.testing.assert_allclose(run[mean], np.maximum(data * 0.5 - 0.25, 0).mean(), rtol=1e-6)
 for span in run.trace.spans:
+    if span.kind == "pipe":  # the detail inside the NPU's kernels
+        continue
     microseconds = (span.end_ns - span.start_ns) / 1000
     print(f"{span.device:7} {span.kind:8} {span.name:9} {microseconds:7.0f} us", "(simulated)" * span.simulated)

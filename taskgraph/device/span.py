@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Span(NamedTuple):
     name: str  # the task's name; for a copy, the task it was made for
-    kind: str  # "compute", "h2d", "d2h" or "d2d"
+    kind: str  # "compute", "h2d", "d2h", "d2d", or "pipe" for a unit inside a device during a kernel
     device: str  # as "gpu:0"
     lane: str  # the worker, queue or DMA engine, unique within the device
     start_ns: int  # on the clock of time.perf_counter_ns

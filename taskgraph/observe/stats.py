@@ -13,11 +13,13 @@ import numpy as np
 from taskgraph.formats.labels import size
 from taskgraph.formats.text import counted, duration, visible
 from taskgraph.observe.advice import Advice, advise
+from taskgraph.observe.pipes import pipe_shares, pipe_table
 from taskgraph.observe.record import DeviceRecord, Record
 from taskgraph.observe.schedule import COPIES, Schedule, Times
 
 NEEDS_TRACE = "Times, utilisation, waits, overlap and the critical path need a Runtime(trace=True)."
 _PATH_SHOWN = 6
+_KERNELS_SHOWN = 12
 _ABSENT = "-"
 
 
@@ -117,6 +119,17 @@ class Stats:
         """The share of all copy time that was hidden by compute; 0 if there was none."""
         return _share(sum(self.hidden_seconds.values()), sum(self.copy_seconds.values()))
 
+    @cached_property
+    def pipes(self) -> dict[str, dict[str, float]]:
+        """For each device whose kernels report pipes, the share of those kernels' time that each pipe was busy."""
+        self._require_trace()
+        return pipe_shares(self._record, lambda span: span.device)
+
+    @property
+    def limiting_pipe(self) -> dict[str, str]:
+        """The busiest of `pipes`."""
+        return {device: max(shares, key=shares.__getitem__) for device, shares in self.pipes.items()}
+
     @property
     def critical_path(self) -> list[str]:
         """The names along the chain of dependent tasks with the most compute time."""
@@ -136,6 +149,8 @@ class Stats:
         lines = [headline(self._record), ""]
         if self._record.traced or self._record.memory:
             lines += (*_aligned(device_table(self)), "")
+        if pipes := pipe_table(self._record):
+            lines += (*_aligned(pipes[: 1 + _KERNELS_SHOWN]), "")
         if not self._record.traced:
             lines.append(NEEDS_TRACE)
         elif path := self.critical_path:

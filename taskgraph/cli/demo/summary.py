@@ -20,7 +20,7 @@ def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
     rows = []
     for device in devices:
         tasks = [span for span in spans if span.device == device.label and span.kind == "compute"]
-        copies = [span for span in spans if span.device == device.label and span.kind != "compute"]
+        copies = [span for span in spans if span.device == device.label and span.kind in ("h2d", "d2h", "d2d")]
         copied = (_total(copies), size(sum(span.nbytes for span in copies))) if copies else ("-", "-")
         rows.append((title(device), str(len(tasks)), _total(tasks), *copied))
     figures = ["Tasks", "Computing", "Copying", "Copied"]

@@ -19,6 +19,7 @@ from taskgraph.formats.dot import draw
 from taskgraph.formats.text import counted, duration, shortened
 from taskgraph.observe.advice import advise
 from taskgraph.observe.drawing import to_dot
+from taskgraph.observe.pipes import pipe_table
 from taskgraph.observe.record import Record
 from taskgraph.observe.report.timeline import timeline
 from taskgraph.observe.stats import NEEDS_TRACE, Stats, device_table, headline
@@ -75,6 +76,9 @@ def _body(record: Record) -> Iterator[str]:
         yield _section("timeline", "Timeline", [_TIMELINE])
     if record.traced or record.memory:
         yield _section("devices", "Devices", _devices(record, stats))
+    if pipes := pipe_table(record):
+        rows = (list(map(_text, row)) for row in pipes[1 : 1 + _MOST_ROWS])
+        yield _section("pipes", "Pipes: the share of each kernel's time that they were busy", [_table(pipes[0], rows)])
     if record.schedule.critical_path:
         yield '<div class="pair">'
         yield _section("critical", "Critical path", _critical_path(record))

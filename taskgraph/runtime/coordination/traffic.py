@@ -150,5 +150,7 @@ def account(work: Work, device: Device, kind: str, job: Job, nbytes: int = 0) ->
         use.copied_bytes[kind] += nbytes
     if run.tracing:
         span = Span(work.name, shown, device.name, job.lane, job.start_ns, job.end_ns, nbytes, device.info.simulated)
-        execution.spans.append(span._replace(task=execution.first_task + work.task))
+        execution.spans.append(span := span._replace(task=execution.first_task + work.task))
+        for lane, start_ns, end_ns in job.pipes():
+            execution.spans.append(span._replace(kind="pipe", lane=lane, start_ns=start_ns, end_ns=end_ns))
         run.note_memory(device)

@@ -52,7 +52,7 @@ def test_random_programs_with_resident_arrays_and_continuations(device, on, memo
 
 
 def copies(run):
-    return sorted((span.kind, span.nbytes) for span in run.trace.spans if span.kind != "compute")
+    return sorted((span.kind, span.nbytes) for span in run.trace.spans if span.kind not in ("compute", "pipe"))
 
 
 def test_a_chain_moves_only_its_ends(rt, on):
