@@ -1,5 +1,6 @@
 """Whether uploads, kernels and downloads overlap: the same chunks through a device with four streams and with one."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import taskgraph as tg
 from benchmarks.harness import Bench, Comparison, Contender, Missing, WrongResult, expect_equal, section, timed
 from executors import FPGAExecutor, NPUExecutor
+from executors.dma import SimulatedExecutor
 from taskgraph.device import DeviceError, Executor
 
 BANDWIDTH = 250e6  # bytes a second, each way: slow enough that the copies dominate
@@ -17,8 +19,8 @@ LATENCY = 10e-6
 class Chunks:
     """Independent chunks, each of which goes up to the device, through `relu`, and back."""
 
-    def __init__(self, bench: Bench, kind: str) -> None:
-        self.count, elements = bench.size((32, 1 << 18), quick=(4, 1 << 10))
+    def __init__(self, bench: Bench, kind: str, count: int = 32, elements: int = 1 << 18) -> None:
+        self.count, elements = bench.size((count, elements), quick=(4, 1 << 10))
         self.inputs = np.random.default_rng(0).standard_normal((self.count, elements), dtype=np.float32)
         self._outputs = np.empty_like(self.inputs)
         self._graph = tg.Graph("chunks")
@@ -74,6 +76,32 @@ def simulated(bench: Bench) -> None:
         )
         of_limit = result.speedup("streams=4", "the link's limit (calculated)")
         bench.ratio(f"{case}: speed of streams=4 over the link's limit", of_limit, at_most=1)
+
+
+@section
+def balanced(bench: Bench) -> None:
+    """A simulated device whose upload, kernel and download take equally long, so that overlap can give 3x at most."""
+    chunks = Chunks(bench, "fpga", count=100, elements=1 << 16)
+    stage = 2e-3
+
+    class Balanced(SimulatedExecutor):
+        profile = dataclasses.replace(
+            FPGAExecutor.profile, channels=1, compute_units=1, kernel_seconds=lambda workload: stage
+        )
+
+    case = "simulated, equal stages"
+    link: dict[str, Any] = {"bandwidth": chunks.inputs[0].nbytes / stage, "latency": 0}
+    bench.note(f"{case}: {chunks}, {stage * 1e3:g} ms each for upload, kernel and download; one engine for each")
+    with tg.Runtime(Balanced(streams=4, **link)) as four, tg.Runtime(Balanced(streams=1, **link)) as one:
+        contenders = {
+            "streams=4": _no_faster_than((chunks.count + 2) * stage, chunks.on(four)),
+            "streams=1": _no_faster_than(3 * chunks.count * stage, chunks.on(one)),
+            "no overlap (calculated)": lambda: 3 * chunks.count * stage,
+        }
+        result = bench.compare(case, contenders, count=chunks.count, unit="chunk", rounds=5)
+    bench.ratio(f"{case}: speed of streams=4 over streams=1", result.speedup("streams=4", "streams=1"), at_least=2.8)
+    over_ideal = result.speedup("streams=4", "no overlap (calculated)")
+    bench.ratio(f"{case}: speed of streams=4 over no overlap (calculated)", over_ideal, at_least=2.8)
 
 
 @section

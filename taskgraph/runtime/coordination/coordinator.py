@@ -188,7 +188,7 @@ class Coordinator:
 
     def _forget(self, run: RunState) -> None:
         parent = run.execution.parent
-        self._dispatcher.keeper.leave(run, None if parent is None else self._runs.get(parent))
+        self._dispatcher.keeper.leave(run, None if parent is None or parent.routing is None else self._run_of(parent))
         done, run.done, run.when_idle = run.done, None, None
         del self._runs[run.execution]
         self._host.refresh()

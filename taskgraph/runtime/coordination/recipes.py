@@ -1,8 +1,9 @@
 """How to give a device a view that it lacks, from what devices already hold, rather than through the host's array.
 
 The parts that this device has written are copied within it. Parts that another device has written are cut out there and
-sent alone. The rest is valid on the host, and is uploaded as replicas of its own, so that a stencil's fixed border goes
-up once. Having no recipe is never an error: the dirty replicas come home, and the view is uploaded.
+sent alone. The rest is valid on the host: what the device lacks of it is uploaded as replicas of its own, so that a
+stencil's fixed border goes up once. Having no recipe is never an error: the dirty replicas come home, and the view is
+uploaded.
 """
 
 import math
@@ -17,6 +18,7 @@ from taskgraph.runtime.coordination.sites import Device
 from taskgraph.runtime.coordination.work import Operand
 
 MOST_HOLES = 64  # beyond this, one large copy through the host beats many small ones
+LEAST_SHARE = 0.6  # of a view that the host also has: less isn't worth the memory that the pieces take
 
 
 class Recipe:
@@ -37,76 +39,91 @@ def recipe_for(operand: Operand, device: Device, directory: Directory, near: lis
             return Recipe(replica)
     if not device.info.copies_within:
         return None
-    if dirty:
-        return _around_writes(operand, device, directory, dirty)
-    return _from_clean(operand, [r for r in near if r.block.pool is device.pool and not r.block.borrowed])
-
-
-def _frame(operand: Operand, sources: list[Replica]) -> tuple[NDArray[Any], Layout, list[Layout]]:
-    """Contiguous views are related as vectors, so that reshaping is free."""
-    layouts = [source.layout for source in sources]
-    if operand.array.flags.c_contiguous and all(map(is_contiguous, layouts)):
-        return operand.array.reshape(-1), flattened(operand.layout), list(map(flattened, layouts))
-    return operand.array, operand.layout, layouts
-
-
-def _from_clean(operand: Operand, sources: list[Replica]) -> Recipe | None:
-    """Only if they hold all of it: a part isn't worth the memory that the remainder's own replica would take."""
-    if sum(source.block.nbytes for source in sources) < operand.array.nbytes:
+    clean = [r for r in near if not r.dirty and r.block.pool is device.pool and not r.block.borrowed]
+    if not dirty and sum(replica.block.nbytes for replica in clean) < LEAST_SHARE * operand.array.nbytes:
         return None
-    sources.sort(key=lambda source: -source.block.nbytes)
-    array, layout, layouts = _frame(operand, sources)
-    recipe, holes = Recipe(), [_whole(array)]
-    for source, source_layout in zip(sources, layouts, strict=True):
-        for rect in meet(layout, source_layout) or ():
-            left = without(holes, rect.box)
-            if left != holes:
-                recipe.copies.append((source, rect))
-                holes = left
-        if not holes or len(holes) > MOST_HOLES:
-            break
-    return None if holes else recipe
+    draft = _Draft(operand, device, directory, flat=all(is_contiguous(r.layout) for r in dirty or clean))
+    if not draft.take_written(dirty):
+        return None
+    draft.holes = [hole for hole in draft.holes if not draft.take_present(hole)]
+    draft.take_clean(clean)
+    if not dirty and sum(map(_volume, draft.holes)) > (1 - LEAST_SHARE) * operand.array.size:
+        return None
+    return draft.recipe if len(draft.holes) <= MOST_HOLES and all(map(draft.take_from_host, draft.holes)) else None
 
 
-def _around_writes(operand: Operand, device: Device, directory: Directory, dirty: list[Replica]) -> Recipe | None:
-    array, layout, layouts = _frame(operand, dirty)
-    recipe, written = Recipe(), []
+class _Draft:
+    """A recipe being written. Methods that return False have found something that rectangles can't do."""
 
-    def add_piece(box: Box, remote: Replica | None = None, remote_layout: Layout = layout) -> bool:
-        view = array[(*(slice(*bounds) for bounds in box), ...)]
-        piece = layout_of(view)
-        rects = meet(layout, piece)
-        if rects is None or len(rects) != 1:
-            return False
-        if (present := directory.find(device.pool, piece)) is not None:
-            recipe.copies.append((present, rects[0]))
-        elif remote is None:
-            recipe.uploads.append((view, rects[0]))
-        else:
-            cuts = meet(piece, remote_layout)
-            if cuts is None or len(cuts) != 1 or not _worth_relaying(view, remote, device):
+    def __init__(self, operand: Operand, device: Device, directory: Directory, flat: bool) -> None:
+        """Contiguous views are related as vectors if `flat`, so that reshaping is free."""
+        self._flat = flat and operand.array.flags.c_contiguous
+        self._array = operand.array.reshape(-1) if self._flat else operand.array
+        self._layout = layout_of(self._array)
+        self._device = device
+        self._directory = directory
+        self.recipe = Recipe()
+        self.holes: list[Box] = [tuple((0, length) for length in self._array.shape)]
+
+    def take_written(self, dirty: list[Replica]) -> bool:
+        written: list[Box] = []
+        for source in dirty:
+            rects = meet(self._layout, self._layout_of(source))
+            if not rects:
                 return False
-            recipe.relays.append((view, remote, cuts[0]))
+            for rect in rects:
+                written.append(rect.box)
+                if source.block.pool is self._device.pool:
+                    self.recipe.copies.append((source, rect))
+                elif not (self.take_present(rect.box) or self._send_for(rect.box, source)):
+                    return False
+        if sum(map(_volume, written)) == self._array.size:  # they never overlap
+            self.holes = []
+            return True
+        for box in sorted(written):
+            self.holes = without(self.holes, box)
+            if len(self.holes) > MOST_HOLES:
+                return False
         return True
 
-    for source, source_layout in zip(dirty, layouts, strict=True):
-        rects = meet(layout, source_layout)
-        if not rects:
-            return None
-        for rect in rects:
-            written.append(rect)
-            if source.block.pool is device.pool:
-                recipe.copies.append((source, rect))
-            elif not add_piece(rect.box, source, source_layout):
-                return None
-    if sum(rect.nbytes for rect in written) == math.prod(array.shape) * array.itemsize:  # they never overlap
-        return recipe
-    holes = [_whole(array)]
-    for rect in sorted(written):
-        holes = without(holes, rect.box)
-        if len(holes) > MOST_HOLES:
-            return None
-    return recipe if all(map(add_piece, holes)) else None
+    def take_present(self, box: Box) -> bool:
+        """Uses the device's replica of exactly this part, if it has one."""
+        piece = layout_of(self._view(box))
+        present = self._directory.find(self._device.pool, piece)
+        rect = None if present is None else _only(meet(self._layout, piece))
+        if present is not None and rect is not None:
+            self.recipe.copies.append((present, rect))
+        return rect is not None
+
+    def take_clean(self, clean: list[Replica]) -> None:
+        for source in sorted(clean, key=lambda replica: -replica.block.nbytes):
+            if not 0 < len(self.holes) <= MOST_HOLES:
+                return
+            for rect in meet(self._layout, self._layout_of(source)) or ():
+                if (left := without(self.holes, rect.box)) != self.holes:
+                    self.recipe.copies.append((source, rect))
+                    self.holes = left
+
+    def take_from_host(self, box: Box) -> bool:
+        view = self._view(box)
+        rect = _only(meet(self._layout, layout_of(view)))
+        if rect is not None:
+            self.recipe.uploads.append((view, rect))
+        return rect is not None
+
+    def _send_for(self, box: Box, source: Replica) -> bool:
+        view = self._view(box)
+        cut = _only(meet(layout_of(view), self._layout_of(source)))
+        if cut is None or not _worth_relaying(view, source, self._device):
+            return False
+        self.recipe.relays.append((view, source, cut))
+        return True
+
+    def _layout_of(self, source: Replica) -> Layout:
+        return flattened(source.layout) if self._flat else source.layout
+
+    def _view(self, box: Box) -> NDArray[Any]:
+        return self._array[(*(slice(*bounds) for bounds in box), ...)]
 
 
 def _worth_relaying(view: NDArray[Any], source: Replica, device: Device) -> bool:
@@ -116,5 +133,9 @@ def _worth_relaying(view: NDArray[Any], source: Replica, device: Device) -> bool
     return device.reaches(holder) or (source.waiters is None and 2 * view.nbytes <= source.block.nbytes)
 
 
-def _whole(array: NDArray[Any]) -> Box:
-    return tuple((0, length) for length in array.shape)
+def _only(rects: tuple[Rect, ...] | None) -> Rect | None:
+    return rects[0] if rects is not None and len(rects) == 1 else None
+
+
+def _volume(box: Box) -> int:
+    return math.prod(stop - start for start, stop in box)
