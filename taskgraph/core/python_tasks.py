@@ -112,14 +112,14 @@ def _call_function(pool: Pool, worker: Worker, run: Run, task: int) -> Object:
     while position < end:
         operand = program.operands[position]
         if operand < 0:
-            arguments[count] = cpython.list_item(program.constants, ~operand)
+            arguments[count] = cpython.list_item(run.constants, ~operand)
         else:
             if COMPILED_INT <= program.kinds[operand] <= COMPILED_BOOL:
                 _box(pool, run, operand)
             arguments[count] = cpython.list_item(run.values, operand)
         count += 1
         position += 1
-    result = cpython.call(cpython.list_item(program.functions, call), arguments, count, NULL)
+    result = cpython.call(cpython.list_item(run.functions, call), arguments, count, NULL)
     if index != NULL:
         cpython.decref(index)
     return result

@@ -52,8 +52,6 @@ class Program(Struct):
     kinds: Array[Byte]
     routes: Array[Byte]
     roots: Array[Int32]  # those for the workers, then those for the lane, then those for devices
-    constants: Object  # a list
-    functions: Object  # a list, by call
     trampolines: Array[int]  # by call; these three are for compiled tasks
     machine_code: Array[int]  # by call
     constant_words: Array[int]  # by constant
@@ -83,6 +81,8 @@ class Run(Struct):
     recording: int  # whether it is traced
     stop: StopFlag
     depth: int  # how many running tasks it is part of, as a continuation or a nested run
+    functions: Object  # a list, by call. Here, so that graphs of one shape can share a program
+    constants: Object  # a list
     shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
     started: int
     ended: Atomic

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from ctypes import addressof
 from functools import cached_property
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,13 +24,42 @@ from taskgraph.planning.uses import Uses
 MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with that bit
 _ZERO = array("i", [0])
 _LONGEST_CYCLE_SHOWN = 40
+_ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
+_LARGEST_TEMPLATE = 64  # calls and operands
+_MOST_TEMPLATES = 256
+_templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
 
 
 def plan_of(graph: Graph) -> "Plan":
     """Works for a cyclic graph too, so that it can be drawn."""
     plan: Plan | None = graph._plan
     if plan is None:
-        plan = graph._plan = Plan(graph)
+        plan = graph._plan = _from_template(graph) or Plan(graph)
+    return plan
+
+
+def _from_template(graph: Graph) -> "Plan | None":
+    """Loops and recursions make the same few small graphs over and over, which differ only in functions and constants.
+
+    So those with nothing but plain calls share their arrays and programs with the first graph of their shape.
+    """
+    table = graph._table
+    if (
+        len(table.operands) + len(table.functions) > _LARGEST_TEMPLATE
+        or (table.marks or table.options or table.layouts or table.keys)
+        or (table.edge_before or table.groups or table.inputs)
+        or not _ORDINARY.issuperset(map(type, table.functions))
+    ):
+        return None
+    shape = (*table.operands, None, *table.operand_bounds)
+    template = _templates.get(shape)
+    if template is None:
+        if len(_templates) >= _MOST_TEMPLATES:
+            _templates.clear()
+        template = _templates[shape] = vars(Plan(graph)) | {"table": None}
+    plan = Plan.__new__(Plan)
+    plan.__dict__ = template.copy()
+    plan.table, plan.graph_name = table, graph.name
     return plan
 
 
@@ -43,7 +73,9 @@ class Plan:
         self.task_count = tasks = calls + table.extra_tasks
         self.inputs = table.inputs.copy()
         self.has_writes = bool(table.marks)
-        self.may_leave_cpu = Op in map(type, table.functions) or (
+        function_types = set(map(type, table.functions))
+        self.has_ordinary_functions = function_types <= _ORDINARY
+        self.may_leave_cpu = Op in function_types or (
             bool(table.options) and any(options.on not in (None, ("cpu",)) for options in table.options.values())
         )
         self.operands = array("i", table.operands)

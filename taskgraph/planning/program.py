@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Callable
 from ctypes import addressof
-from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from taskgraph.planning.callers import Assembler, assembling, is_compiled, witho
 from taskgraph.planning.compiled_calls import CompiledCalls
 from taskgraph.planning.plan import Plan
 
-_ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
 _PYTHON, _LANE_JOIN = array("B", [PYTHON]), array("B", [LANE_JOIN])
 _NO_BYTE, _NO_TASK = array("B", [0]), array("i", [0])
 
@@ -30,13 +28,13 @@ class Program:
     has_scalars = False  # whether a compiled task may store or load a result
     has_objects = True  # whether any value is a Python object
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
+    callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
         if plan.cyclic:
             raise plan.cycle_error()
         table = plan.table
-        self.functions: list[Callable[..., Any]] = table.functions  # by call; each takes the call's operands
         self.uses = plan.consumers
         self.kinds = _LANE_JOIN * plan.size
         self._routes = _NO_BYTE * plan.size
@@ -51,7 +49,6 @@ class Program:
             self.kinds.buffer_info()[0],
             self._routes.buffer_info()[0],
             self._roots.buffer_info()[0],
-            id(table.constants),
         )
         self.address = addressof(struct)
 
@@ -62,11 +59,10 @@ class Program:
             self._apply_options(plan, kind_of_call, managed)
         for call in plan.locks:
             kind_of_call[call] = MANAGED
-        if table.layouts or table.keys or not _ORDINARY.issuperset(map(type, table.functions)):
+        if table.layouts or table.keys or not plan.has_ordinary_functions:
             self._choose_callers(plan, kind_of_call)
         if queue_of is not None:
             self._routes[: len(queue_of)] = array("B", queue_of.tobytes())
-        struct.functions = id(self.functions)
         linking.route(self.address, addressof(plan.links), plan.task_count, kind_of_call.buffer_info()[0])
         if struct.roots_end + 1024 < plan.size:
             del self._roots[struct.roots_end :]
@@ -98,9 +94,9 @@ class Program:
 
     def _choose_callers(self, plan: Plan, kind_of_call: "array[int]") -> None:
         table = plan.table
-        self.functions = table.functions[: plan.call_count]
+        self.callers = callers = table.functions[: plan.call_count]
         may_assemble = table.layouts or table.keys
-        for call, function in enumerate(self.functions):
+        for call, function in enumerate(callers):
             if type(function) is Op:
                 kind_of_call[call] = MANAGED
                 continue
@@ -110,9 +106,9 @@ class Program:
             if is_compiled(function):
                 if assembler is None and kind_of_call[call] == PYTHON and self._compile(plan, kind_of_call, call):
                     continue
-                function = self.functions[call] = without_gil(function)
+                function = callers[call] = without_gil(function)
             if assembler is not None:
-                self.functions[call] = assembling(function, assembler, plan.first_of_group[call] >= 0)
+                callers[call] = assembling(function, assembler, plan.first_of_group[call] >= 0)
 
         kinds = set(kind_of_call)
         returns_number = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)

@@ -32,7 +32,7 @@ class Continuation:
     def child_ended(self, child: Execution) -> Execution | None:
         """Returns the continued task's execution, if that has now ended too."""
         execution, outcome = self.execution, child.outcome
-        if outcome == DONE and child.result is not None:
+        if child.result is not None and outcome == DONE:
             task, keys = child.result
             try:
                 self.value = pick(child.value(task), keys)
@@ -58,22 +58,26 @@ class Continuation:
 def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
     """Called on the worker that ran `task`, which then goes on to serve the lane."""
     result, keys = (returned, ()) if isinstance(returned, Task) else (returned._task, returned._keys)
+    plan, awaited = execution.plan, execution.result
     graph, submission = result._graph, execution.submission
-    is_tail = _is_tail(execution, task)
+    is_last = plan.successor_bounds[task] == plan.successor_bounds[task + 1] and plan.call_of[task] not in plan.locks
+    continuation = execution.continuation if awaited is not None and awaited[0] == task and is_last else None
+    is_tail = continuation is not None
     try:
-        if graph._table is execution.plan.table:
+        if graph._table is plan.table:
             raise GraphError(f"it returned {result!r}, of its own graph; to continue, return a Task of a new Graph")
         if graph._table.inputs:
             check_input_names(graph.name, graph._table.inputs, {})
-        child = Execution(submission, *submission.prepare(graph), execution.struct.depth + (not is_tail))
+        child_plan, program, routing = submission.runtime._prepare(graph, submission.callers)
+        child = Execution(submission, child_plan, program, routing, execution.depth + (not is_tail))
     except BaseException as error:
         execution.fail(task, error, "cpu:0")
         return
 
     if child.values:
         child.uses[result._index] += 1
-    if is_tail and execution.continuation is not None and execution.result is not None:
-        continuation, keys = execution.continuation, keys + execution.result[1]
+    if continuation is not None and awaited is not None:
+        keys += awaited[1]
         execution.result = None
     else:
         continuation = Continuation(execution, task)
@@ -89,13 +93,3 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
             child.start(entry.FIRST)
     if is_tail and execution.complete(task, DONE):
         execution.end()
-
-
-def _is_tail(execution: Execution, task: int) -> bool:
-    plan = execution.plan
-    return (
-        execution.result is not None
-        and execution.result[0] == task
-        and not plan.successors(task)
-        and plan.call_of[task] not in plan.locks
-    )

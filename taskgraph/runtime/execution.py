@@ -47,32 +47,35 @@ class Execution:
         self.program = program
         self.routing: Routing = routing  # None without devices
         self.pool = pool = submission.pool
-        self.progress = plan.in_degrees[:]
-        self.uses = program.uses
-        self.values: list[Any] = []
-        if program.has_objects:
-            self.uses = self.uses[:]
-            self.values = [None] * plan.task_count
+        self.depth = depth
+        self.progress = progress = plan.in_degrees[:]
+        self.uses = uses = program.uses[:] if program.has_objects else program.uses
+        self.values: list[Any] = [None] * plan.task_count if program.has_objects else []
+        scalars = 0
         if program.has_scalars:
             self._scalars = _NO_SCALAR * plan.task_count
-        self.struct = state.Run.C(
+            scalars = self._scalars.buffer_info()[0]
+        self.slot = slot = pool.register(self)
+        self.struct = struct = state.Run.C(
             program.address,
             id(self),
-            self.progress.buffer_info()[0],
-            self.uses.buffer_info()[0],
+            progress.buffer_info()[0],
+            uses.buffer_info()[0],
             id(self.values),
-            self._scalars.buffer_info()[0],
+            scalars,
             id(submission.context),
-            pool.register(self),
+            slot,
             next(pool.serials),
             submission.tracing,
             addressof(submission.stop_flag),
             depth,
+            id(program.callers or plan.table.functions),
+            id(plan.table.constants),
         )
         if submission.checker is not None:
-            self.struct.shuffle_seed = submission.checker.shuffle_seed(self.struct.serial)
-        self.struct.remaining = plan.size
-        self.address = addressof(self.struct)
+            struct.shuffle_seed = submission.checker.shuffle_seed(struct.serial)
+        struct.remaining = plan.size
+        self.address = addressof(struct)
 
     def start(self, manner: int = entry.QUEUED) -> None:
         if self.submission.tracing:
@@ -227,7 +230,7 @@ class Execution:
                 submission.history.end()
         if self.pool.announcer is not None:
             self.pool.announcer.ended(self)
-        self.pool.unregister(self.struct.slot)
+        self.pool.unregister(self.slot)
         if continuation is None:
             submission.end()
             return None
@@ -239,4 +242,4 @@ class Execution:
         """Of all its tasks together, once they have ended."""
         if self.failed:
             return FAILED
-        return CANCELLED if self.stopped and self.progress.count(DONE) < len(self.progress) else DONE
+        return DONE if self.progress.count(DONE) == len(self.progress) else CANCELLED

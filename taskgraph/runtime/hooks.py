@@ -43,7 +43,7 @@ def _call_with_retries(execution: Execution, task: int) -> Any:
 def _call(execution: Execution, task: int) -> Any:
     plan = execution.plan
     call = plan.call_of[task]
-    function = execution.program.functions[call]
+    function = (execution.program.callers or plan.table.functions)[call]
     if type(function) is Op:
         arguments, value = function.bind(execution.arguments(task))
         execution.pool.host.kernel(function, arguments)(*arguments)

@@ -20,11 +20,9 @@ if TYPE_CHECKING:
     from taskgraph.device.span import Span
     from taskgraph.device.use import DeviceUse
     from taskgraph.events.log import Events
-    from taskgraph.graph.graph import Graph
     from taskgraph.graph.table import Table
     from taskgraph.memory.views import Hold
     from taskgraph.planning.plan import Plan
-    from taskgraph.planning.program import Program
     from taskgraph.runtime.devices import Devices
     from taskgraph.runtime.execution import Execution
     from taskgraph.runtime.resources import Resources
@@ -79,9 +77,6 @@ class Submission:
     @property
     def resources(self) -> Resources:
         return self.runtime._resources
-
-    def prepare(self, graph: Graph) -> tuple[Plan, Program, Any]:
-        return self.runtime._prepare(graph, self.callers)
 
     @property
     def stopped(self) -> bool:
