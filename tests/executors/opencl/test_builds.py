@@ -66,17 +66,15 @@ def test_a_damaged_or_newer_file_is_replaced(compilations, tmp_path, damage):
     assert [compilations(source=PLAIN), compilations(source=PLAIN)] == [1, 0]
 
 
-def test_the_cache_is_bounded_optional_and_needs_no_folder(compilations, tmp_path, monkeypatch):
+def test_the_cache_is_bounded_optional_and_needs_no_folder(device, compilations, tmp_path, monkeypatch):
     monkeypatch.setattr(builds, "LIMIT", 1)
     assert compilations(source=PLAIN) == 1
-    monkeypatch.setattr(builds, "LIMIT", 1 << 30)
-    monkeypatch.setattr(cl, "_PYOPENCL_NO_CACHE", True)
-    assert compilations(source=PLAIN) == 1
     assert not list(tmp_path.glob("taskgraph/opencl/*"))
-    monkeypatch.setattr(cl, "_PYOPENCL_NO_CACHE", False)
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert compilations(source=PLAIN) == 1
+    monkeypatch.setattr(cl, "_PYOPENCL_NO_CACHE", True)
+    assert builds.path_for(device.handle, PLAIN, "") is None
 
 
 @pytest.mark.parametrize("name", ["kernels", "my kernels"])

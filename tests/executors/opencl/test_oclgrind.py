@@ -45,3 +45,9 @@ def test_a_write_out_of_bounds_is_found(findings):
 
 def test_the_built_in_kernels_are_clean(findings):
     assert findings("-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "test_builtin.py") == ""
+
+
+def test_rectangular_copies_stay_in_bounds(findings):
+    check = "assert check_executor(OpenCLExecutor, checks='copies_within') == {'copies_within': 'passed'}"
+    imports = "from executors import OpenCLExecutor; from taskgraph.testing import check_executor"
+    assert findings("-c", f"{imports}; {check}") == ""
