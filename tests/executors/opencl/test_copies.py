@@ -58,6 +58,21 @@ def test_memory_is_borrowed_only_if_the_user_set_neither_limit(opencl, device, m
     assert not opencl().describe().shares_memory
 
 
+def test_a_graph_on_shared_memory_copies_nothing(opencl, device, monkeypatch):
+    if not device.shares_memory or device.borrowing_alignment != 16:
+        pytest.skip("the driver doesn't borrow arrays as NumPy aligns them")
+    x, y = np.linspace(-1, 1, 100_000, dtype=np.float32), np.empty(100_000, np.float32)
+    g = tg.Graph()
+    g.add(tg.ops.relu, g.add(tg.ops.add, x, x, on="gpu"), y, on="gpu")
+    with tg.Runtime(opencl()) as rt:
+        recording = Recording(monkeypatch)
+        for _ in range(2):
+            x += 0.25
+            rt.run(g)
+            assert_array_equal(y, np.maximum(x + x, 0))
+    assert recording.calls == {"nd_range_kernel": 4, "map_buffer": 2, "unmap": 2}
+
+
 WIDE = Kernel(
     "__kernel void k(__global const float16 *x, __global float16 *y) { y[get_global_id(0)] += x[get_global_id(0)]; }",
     grid=lambda x, y: x.size // 16,
@@ -123,6 +138,7 @@ if len(devices) == 2:
             run = rt.run(g)
         assert all(np.array_equal(run[end], 7 * x) for end in ends)
         assert {span.device for span in run.trace.spans} == {"gpu:0", "gpu:1"}
+        assert sum(span.kind == "d2d" for span in run.trace.spans) >= 30
     assert not recording.faults
 """
 
