@@ -66,6 +66,8 @@ def _from_template(graph: Graph) -> "Plan | None":
 class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
+    timings: Sequence[Any] = ()  # the workers' events from the last run that timed its tasks
+
     def __init__(self, graph: Graph) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
         self.graph_name = graph.name

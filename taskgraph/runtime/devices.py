@@ -8,20 +8,25 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from taskgraph.device import Executor
 from taskgraph.runtime.coordination.catalogue import Catalogue
 from taskgraph.runtime.coordination.coordinator import Coordinator, Request
-from taskgraph.runtime.coordination.placement import Eager
+from taskgraph.runtime.coordination.learning import Learner
+from taskgraph.runtime.coordination.placement import Eager, Placement
 from taskgraph.runtime.coordination.routing import Routing, route
 from taskgraph.runtime.coordination.sites import Host
 
 if TYPE_CHECKING:
+    from taskgraph.device.machine import Machine
     from taskgraph.graph.regions import Region
     from taskgraph.memory.views import Hold, Views
     from taskgraph.planning.plan import Plan
+    from taskgraph.planning.policies import Policy
     from taskgraph.runtime.execution import Execution
     from taskgraph.runtime.pool import WorkerPool
 
@@ -35,7 +40,9 @@ class _Key:
 class Devices:
     """Every method is for any thread."""
 
-    def __init__(self, executors: Sequence[Executor], discover: bool, pool: WorkerPool) -> None:
+    def __init__(self, executors: Sequence[Executor], discover: bool, pool: WorkerPool, policy: str | Policy) -> None:
+        self._policy = policy
+        self._placement: Placement | None = None
         self._pool = pool
         self._catalogue = Catalogue(executors, discover, Host(pool.threads, pool.new_queue()), pool.new_queue)
         self._coordinator: Coordinator | None = None
@@ -53,11 +60,27 @@ class Devices:
                 revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
                 cached = plan.cache[key] = revisions, route(plan, self._catalogue, resident), resident
         routing: Routing | None = cached[1]
+        if routing is not None:
+            self._placing().prepare(plan, routing)
         return routing
 
     def begin(self, execution: Execution) -> None:
         """Call before the first task of a routed execution becomes ready."""
         self._started().begin(execution)
+
+    def machine(self) -> Machine:
+        with self._routing:
+            self._catalogue.unnamed()  # looks for a GPU
+        return self._placing().learner.machine(self._catalogue.devices)
+
+    def run_on_host(self, execution: Execution, task: int, kernel: Any, arguments: list[Any], value: Any) -> None:
+        """Calls an operator of a routed execution, and learns what it costs."""
+        start_ns = time.perf_counter_ns()
+        kernel(*arguments)
+        end_ns, placement = time.perf_counter_ns(), self._placing()
+        seconds = placement.learner.ran_on_host(execution, task, arguments, value, start_ns, end_ns)
+        if task in execution.decisions:
+            self._started().post(partial(placement.ended, execution, task, self._catalogue.host, seconds))
 
     def inherit(self, child: Execution, giver: Execution, task: int) -> None:
         """Call before a routed `child` starts, as the graph that a task of `giver` continues as."""
@@ -81,9 +104,22 @@ class Devices:
             coordinator = self._coordinator
         if coordinator is not None:
             coordinator.close(join)
+            if join:
+                self._placing().learner.book.save()
+
+    def _placing(self) -> Placement:
+        if self._placement is None:
+            from taskgraph.runtime.coordination.balancing import Balancer
+
+            learner = Learner(self._catalogue.host)
+            balancer = partial(Balancer, self._policy, learner, self._catalogue, self._pool.idle_workers)
+            with self._starting:
+                self._placement = self._placement or (Eager(learner) if self._policy == "eager" else balancer())
+        return self._placement
 
     def _started(self) -> Coordinator:
+        placement = self._placing()
         with self._starting:
             if self._coordinator is None:
-                self._coordinator = Coordinator(self._pool, self._catalogue.host, Eager())
+                self._coordinator = Coordinator(self._pool, self._catalogue.host, placement)
             return self._coordinator

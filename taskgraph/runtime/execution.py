@@ -38,6 +38,7 @@ class Execution:
     failed = False
     first_task = 0  # in a traced run: what to add to a task's number, for its number in the whole run
     spawner = -1  # that number of the task that continued as this graph
+    decisions: dict[int, tuple[str, str, Any]]  # with devices, by task: its site, why, and what each was quoted
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
@@ -76,6 +77,9 @@ class Execution:
             struct.shuffle_seed = submission.checker.shuffle_seed(struct.serial)
         struct.remaining = plan.size
         self.address = addressof(struct)
+        if routing is not None:
+            self.decisions = {}
+            struct.recording = True  # so that a simulation knows what the plain functions take
 
     def start(self, manner: int = entry.QUEUED) -> None:
         if self.submission.tracing:
@@ -225,9 +229,12 @@ class Execution:
         if self.plan.locks or self.program.needs:
             submission.resources.release_all(self)
         if submission.tracing:
-            submission.events.append((self.plan.table, self.pool.log.take(self.struct.serial)))
+            self.plan.timings = timings = self.pool.log.take(self.struct.serial)
+            submission.events.append((self.plan.table, timings))
             if continuation is None:
                 submission.history.end()
+        elif self.routing is not None:
+            self.plan.timings = self.pool.log.take(self.struct.serial)
         if self.pool.announcer is not None:
             self.pool.announcer.ended(self)
         self.pool.unregister(self.slot)

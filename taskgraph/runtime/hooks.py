@@ -46,7 +46,11 @@ def _call(execution: Execution, task: int) -> Any:
     function = (execution.program.callers or plan.table.functions)[call]
     if type(function) is Op:
         arguments, value = function.bind(execution.arguments(task))
-        execution.pool.host.kernel(function, arguments)(*arguments)
+        kernel = execution.pool.host.kernel(function, arguments)
+        if execution.routing is None:
+            kernel(*arguments)
+        else:
+            execution.submission.devices.run_on_host(execution, task, kernel, arguments, value)
         return value
     first = plan.first_of_group[call]
     return function(*execution.operands(task)) if first < 0 else function(task - first, *execution.operands(task))

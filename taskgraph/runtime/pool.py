@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from taskgraph.core import entry, state, thread_key
+from taskgraph.core.parking import Idlers
 from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
@@ -194,6 +195,10 @@ class WorkerPool:
     def _device_entry(self) -> Any:
         self.doorbell.ring()  # it must exist before a task is queued
         return import_module("taskgraph.core.device_entry")
+
+    def idle_workers(self) -> int:
+        idlers = Idlers.C.from_address(self._struct.idlers)
+        return int(idlers.searching + idlers.sleeping)
 
     def new_queue(self) -> int:
         """Returns its number, from 1."""

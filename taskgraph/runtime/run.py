@@ -164,6 +164,13 @@ class Run:
 
         return write_report(self._recorded(), path)
 
+    def explain(self, task: Task | str) -> str:
+        """Why a task ran where it did, with each alternative's estimate; and, with a trace, what it waited for."""
+        from taskgraph.observe.explanation import explain
+
+        index = self._index_of(task)
+        return explain(self._recorded(), self._execution, index)
+
     def to_dot(self, group: bool | None = None) -> str:
         """The finished run in DOT, with its states and any traced times. Repeated tasks are grouped if it is large."""
         from taskgraph.observe.drawing import to_dot

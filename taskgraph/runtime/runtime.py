@@ -15,6 +15,7 @@ from taskgraph.device import Executor, HostExecutor, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
+from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
@@ -30,6 +31,7 @@ from taskgraph.runtime.submission import Callers, Submission, current_tasks
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from taskgraph.device.machine import Machine
     from taskgraph.events.events import Events
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
@@ -37,7 +39,6 @@ if TYPE_CHECKING:
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 on_new_runtime: list[Callable[[Runtime], None]] = []  # for tools that observe a whole program
 _EVENT_OPTIONS = EventOptions()
-_POLICIES = ("auto", "eager")
 
 
 class Runtime:
@@ -50,7 +51,7 @@ class Runtime:
     def __init__(
         self,
         *executors: Executor | HostExecutor,
-        policy: str = "auto",
+        policy: str | policies.Policy = "auto",
         trace: bool = False,
         check: bool | int = False,
         resources: Mapping[str, int] | None = None,
@@ -59,8 +60,8 @@ class Runtime:
     ) -> None:
         if not isinstance(events, EventOptions):
             raise TypeError(f"events must be a tg.EventOptions, not {events!r}")
-        if policy not in _POLICIES:
-            raise ValueError(f"there is no policy called {policy!r}; the policies are {', '.join(_POLICIES)}")
+        policies.check(policy)
+        self._policy = policy
         host, self._executors = _sorted_executors(executors)
         self._discover = not executors
         self._trace = bool(trace)
@@ -90,6 +91,11 @@ class Runtime:
             open_events(self)
         assert self._pool.announcer is not None
         return self._pool.announcer.events
+
+    @property
+    def machine(self) -> Machine:
+        """The CPU's threads and the devices known so far, with their links as measured, for `simulate`."""
+        return self._devices_on_demand().machine()
 
     def run(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
         """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
@@ -259,7 +265,7 @@ class Runtime:
 
             with self._lock:
                 if not self._devices:
-                    self._devices.append(Devices(self._executors, self._discover, self._pool))
+                    self._devices.append(Devices(self._executors, self._discover, self._pool, self._policy))
         return self._devices[0]
 
 

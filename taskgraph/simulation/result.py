@@ -11,7 +11,11 @@ from taskgraph.graph.task import Task
 from taskgraph.planning.problem import Problem, Schedule, host_of
 
 if TYPE_CHECKING:
+    import os
+    from pathlib import Path
+
     from taskgraph.observe.record import Record
+    from taskgraph.observe.stats import Stats
     from taskgraph.observe.trace import Trace
 
 
@@ -38,6 +42,18 @@ class Simulation:
         from taskgraph.observe.trace import Trace
 
         return Trace(self._record)
+
+    @property
+    def stats(self) -> Stats:
+        from taskgraph.observe.stats import Stats
+
+        return Stats(self._record)
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one offline HTML page about the simulated run."""
+        from taskgraph.observe.report import write_report
+
+        return write_report(self._record, path)
 
     def explain(self, task: Task | str) -> str:
         """Where and when the task ran, what it would take elsewhere, and what it waited for."""

@@ -52,7 +52,7 @@ def simulate(
         raise GraphError(f"a simulation holds at most {MAX_CELLS:,} pairs of a task and a device")
 
     history = history_of(plan)
-    seen, measured, sizes = dict(history.values), history.measured(), dict(history.sizes)
+    seen, measured, sizes = dict(history.values), history.measured(plan), dict(history.sizes)
     if costs is not None:
         _adopt(plan, costs, seen, measured)
     if inputs is not None:

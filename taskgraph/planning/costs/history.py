@@ -7,7 +7,8 @@ operators' `out=` rules. A value is stood in for by an array of its shape that t
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,11 +26,11 @@ class History:
         self.values: dict[int, Any] = {}  # stand-ins
         self.sizes: dict[int, Size] = {}  # of the operators' calls
         self.seconds: dict[tuple[int, str], float] = {}  # by task and kind of device, the last time
-        self.workers: Callable[[], Iterable[tuple[int, float]]] | None = None  # the same for the last run's CPU tasks
 
-    def measured(self) -> dict[tuple[int, str], float]:
-        workers = {} if self.workers is None else {(task, "cpu"): seconds for task, seconds in self.workers()}
-        return workers | self.seconds
+    def measured(self, plan: Plan) -> dict[tuple[int, str], float]:
+        """With the workers' own times, which cover plain functions too."""
+        ran = (row for events in plan.timings for row in events[["task", "start_ns", "time_ns"]].tolist())
+        return {(task, "cpu"): (end - start) / 1e9 for task, start, end in ran} | self.seconds
 
 
 def history_of(plan: Plan) -> History:
@@ -40,10 +41,15 @@ def history_of(plan: Plan) -> History:
 def stand_in(value: Any) -> Any:
     """None for anything but an array, or a tuple with arrays."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return as_strided(np.zeros(1, value.dtype), value.shape, (0,) * value.ndim)
+        return _hollow(value.shape, value.dtype)
     if type(value) is tuple and any(isinstance(item, np.ndarray) for item in value):
         return tuple(stand_in(item) if isinstance(item, np.ndarray) else None for item in value)
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _hollow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return as_strided(np.zeros(1, dtype), shape, (0,) * len(shape))
 
 
 def shapes(plan: Plan, seen: Mapping[int, Any], sizes: Mapping[int, Size]) -> tuple[dict[int, Any], dict[int, Size]]:

@@ -37,6 +37,7 @@ class Builder:
         self._resume = resume
         self._kernels: OrderedDict[tuple[Any, ...], tuple[Any, str | None]] = OrderedDict()  # kernel, or why not
         self._waiting: dict[tuple[Any, ...], list[Work]] = {}
+        self._foreseen: set[tuple[Any, ...]] = set()
         self._requests: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"taskgraph {name} builder", daemon=True)
         self._thread.start()
@@ -52,9 +53,20 @@ class Builder:
                 raise Unsupported(refusal)
             return True
         if signature not in self._waiting:
-            self._requests.put(partial(self._build, signature, outlines(work), work.run.execution.tracing))
+            self._requests.put(partial(self._build, signature, outlines(work)))
         self._waiting.setdefault(signature, []).append(work)
         return False
+
+    def foresee(self, work: Work) -> bool:
+        """Starts the task's build, with nothing waiting for it. Returns whether that is over, well or badly."""
+        signature = work.signature
+        if signature not in self._kernels and signature not in self._waiting and signature not in self._foreseen:
+            if len(self._foreseen) >= MAX_KERNELS:
+                self._foreseen.clear()
+            self._foreseen.add(signature)
+            self._requests.put(partial(self._build, signature, outlines(work)))
+            self._waiting[signature] = []
+        return signature not in self._waiting
 
     def close(self) -> None:
         self._requests.put(None)
@@ -65,11 +77,11 @@ class Builder:
         while (request := self._requests.get()) is not None:
             request()
 
-    def _build(self, signature: tuple[Any, ...], arguments: list[Any], timed: bool) -> None:
+    def _build(self, signature: tuple[Any, ...], arguments: list[Any]) -> None:
         kernel, error = None, None
         try:
             if not self.opened:
-                self._executor.start(self._doorbell, timed)
+                self._executor.start(self._doorbell, True)  # timed, for the learned costs
                 self.opened = True
             kernel = self._executor.prepare(signature[0], arguments)
         except BaseException as raised:

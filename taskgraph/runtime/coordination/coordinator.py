@@ -101,7 +101,7 @@ class Coordinator:
             except BaseException as error:
                 self._start_afresh(error)
                 continue
-            if self._dispatcher.undecided or self._dispatcher.throttle.watching:
+            if self._dispatcher.undecided or self._placement.held or self._dispatcher.throttle.watching:
                 self._pool.doorbell.wait(HOST_POLL_SECONDS)
             else:
                 self._pool.doorbell.wait(POLL_SECONDS if self._dispatcher.traffic.busy else None)
@@ -181,6 +181,7 @@ class Coordinator:
     def _end(self, execution: Execution, done: Callable[[], None]) -> None:
         run = self._runs.get(execution)
         if run is None:
+            self._placement.forget(execution)
             done()
         else:
             run.done = done
@@ -191,6 +192,7 @@ class Coordinator:
         self._dispatcher.keeper.leave(run, None if parent is None or parent.routing is None else self._run_of(parent))
         done, run.done, run.when_idle = run.done, None, None
         del self._runs[run.execution]
+        self._placement.forget(run.execution)
         self._host.refresh()
         if done is not None:
             done()

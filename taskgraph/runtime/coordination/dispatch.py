@@ -43,6 +43,8 @@ class Dispatcher:
         self._wanted: dict[Device, None] = {}  # the devices with tasks waiting
         self._host = host
         self._placement = placement
+        placement.forget(None)
+        placement.is_built = lambda work, device: self._builder(device).foresee(work)
         self._doorbell = doorbell
         self._post = post
 
@@ -65,13 +67,19 @@ class Dispatcher:
 
     def advance(self) -> None:
         """Places and launches all that it can."""
-        if self.undecided:
+        while self.undecided or self._placement.held:
             self._host.refresh()
             for candidates, line in list(self.undecided.items()):
                 while line and self._place_first(line):
                     pass
                 if not line:
                     del self.undecided[candidates]
+            decided = False
+            for work, site in self._placement.decisions(self.directory):
+                self._assign(work, site)
+                decided = True
+            if not (decided and self.undecided):
+                break
         for device in list(self._wanted):
             while device.waiting and device.launches < device.window and self._launch_first(device):
                 pass
@@ -118,11 +126,12 @@ class Dispatcher:
         work = heapq.heappop(line)
         try:
             if self._is_bound(work):
-                site = self._placement.choose(work, work.candidates, self.directory)
+                site = self._placement.choose(work, self.directory)
                 if site is None:
                     heapq.heappush(line, work)
                     return False
-                self._assign(work, site)
+                if site != "held":
+                    self._assign(work, site)
         except Exception as error:
             self._give_up(work, error)
         return True
@@ -175,20 +184,24 @@ class Dispatcher:
     def _has_kernel(self, work: Work, device: Device) -> bool:
         """Whether the task can go on to admission on this device. If not, it has been dealt with."""
         unplaced = not work.ready and len(work.candidates) > 1
-        if unplaced and self._placement.choose(work, work.candidates, self.directory) is not device:
+        if unplaced and not self._placement.follows(work, device, self.directory):
             self._withdraw(work)
             return False
         try:
             check_portable(work)
             check_fits(work, device)
-            if device not in self.builders:
-                self.builders[device] = Builder(device.executor, device.name, self._doorbell, self._post, self._built)
-            if self.builders[device].supply(work):
+            if self._builder(device).supply(work):
                 return True
             device.parked += 1
         except (Unsupported, MemoryError) as refusal:
             self._move_on(work, refusal)
         return False
+
+    def _builder(self, device: Device) -> Builder:
+        if device not in self.builders:
+            self.builders[device] = Builder(device.executor, device.name, self._doorbell, self._post, self._built)
+            device.on_job = self._placement.measured
+        return self.builders[device]
 
     def _built(self, work: Work, error: BaseException | None) -> None:
         assert work.device is not None
@@ -206,6 +219,7 @@ class Dispatcher:
 
     def _move_on(self, work: Work, refusal: BaseException) -> None:
         """The task's device can't run it."""
+        self._placement.refused(work)
         others = tuple(site for site in work.candidates if site is not work.device)
         if others and work.ready:
             work.candidates, work.device = others, None

@@ -20,6 +20,7 @@ class Host:
 
     def __init__(self, threads: int, queue: int) -> None:
         self.queue = queue  # of gates, and of tasks with a choice
+        self.threads = threads
         self.slots = 2 * threads  # one in hand for each worker hides the time until the coordinator looks again
         self.reset()
 
@@ -52,6 +53,7 @@ class Device:
         self.waiting: list[Work] = []  # a heap of the tasks placed here and not yet launched
         self.parked = 0  # more of those, which wait for a build or a download
         self.launches = 0  # in flight
+        self.on_job: Callable[[Work, Device, str, Job, int], None] | None = None  # learns from each that ends well
         self.jobs: dict[Job, tuple[RunState, Callable[[Job], None]]] = {}  # in flight, with what to do after each
 
     @property

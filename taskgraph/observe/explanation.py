@@ -1,0 +1,88 @@
+"""Why a task of a live run ran where it did, and then."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from taskgraph.observe.schedule import COPIES, Intervals, Schedule
+
+if TYPE_CHECKING:
+    from taskgraph.observe.record import Record
+    from taskgraph.runtime.execution import Execution
+
+
+def explain(record: Record, execution: Execution, task: int) -> str:
+    return "\n".join([*_where(record, execution, task), *_when(record, execution, task)])
+
+
+def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
+    plan = execution.plan
+    name, state, on = plan.name(task), record.tasks.states[task], plan.options(task).on
+    if task in plan.inputs.values():
+        yield f"{name!r} is an input."
+        return
+    if state not in ("done", "failed"):
+        yield f"{name!r} was {state}, and never ran."
+        return
+    route = execution.routing.routes.get(task) if execution.routing is not None else None
+    site, reason, quotes = "cpu:0", "", ()
+    if route is not None and len(route.candidates) > 1 and task in execution.decisions:
+        site, reason, quotes = execution.decisions[task]
+    elif on is not None:
+        reason = f"its on= is {', '.join(map(repr, on))}"
+        site = site if route is None else route.candidates[0].name
+    elif task in plan.op_tasks:
+        reason = "no other device that this runtime would choose implements it"
+    else:
+        reason = "a plain function runs only on the CPU"
+    yield f"{name!r} {'ran' if state == 'done' else 'failed'} on {site}: {reason}."
+    simulated = {device.name for device in record.devices if device.simulated}
+    for other, quote in quotes:
+        label = f"{other} (simulated)" if other in simulated else other
+        if quote.source == "refused":
+            yield f"  {label}: it has refused such a call"
+        else:
+            yield (
+                f"  {label}: {'' if quote.is_known else 'at least '}{_time(quote.total)} to the end of the graph = "
+                f"copies {_time(quote.copies)} + task {_time(quote.run)} ({quote.source}) "
+                f"+ later tasks {_time(quote.ahead)}"
+            )
+
+
+def _when(record: Record, execution: Execution, task: int) -> Iterator[str]:
+    if not record.traced:
+        yield "To see what it waited for, run it on a Runtime(trace=True)."
+        return
+    schedule = Schedule(record)
+    first = schedule.first[task]
+    if first is None:
+        return
+    ready, cause = schedule.ready[task], schedule.released_by[task]
+    if cause < 0:
+        yield "It was ready from the start."
+    else:
+        yield f"It was ready at {_time((ready - record.start_ns) / 1e9)}, when {record.tasks.names[cause]!r} ended."
+
+    def during_wait(kinds: tuple[str, ...], device: str | None, tasks: set[int] | None) -> int:
+        spans = (s for s in record.spans if s.kind in kinds and s is not first and device in (None, s.device))
+        starts, ends = Intervals.of(span for span in spans if tasks is None or span.task in tasks)
+        covered, until = 0, ready
+        for start, end in zip(starts.tolist(), ends.clip(max=first.start_ns).tolist(), strict=True):
+            covered, until = covered + max(end - max(start, until), 0), max(until, end)
+        return covered
+
+    causes = {
+        "its data was being copied": during_wait(COPIES, None, {task, *execution.plan.predecessors(task)}),
+        f"{first.device} ran other tasks": during_wait(("compute",), first.device, None),
+    }
+    yield f"It waited {_time(schedule.wait(task) / 1e9)}, and ran for {_time(schedule.duration[task] / 1e9)}."
+    for what, nanoseconds in causes.items():
+        if nanoseconds:
+            yield f"  For {_time(nanoseconds / 1e9)} of that wait, {what}."
+    if execution.plan.contends(task):
+        yield "  It also needed its resources, or its turn to accumulate."
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
