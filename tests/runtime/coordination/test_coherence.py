@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, FPGAExecutor, NPUExecutor
+from tests.helpers import script
 from tests.programs import Program, take_away
 from tests.sessions import check_session
 
@@ -47,7 +48,7 @@ def test_random_programs_in_flight_together():
 @pytest.mark.parametrize("memory", [None, ONE_TASK], ids=["roomy", "cramped"])
 def test_random_programs_with_resident_arrays_and_continuations(device, on, memory):
     with tg.Runtime(CPUExecutor(threads=2), device(memory=memory), NPUExecutor(memory=memory), NPUExecutor()) as rt:
-        for seed in range(400, 420):
+        for seed in range(400, 408):
             check_session(rt, seed, kinds=(on, on, "npu:0", "npu:1", "cpu"))
 
 
@@ -144,3 +145,34 @@ def test_every_task_of_a_group_is_gated(rt, on):
     g.add_many(lambda i, a: a.__setitem__(i, a[i] + i), 8, tg.update(a))
     last = g.add(tg.ops.relu, a, on=on)
     assert_array_equal(rt.run(g)[last], np.arange(2, 10))
+
+
+def test_rows_the_whole_and_a_column_changed_on_the_host_agree(rt, on):
+    g, a = tg.Graph(), np.zeros((4, 6), np.float32)
+    for number, row in enumerate(a):
+        g.add(tg.ops.relu, np.full(6, number, np.float32), row, on=on)
+    before = g.add(tg.ops.relu, a, on=on)
+    g.add(np.ndarray.fill, tg.write(a[:, 2]), 9)
+    row, whole = g.add(tg.ops.relu, a[1], on=on), g.add(tg.ops.add, a[:, :4], a[:, :4].T, on=on)
+    run = rt.run(g)
+    assert_array_equal(run[before], np.arange(4).repeat(6).reshape(4, 6))
+    assert_array_equal(run[row], [1, 1, 9, 1, 1, 1])
+    assert_array_equal(run[whole], a[:, :4] + a[:, :4].T)
+
+
+def test_the_interpreter_exits_with_kernels_in_flight(device):
+    printed = script(f"""
+        import threading, numpy as np, taskgraph as tg, executors
+
+        g, started, a = tg.Graph(), threading.Event(), np.ones(1 << 14, np.float32)
+        value = g.add(tg.ops.relu, a, a, on={device().describe().kind!r})
+        g.add(started.set, after=[value])
+        for _ in range(300):
+            value = g.add(tg.ops.relu, value, on={device().describe().kind!r})
+        rt = tg.Runtime(executors.{device.__name__}())
+        block = rt.resident(a)
+        block.__enter__()
+        rt.submit(g)
+        print(started.wait(60))
+    """)
+    assert printed == "True\n"

@@ -15,6 +15,7 @@ from executors import CPUExecutor, FPGAExecutor, NPUExecutor
 from executors.opencl import Kernel
 from taskgraph.device import DeviceError, Unsupported
 from tests.programs import Program, take_away
+from tests.sessions import Tiled
 
 PATIENCE = 20
 X = np.arange(-4, 4, dtype=np.float32)
@@ -235,7 +236,8 @@ def test_however_a_run_ends_the_host_holds_what_finished_tasks_wrote(ending):
     npu = Watched(memory=2048)
     with tg.Runtime(npu, FPGAExecutor()) as rt:
         for seed in range(40):
-            program, chooser = Program(seed, kinds=("npu", "npu", "fpga", "cpu")), random.Random(seed)
+            program = (Tiled if seed % 2 else Program)(seed, kinds=("npu", "npu", "fpga", "cpu"))
+            chooser = random.Random(seed)
             first, second = sorted(chooser.sample(range(len(program.tasks)), 2))
             submitted, runs = threading.Event(), []
 
