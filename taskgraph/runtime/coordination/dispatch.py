@@ -22,6 +22,7 @@ from taskgraph.runtime.coordination.builder import Builder
 from taskgraph.runtime.coordination.gates import Gates
 from taskgraph.runtime.coordination.keeping import Keeper
 from taskgraph.runtime.coordination.placement import Placement
+from taskgraph.runtime.coordination.reconfiguration import Reconfiguration
 from taskgraph.runtime.coordination.sites import Device, Host, Site
 from taskgraph.runtime.coordination.throttle import Throttle
 from taskgraph.runtime.coordination.traffic import Traffic
@@ -40,6 +41,7 @@ class Dispatcher:
         self.builders: dict[Device, Builder] = {}
         self.undecided: dict[tuple[Site, ...], list[Work]] = {}  # a heap for each set of candidates
         self._admission = Admission(self.directory, self.traffic, self._resume, self._ended)
+        self._reconfiguration = Reconfiguration(self.directory, self.traffic, self._resume)
         self._wanted: dict[Device, None] = {}  # the devices with tasks waiting
         self._host = host
         self._placement = placement
@@ -85,6 +87,8 @@ class Dispatcher:
                 pass
             if not device.waiting:
                 del self._wanted[device]
+        if self._reconfiguration.switches and self._reconfiguration.advance():
+            self._doorbell.ring()
         if self.throttle.held:
             self.throttle.advance()
 
@@ -141,7 +145,10 @@ class Dispatcher:
         try:
             if not (self._is_bound(work) and self._has_kernel(work, device)):
                 return True
-            verdict = self._admission.admit(work, device)
+            if device.info.reconfigurable and self._reconfiguration.must_wait(work, device):
+                verdict = self._reconfiguration.hold(work, device)
+            else:
+                verdict = self._admission.admit(work, device)
         except Exception as error:
             if work.job is not None:  # it was launched, so the fault is in the books
                 raise
