@@ -97,7 +97,8 @@ class InPlace(_Program):
         buffers = []  # made in each run, as the host may have changed the arrays in between
         for i, (frame, result) in enumerate(zip(self._frames, self._results, strict=True)):
             queue, middle = self._lanes[i % 2]
-            source = cl.Buffer(self.context, _FLAGS.READ_ONLY | _FLAGS.USE_HOST_PTR, hostbuf=frame)
+            # Not READ_ONLY, which Intel's CPU runtime would copy.
+            source = cl.Buffer(self.context, _FLAGS.READ_WRITE | _FLAGS.USE_HOST_PTR, hostbuf=frame)
             target = cl.Buffer(self.context, _FLAGS.WRITE_ONLY | _FLAGS.USE_HOST_PTR, hostbuf=result)
             buffers += source, target
             self._blur(queue, frame.shape[::-1], None, source, middle)

@@ -1,7 +1,8 @@
 """Ringing the doorbell when an OpenCL event ends.
 
 The driver calls the doorbell's native function itself, with no thread of ours and no GIL. Where the entry point can't
-be found, a thread for each queue waits instead. pyopencl's own callbacks would start a thread for every event.
+be found, or the driver works faster for it, a thread for each queue waits instead. pyopencl's own callbacks would
+start a thread for every event.
 """
 
 import ctypes
@@ -54,8 +55,8 @@ class ThreadWatcher:
             self._doorbell.ring()
 
 
-def make_watcher(doorbell: Doorbell) -> NativeWatcher | ThreadWatcher:
-    entry_point = _set_event_callback()
+def make_watcher(doorbell: Doorbell, wants_waiter: bool) -> NativeWatcher | ThreadWatcher:
+    entry_point = None if wants_waiter else _set_event_callback()
     return ThreadWatcher(doorbell) if entry_point is None else NativeWatcher(doorbell, entry_point)
 
 

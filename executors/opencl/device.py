@@ -41,6 +41,8 @@ class Device:
         self.has_double = "cl_khr_fp64" in extensions
         self.has_half = "cl_khr_fp16" in extensions
         self.alignment = handle.mem_base_addr_align // 8  # of the driver's own buffers, which kernels may rely on
+        # Intel's CPU runtime leaves one core to whichever thread waits for it, so that core idles unless one does.
+        self.wants_waiter = self.emulated and "intel" in handle.platform.name.lower()
         self.caches_builds = not any(known in handle.platform.name.lower() for known in _NOT_CACHED)
         self._programs: dict[tuple[str, str], builds.Program] = {}
         self._lock = threading.RLock()

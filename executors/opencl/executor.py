@@ -128,6 +128,8 @@ class OpenCLExecutor(Executor):
         device, address = self._device, address_of(array)
         if not device.borrowing_alignment or address % device.borrowing_alignment:
             return None
+        # Intel's CPU runtime quietly copies a READ_ONLY buffer, so say that only of memory that may be protected.
+        writable = writable or (device.emulated and array.flags.writeable)
         flags = cl.mem_flags.USE_HOST_PTR | (cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY)
         try:
             buffer = cl.Buffer(device.context, flags, hostbuf=bytes_at(address, array.nbytes))

@@ -20,7 +20,7 @@ class Lane:
         self.queue: Any = None
         self.renew_queue()
         self.commands: deque[Command] = deque()
-        self.watcher = make_watcher(doorbell)
+        self.watcher = make_watcher(doorbell, device.wants_waiter)
         self.watched: Command | None = None
         self.unflushed = False
         self.free_ns = 0  # when its last command ended
@@ -31,7 +31,7 @@ class Lane:
 
     def renew_watcher(self) -> None:
         self.watcher.close()
-        self.watcher = make_watcher(self._doorbell)
+        self.watcher = make_watcher(self._doorbell, self._device.wants_waiter)
 
     def flush(self) -> None:
         self.unflushed = False
