@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from taskgraph import __version__
-from taskgraph.cli import demo, devices
+from taskgraph.cli import demo, devices, dot, simulate
 from taskgraph.cli.terminal import CommandError, complain
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "devices": devices}
+_COMMANDS = {"demo": demo, "devices": devices, "dot": dot, "simulate": simulate}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 from taskgraph.formats.edges import Edge, Edges
 from taskgraph.formats.groups import group_tasks
 from taskgraph.formats.labels import Labels, size
+from taskgraph.formats.placeholder import Placeholder
 from taskgraph.formats.text import exact, label
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
@@ -182,7 +183,8 @@ def _edge_texts(table: Table, edges: Edges) -> dict[Edge, dict[str, None]]:
 
 def _node_attributes(table: Table, task: int) -> Iterator[str]:
     name, function, options = table.name(task), table.function(task), table.options_of(task)
-    yield f"label={label(name, ' | '.join(options.on or ()))}"
+    title = function.title if isinstance(function, Placeholder) and function.title not in name else ""
+    yield f"label={label(title, name, ' | '.join(options.on or ()))}"
     yield f"tg_name={exact(name)}"
     if function is given:
         yield f"tg_kind=input, {_INPUT}"

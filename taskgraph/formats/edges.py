@@ -1,6 +1,6 @@
 """A graph's edges, each with the reason for it. A plan has the same edges, but doesn't keep their reasons.
 
-Nodes from `len(graph)` on are joins: those that inference made, and one on each side of a group that needs it.
+Nodes from `len(graph)` on are joins: those of inference or of a file, and one on each side of a group that needs it.
 """
 
 from bisect import bisect_left, bisect_right
@@ -34,6 +34,10 @@ class Edges:
                     self.kinds[operand, self.entry(call)] = "value"
         for edge in zip(table.edge_before, table.edge_after, strict=True):
             self.kinds.setdefault(edge, "order")
+        for edge in table.join_edges:
+            tail, head = (end if end >= 0 else tasks + self.joins + ~end for end in edge)
+            self.kinds.setdefault((tail, head), "order")
+        self.joins += table.join_count()
         for group in table.groups:
             for edge in zip((group.before + group.first).tolist(), (group.after + group.first).tolist(), strict=True):
                 self.kinds.setdefault(edge, "order")

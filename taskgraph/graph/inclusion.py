@@ -64,6 +64,10 @@ def include(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any], site: rec
             copies.append(recording.record_task(graph, copy, added_at, _free_name(graph._table, source, task))._index)
     for edge in edges:
         recording.record_edge(graph, copies[edge[0]], copies[edge[1]], edge_bytes.pop(edge, 0))
+    if source.join_edges:
+        joins = graph._table.join_count()
+        ends = [end - joins if end < 0 else copies[end] for edge in source.join_edges for end in edge]
+        graph._table.join_edges += tuple(zip(ends[::2], ends[1::2], strict=True))
     return Copies(other, graph, copies)
 
 

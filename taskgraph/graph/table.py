@@ -47,6 +47,7 @@ class Table:
         "functions",
         "groups",
         "inputs",
+        "join_edges",
         "keys",
         "layouts",
         "marks",
@@ -85,9 +86,14 @@ class Table:
         self.edge_before: list[int] = []
         self.edge_after: list[int] = []
         self.edge_bytes: dict[tuple[int, int], int] = {}
+        # Edges through the joins that a file gave. An end is a task, or ~j for join j.
+        self.join_edges: tuple[tuple[int, int], ...] = ()
 
     def __len__(self) -> int:
         return len(self.operand_bounds) - 1 + self.extra_tasks
+
+    def join_count(self) -> int:
+        return -min(map(min, self.join_edges), default=0)
 
     def call_of(self, task: int) -> int:
         position = bisect_right(self.groups, task, key=attrgetter("first")) if self.groups else 0

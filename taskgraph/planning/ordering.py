@@ -35,6 +35,13 @@ def ordering_of(table: Table, task_count: int, call_count: int) -> Ordering:
         size += joins
         locks = {table.call_of(task): held for task, held in task_locks.items()}
 
+    if table.join_edges:
+        ends = np.array(table.join_edges)
+        ends = np.where(ends < 0, size + ~ends, ends)
+        _extend(before, ends[:, 0])
+        _extend(after, ends[:, 1])
+        size += table.join_count()
+
     entries: dict[int, int] = {}
     if table.groups:
         waited_for, waiting = set(sources), set(sinks)

@@ -47,7 +47,7 @@ def _from_template(graph: Graph) -> "Plan | None":
     if (
         len(table.operands) + len(table.functions) > _LARGEST_TEMPLATE
         or (table.marks or table.options or table.layouts or table.keys)
-        or (table.edge_before or table.groups or table.inputs)
+        or (table.edge_before or table.groups or table.join_edges or table.inputs)
         or not _ORDINARY.issuperset(map(type, table.functions))
     ):
         return None

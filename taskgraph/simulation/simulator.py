@@ -8,6 +8,7 @@ import numpy as np
 
 from taskgraph.device.machine import Machine
 from taskgraph.errors import GraphError
+from taskgraph.formats.placeholder import Placeholder
 from taskgraph.graph.graph import Graph
 from taskgraph.planning import policies
 from taskgraph.planning.costs.cache import shared_book
@@ -53,6 +54,8 @@ def simulate(
 
     history = history_of(plan)
     seen, measured, sizes = dict(history.values), history.measured(plan), dict(history.sizes)
+    # A loaded task does nothing, so its own time says nothing of the work that it stands for.
+    measured = {key: time for key, time in measured.items() if type(plan.table.function(key[0])) is not Placeholder}
     if costs is not None:
         _adopt(plan, costs, seen, measured)
     if inputs is not None:

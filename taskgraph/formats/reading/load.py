@@ -1,22 +1,49 @@
 """`tg.load`: the content of a file, not its name, says which format it is in."""
 
+import math
 import os
+import re
+from numbers import Real
 from pathlib import Path
 
 from taskgraph.errors import GraphError
 from taskgraph.formats.reading import limits
+from taskgraph.formats.reading.dot import read_dot
+from taskgraph.formats.reading.encoding import decode
 from taskgraph.formats.reading.wfformat import read_wfformat
 from taskgraph.graph.graph import Graph
 
+FLOPS = 1e9
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph in a WfFormat file. Its tasks have the file's names and costs, and do nothing when run."""
+
+def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
+    """The graph in a DOT or WfFormat file. Its tasks have the file's names and costs, and do nothing when run.
+
+    `flops` is the work done in a second, which turns the `size` of a DOT node into a cost.
+    """
+    if not isinstance(flops, Real) or not 0 < flops < math.inf:
+        raise ValueError(f"flops must be a finite number above 0, not {flops!r}")
+    if isinstance(path, str) and re.match(r"\s*((strict\s+)?digraph\b[^{]*)?\{.*\n", path):
+        raise ValueError("load takes the path of a file, not its text")
     path = Path(path)
     try:
-        with path.open("rb") as file:
-            data = file.read(limits.FILE_BYTES + 1)
-        if len(data) > limits.FILE_BYTES:
-            raise limits.too_many("bytes", limits.FILE_BYTES)
-        return read_wfformat(data.decode("utf-8-sig"), path.stem).graph()
+        data = _read(path)
+        text = decode(data)
+        if not text or text.isspace():
+            raise GraphError("the file is empty")
+        if re.match(r"\s*[{\[]", text):
+            outline = read_wfformat(text, path.stem)
+        else:
+            outline = read_dot(data, text, path.stem, float(flops))
+        return outline.graph()
     except GraphError as error:
-        raise type(error)(f"{path}: {error}") from None
+        hint = " (loading never runs Python; save the graph with g.render('graph.dot'))" if path.suffix == ".py" else ""
+        raise type(error)(f"{path}: {error}{hint}") from None
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        if size > limits.FILE_BYTES or len(data := file.read(limits.FILE_BYTES + 1)) > limits.FILE_BYTES:
+            raise limits.too_many("bytes", limits.FILE_BYTES)
+    return data

@@ -1,13 +1,12 @@
-"""What a reader found in a file, and the Graph made from it.
-
-A file says how long its tasks take, but not what they do. So a loaded task does nothing, at once, and gives None.
-"""
+"""What a reader found in a file, and the Graph made from it."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from taskgraph.errors import CycleError, GraphError
+from taskgraph.formats.placeholder import Placeholder
 from taskgraph.formats.reading import limits
 from taskgraph.graph import recording
 from taskgraph.graph.graph import Graph
@@ -16,69 +15,74 @@ from taskgraph.graph.options import Options
 _CYCLE_SHOWN = 12  # tasks
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 100
-
-
-def placeholder() -> None:
-    """The function of every loaded task."""
+_brief.maxlevel = 2
 
 
 def quoted(value: Any) -> str:
     """Something from a file, short enough for a message."""
-    return _brief.repr(value)
+    return _brief.repr(str(value) if isinstance(value, str) else value)
 
 
 @dataclass
 class Outline:
-    """Tasks are numbered in the file's order, which need not be one that they can run in."""
+    """Tasks are numbered in the file's order, which need not be one that they can run in. Join `j` is `~j`."""
 
     name: str
     names: list[str] = field(default_factory=list)
+    titles: list[str] = field(default_factory=list)
     options: list[Options] = field(default_factory=list)
     inputs: set[int] = field(default_factory=set)
+    joins: int = 0
     edges: dict[tuple[int, int], int] = field(default_factory=dict)  # bytes
+    place: Callable[[int, int], str] = lambda before, after: ""  # of an edge, as the start of a message
 
     def graph(self) -> Graph:
-        if len(self.names) > limits.TASKS:
-            raise limits.too_many("tasks", limits.TASKS)
-        refuse_cycle(self.names, self.edges)
-        graph, site = Graph(self.name), (placeholder.__code__, 0)
-        for task, (name, options) in enumerate(zip(self.names, self.options, strict=True)):
+        self._refuse_cycle()
+        graph, site = Graph(self.name), (Placeholder.__call__.__code__, 0)
+        functions = {title: Placeholder(title) for title in set(self.titles)}
+        for task, (name, title, options) in enumerate(zip(self.names, self.titles, self.options, strict=True)):
             if task in self.inputs:
                 graph.input(name)
             else:
-                recording.record_task(graph, recording.Call(placeholder, (), None, options), site, name)
+                recording.record_task(graph, recording.Call(functions[title], (), None, options), site, name)
         for (before, after), nbytes in self.edges.items():
             if nbytes > limits.EDGE_BYTES:
                 ends = f"{quoted(self.names[before])} -> {quoted(self.names[after])}"
-                raise GraphError(f"the edge {ends} carries more than {limits.EDGE_BYTES:,} bytes, which is the limit")
-            recording.record_edge(graph, before, after, nbytes)
+                edge = f"{self.place(before, after)}the edge {ends}"
+                raise GraphError(f"{edge} carries more than {limits.EDGE_BYTES:,} bytes, which is the limit")
+            if before >= 0 and after >= 0:
+                recording.record_edge(graph, before, after, nbytes)
+        if self.joins:
+            graph._table.join_edges = tuple(edge for edge in self.edges if min(edge) < 0)
         return graph
 
+    def _refuse_cycle(self) -> None:
+        nodes = range(-self.joins, len(self.names))
+        waiting = [0] * len(nodes)
+        successors: list[list[int]] = [[] for _ in nodes]
+        for before, after in self.edges:
+            waiting[after] += 1
+            successors[before].append(after)
+        done = [node for node in nodes if not waiting[node]]
+        for node in done:
+            for after in successors[node]:
+                waiting[after] -= 1
+                if not waiting[after]:
+                    done.append(after)
+        if len(done) < len(nodes):
+            raise self._cycle_error({after: before for before, after in self.edges if waiting[before]})
 
-def refuse_cycle(names: list[str], edges: dict[tuple[int, int], int]) -> None:
-    waiting = [0] * len(names)
-    successors: list[list[int]] = [[] for _ in names]
-    for before, after in edges:
-        waiting[after] += 1
-        successors[before].append(after)
-    done = [task for task, count in enumerate(waiting) if not count]
-    for task in done:
-        for after in successors[task]:
-            waiting[after] -= 1
-            if not waiting[after]:
-                done.append(after)
-    if len(done) == len(names):
-        return
-
-    # Every task that is left waits for another that is left, so a walk backwards must come round.
-    blocker = {after: before for before, after in edges if waiting[before]}
-    task, steps = min(blocker), dict[int, int]()
-    while task not in steps:
-        steps[task] = len(steps)
-        task = blocker[task]
-    ring = list(steps)[steps[task] :][::-1]
-    start = ring.index(min(ring))
-    shown = [quoted(names[task]) for task in (ring[start:] + ring[:start])[:_CYCLE_SHOWN]]
-    if len(ring) > _CYCLE_SHOWN:
-        shown.append(f"({len(ring) - _CYCLE_SHOWN:,} more)")
-    raise CycleError(f"these tasks wait for each other: {' -> '.join([*shown, shown[0]])}")
+    def _cycle_error(self, blockers: dict[int, int]) -> CycleError:
+        """Every node that is left waits for another that is left, so a walk backwards must come round."""
+        node, steps = min(blockers), dict[int, int]()
+        while node not in steps:
+            steps[node] = len(steps)
+            node = blockers[node]
+        ring = list(steps)[steps[node] :][::-1]
+        start = ring.index(min(ring))
+        ring = ring[start:] + ring[:start]
+        shown = [quoted(self.names[node]) if node >= 0 else "a join" for node in ring[:_CYCLE_SHOWN]]
+        if len(ring) > _CYCLE_SHOWN:
+            shown.append(f"({len(ring) - _CYCLE_SHOWN:,} more)")
+        cycle = " -> ".join([*shown, shown[0]])
+        return CycleError(f"{self.place(ring[-1], ring[0])}these tasks wait for each other: {cycle}")

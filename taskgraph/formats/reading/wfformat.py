@@ -26,6 +26,7 @@ _SCANNED_AT_ONCE = 1 << 20
 
 class _Task(NamedTuple):
     name: str
+    title: str
     seconds: float | None
     parents: list[str]
     children: list[str]
@@ -43,7 +44,7 @@ def read_wfformat(text: str, default_name: str) -> Outline:
     name = document.get("name")
     options = [DEFAULTS if task.seconds is None else Options(cost=task.seconds) for task in tasks]
     name = name if name and isinstance(name, str) else default_name
-    return Outline(name, [task.name for task in tasks], options, edges=_edges(tasks))
+    return Outline(name, [task.name for task in tasks], [task.title for task in tasks], options, edges=_edges(tasks))
 
 
 def _parse(text: str) -> Any:
@@ -94,14 +95,14 @@ def _tasks_1_5(workflow: Object) -> Iterator[_Task]:
     executed = _unique([_key(record, "id", 'a task of "execution"') for record in executions])
     if strangers := set(executed).difference(names):
         raise GraphError(f'"execution" has a task {quoted(min(strangers))}, which "specification" lacks')
-    seconds = {
-        name: _amount(record, "runtimeInSeconds", "task") for name, record in zip(executed, executions, strict=True)
-    }
+    runs = dict(zip(executed, executions, strict=True))
     for name, record in zip(names, records, strict=True):
         parents, children, reads, writes = (
             _references(record, key) for key in ("parents", "children", "inputFiles", "outputFiles")
         )
-        yield _Task(name, seconds.get(name), parents, children, set(reads), {file: sizes.get(file) for file in writes})
+        run, written = runs.get(name, {}), {file: sizes.get(file) for file in writes}
+        seconds = _amount(run, "runtimeInSeconds", "task")
+        yield _Task(name, _work(name, record, run), seconds, parents, children, set(reads), written)
 
 
 def _tasks_1_4(workflow: Object) -> Iterator[_Task]:
@@ -124,7 +125,15 @@ def _tasks_1_4(workflow: Object) -> Iterator[_Task]:
                 writes[path] = _amount(file, "sizeInBytes", "file")
             else:
                 raise GraphError(f'a file of {owner} has the "link" {quoted(file.get("link"))}, not input or output')
-        yield _Task(name, _amount(record, "runtimeInSeconds", "task"), parents, children, reads, writes)
+        seconds = _amount(record, "runtimeInSeconds", "task")
+        yield _Task(name, _work(name, record, record), seconds, parents, children, reads, writes)
+
+
+def _work(name: str, record: Object, run: Object) -> str:
+    """What a task does. Nextflow says it in the name, and has a whole script as the program."""
+    program = run["command"].get("program") if isinstance(run.get("command"), dict) else None
+    titles = record.get("category"), record.get("name"), program
+    return next((title for title in titles if isinstance(title, str) and title != name and "\n" not in title), "")
 
 
 def _edges(tasks: list[_Task]) -> dict[tuple[int, int], int]:
@@ -148,7 +157,7 @@ def _edges(tasks: list[_Task]) -> dict[tuple[int, int], int]:
         unsized.update(file for file in shared if writes[file] is None)
     if unsized:
         message = f"{len(unsized):,} of the files that pass between tasks, such as {quoted(min(unsized))}, have no size"
-        warnings.warn(f"{message}; they count as empty", stacklevel=5)
+        warnings.warn(f"{message}; they count as empty", stacklevel=4)
     return edges
 
 
