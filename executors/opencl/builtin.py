@@ -5,10 +5,10 @@ Sizes are arguments and there are few sizes of group, so a new shape seldom need
 
 from collections.abc import Callable
 
-from executors.opencl.kernel import Kernel
+from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.kernels import elementwise, products, reductions
 
-BUILTINS: dict[str, Callable[..., Kernel]] = {
+BUILTINS: dict[str, Callable[..., Kernel | Routine]] = {
     "add": elementwise.add,
     "axpy": elementwise.axpy,
     "cast": elementwise.cast,

@@ -3,7 +3,7 @@
 import math
 
 from executors.opencl.device import Device
-from executors.opencl.kernel import Kernel
+from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.kernels import reductions
 from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types
 from taskgraph.device import DeviceArray
@@ -11,7 +11,7 @@ from taskgraph.device import DeviceArray
 _LARGEST_PART = 7  # rows and columns of a window that are in local memory at once
 
 
-def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel:
+def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel | Routine:
     height, depth = (1, *a.shape)[-2:]
     width = b.shape[-1] if b.ndim > 1 else 1
     if width == 1 and b.ndim <= 2:  # tiles would be all padding

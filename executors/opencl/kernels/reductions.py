@@ -1,45 +1,85 @@
 """Kernels in which a team of work-items goes along a row. On a CPU the team is one work-item with vectors.
 
-No atomics are used, so the order of a sum, and with it the result, is the same every time.
+One team would leave most of the device idle, so a long sum takes two launches: its pieces, then their totals. There are
+no atomics, so the order of a sum, and with it the result, is the same every time.
 """
 
+import threading
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
 from executors.opencl.device import Device
-from executors.opencl.kernel import Kernel
+from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.kernels.templates import QUIET, Macros, arithmetic, source, types
 from taskgraph.device import DeviceArray
 
+LONG = 1 << 18  # elements; a GPU's one team is done with fewer before a second launch could start
+_LONGER_ON_A_CPU = 8
+_PIECES = 512
 
-def sum(device: Device, x: DeviceArray, out: DeviceArray) -> Kernel:
-    return _totals(device, types(device, arithmetic(out.dtype), a=x, out=out), ("x",), 1, x.size, x.size)
+
+def sum(device: Device, x: DeviceArray, out: DeviceArray) -> Kernel | Routine:
+    if _is_long(device, x):
+        return Routine(_InPieces(device, out, a=x))
+    macros = types(device, arithmetic(out.dtype), a=x, out=out)
+    return _by_rows(device, "totals", macros, 1, x.size, ("x", "out", x.size, x.size))
 
 
-def dot(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel:
+def dot(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel | Routine:
     """Also each row of a matrix `a` with the vector `b`."""
+    if out.size == 1 and _is_long(device, a):
+        return Routine(_InPieces(device, out, a=a, b=b))
     macros = types(device, arithmetic(out.dtype), a=a, b=b, out=out)
-    return _totals(device, macros, ("a", "b", 0), out.size, b.size, a.size)
+    return _by_rows(device, "totals", macros, out.size, b.size, ("a", "b", 0, "out", b.size, a.size))
 
 
 def softmax(device: Device, x: DeviceArray, out: DeviceArray) -> Kernel:
     length = x.shape[-1]
-    macros = types(device, out.dtype, x=x, out=out) | _team(device, length)
-    rows, team = x.size // max(length, 1), macros["TEAM"]
-    return Kernel(
-        source(macros, "lanes", "team", "softmax"),
-        grid=rows * team,
-        group=team,
-        args=("x", "out", length),
-        options=QUIET,
-    )
+    macros = types(device, out.dtype, x=x, out=out)
+    return _by_rows(device, "softmax", macros, x.size // max(length, 1), length, ("x", "out", length))
 
 
-def _totals(device: Device, macros: Macros, inputs: tuple[object, ...], rows: int, length: int, count: int) -> Kernel:
-    macros |= _team(device, length)
-    text, team = source(macros, "lanes", "team", "totals"), macros["TEAM"]
-    return Kernel(text, grid=rows * team, group=team, args=(*inputs, "out", length, count), options=QUIET)
+def _by_rows(device: Device, name: str, macros: Macros, rows: int, length: int, args: tuple[Any, ...]) -> Kernel:
+    text, team = _source(device, name, macros, length)
+    return Kernel(text, grid=rows * team, group=team, args=args, options=QUIET)
 
 
-def _team(device: Device, length: int) -> Macros:
-    if device.emulated:
-        return {"TEAM": 1, "LANES": 8}
+def _source(device: Device, name: str, macros: Macros, length: int) -> tuple[str, int]:
+    """The source for rows of this length, and the size of its team."""
     largest = 1 << device.handle.max_work_group_size.bit_length() - 1
-    return {"TEAM": min(32 if length <= 512 else 256, largest), "LANES": 1}
+    team, lanes = (1, 8) if device.emulated else (min(32 if length <= 512 else 256, largest), 1)
+    return source(macros | {"TEAM": team, "LANES": lanes}, "lanes", "team", name), team
+
+
+def _is_long(device: Device, x: DeviceArray) -> bool:
+    return x.size > LONG * (_LONGER_ON_A_CPU if device.emulated else 1)
+
+
+class _InPieces:
+    def __init__(self, device: Device, out: DeviceArray, **inputs: DeviceArray) -> None:
+        self._count = inputs["a"].size
+        self._length = -(-self._count // (_PIECES * 32)) * 32  # so that each piece starts on a cache line
+        self._pieces = DeviceArray(None, (-(-self._count // self._length),), arithmetic(out.dtype))
+        self._first = self._build(device, self._length, **inputs, out=self._pieces)
+        self._second = self._build(device, self._pieces.size, a=self._pieces, out=out)
+        self._launching = threading.Lock()  # a kernel holds its arguments
+
+    def _build(self, device: Device, length: int, **arrays: DeviceArray) -> tuple[Any, int]:
+        text, team = _source(device, "totals", types(device, self._pieces.dtype, **arrays), length)
+        return cl.Kernel(device.build(text, QUIET).handle, "totals"), team
+
+    def __call__(self, queue: Any, a: Any, *others: Any) -> None:
+        *b, out = others
+        pieces = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, self._pieces.nbytes)  # the driver frees it when done
+        inputs = (a.data, b[0].data, np.int64(self._length)) if b else (a.data,)
+        with self._launching:
+            _launch(queue, *self._first, (*inputs, pieces), self._length, self._count)
+            _launch(queue, *self._second, (pieces, out.data), self._pieces.size, self._pieces.size)
+
+
+def _launch(queue: Any, kernel: Any, team: int, arguments: tuple[Any, ...], length: int, count: int) -> None:
+    for index, argument in enumerate((*arguments, np.int64(length), np.int64(count))):
+        kernel.set_arg(index, argument)
+    cl.enqueue_nd_range_kernel(queue, kernel, (-(-count // length) * team,), (team,))

@@ -151,3 +151,10 @@ def test_cast_between_kinds(rig, source, target):
     x = numbers(99, source)
     x[0] = 0
     assert_array_equal(rig.call(ops.cast, x, target), x.astype(target), strict=True)
+
+
+@pytest.mark.parametrize(("op", "dtype"), [(ops.sum, "float16"), (ops.dot, "float32")])
+def test_a_long_sum_goes_in_pieces(rig, either_tuning, monkeypatch, op, dtype):
+    monkeypatch.setattr("executors.opencl.kernels.reductions.LONG", 100)
+    arrays = operands([(1031,)] * (len(op.parameters) - 1), dtype)
+    check(op, arrays, rig.call(op, *arrays))
