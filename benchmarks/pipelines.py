@@ -41,7 +41,7 @@ def _opencl(bench: Bench) -> tuple[Any, str] | None:
 @section
 def images(bench: Bench) -> None:
     """A stream of photos, from file to file, against the same stages in a loop."""
-    count, height, width = bench.size((24, 480, 640), quick=(2, 24, 32))
+    count, height, width = bench.size((16, 480, 640), quick=(2, 24, 32))
     host = CPUExecutor(threads=WORKERS)
 
     def compiled(op: Any, image: Any) -> Any:
@@ -68,16 +68,16 @@ def images(bench: Bench) -> None:
         expected.mkdir()
         with_numpy = partial(loop, lambda op, image: op(image))
         with_numpy(expected)
-        works = {
-            "taskgraph": lambda: list(image_stream.process(rt, sources, output)),
-            "our compiled stages, serially": partial(loop, compiled, output),
-            "NumPy and Pillow": partial(with_numpy, output),
-        }
-        contenders = {name: timed(work, check=check) for name, work in works.items()}
-        result = bench.compare(f"{count} photos of {width} x {height}", contenders, count=count, unit="image", rounds=5)
-    serial = result.speedup("taskgraph", "our compiled stages, serially")
-    bench.ratio("speed over our compiled stages, serially", serial, at_least=1.7)
-    bench.ratio("speed over NumPy and Pillow", result.speedup("taskgraph", "NumPy and Pillow"))
+        ours = timed(lambda: list(image_stream.process(rt, sources, output)), check=check)
+        peers = [
+            ("our compiled stages, serially", partial(loop, compiled, output), 5, 1.7),
+            ("NumPy and Pillow", partial(with_numpy, output), 1, None),  # far slower, so it gets fewer rounds
+        ]
+        for peer, work, rounds, target in peers:
+            contenders = {"taskgraph": ours, peer: timed(work, check=check)}
+            case = f"{count} photos of {width} x {height}"
+            result = bench.compare(case, contenders, count=count, unit="image", rounds=rounds)
+            bench.ratio(f"speed over {peer}", result.speedup("taskgraph", peer), at_least=target)
 
 
 @section

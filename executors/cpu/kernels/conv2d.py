@@ -24,7 +24,9 @@ def run(reference: Callable[..., None], x: Array, weights: Array, out: Array) ->
     else:
         direct = is_dense(out) and not (np.may_share_memory(x, out) or np.may_share_memory(weights, out))
         result = out if direct else np.empty(out.shape, out.dtype)
-        x, weights = (np.require(array, out.dtype, "CAE")[(None,) * (4 - array.ndim)] for array in (x, weights))
+        x, weights = (
+            np.require(array, out.dtype, ["C", "A", "E"])[(None,) * (4 - array.ndim)] for array in (x, weights)
+        )
         height, width = x.shape[2] - weights.shape[2] + 1, x.shape[3] - weights.shape[3] + 1
         planes = result.reshape(len(x), len(weights), height, width)
         (_along_rows if len(weights) < _FILTERS_FOR_BLAS else _on_blas)(x, weights, planes)

@@ -36,7 +36,7 @@ def widened(x: Array) -> Array:
     """A dense float32 copy."""
     wide = np.empty(x.shape, np.float32)
     if x.dtype == HALF and x.size >= WORTHWHILE:
-        widen(np.require(x, requirements="CAE"), wide)
+        widen(np.require(x, requirements=["C", "A", "E"]), wide)
     else:
         wide[...] = x
     return wide
