@@ -98,7 +98,7 @@ def draw(text: str, extension: str, timeout: float | None = None) -> bytes:
 
 
 def opening(name: str, *notes: str, view: str = "") -> Iterator[str]:
-    """A `view` marks a drawing that isn't the graph itself, and so can't be loaded as one."""
+    """A `view` marks a drawing whose nodes aren't simply the graph's tasks."""
     yield "digraph taskgraph {"
     yield f"  graph [tg_version={FORMAT_VERSION}, tg_name={exact(name)}, label={label(name, *notes)},"
     yield f'         {f"tg_view={view}, " if view else ""}labelloc=t, fontname="Helvetica"];'

@@ -55,7 +55,9 @@ def group_tasks(
     members: list[list[int]] = [[] for _ in numbers]
     for task, group in enumerate(of_task):
         members[group].append(task)
-    titles = [names[tasks[0]] if len(tasks) == 1 else str(key[0]) for key, tasks in zip(numbers, members, strict=True)]
+    titles = [
+        names[tasks[0]] if len(tasks) == 1 else _title(str(key[0])) for key, tasks in zip(numbers, members, strict=True)
+    ]
 
     sources = [0] * len(successors)  # a bit for each group that a node waits for
     for node in order:
@@ -67,6 +69,11 @@ def group_tasks(
         edges.update({(source, group): tasks for source in range(bits.bit_length()) if bits >> source & 1})
     shown = dict(sorted(edges.most_common(MOST_EDGES)))
     return Groups(titles, members, of_task, shown, len(edges) - len(shown))
+
+
+def _title(stem: str) -> str:
+    """Without the numbers at its end: "tile *, *" is "tile"."""
+    return stem.rstrip("*_-#:,.()[] ") if stem.rstrip(")] ").endswith("*") and stem[0].isalpha() else stem
 
 
 def _levels(successors: Sequence[Sequence[int]], tasks: int) -> tuple[list[int], list[int]]:

@@ -42,6 +42,7 @@ def advise(record: Record) -> list[Advice]:
         activity = record.schedule.devices[device.name]
         for rule in _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _gil:
             found += rule(record, device, activity)
+    found += _idle(record, explained_ns=sum(a.cost_ns for a in found if a.kind in ("small tasks", "late start")))
     return sorted(found, key=lambda advice: -advice.cost_ns)
 
 
@@ -59,6 +60,8 @@ def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> It
         return
     functions = Counter(record.tasks.functions[task] for task in np.array(activity.tasks)[small].tolist())
     remedy = "Give each task more to do" + ("." if on_cpu else ", or leave these on the CPU.")
+    if device.simulated and record.cpu_ns is not None:
+        remedy += " On a simulated device, starting includes the host's time to simulate the kernel."
     yield Advice(
         "small tasks",
         f"Tasks are too small for {device.label}",
@@ -208,6 +211,28 @@ def _serial(record: Record) -> Iterator[Advice]:
             lost,
             _longest(record, alone),
         )
+
+
+def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
+    """The time that no span covers, unless other advice accounts for most of it."""
+    devices = record.schedule.devices
+    idle = np.sum([activity.running + activity.copying for activity in devices.values()], axis=0) == 0
+    lost = record.schedule.total(idle)
+    if lost < _LONG_NS or _share(record, lost) < _DOMINANT or explained_ns > lost / 2:
+        return
+    causes = ["another run had the workers or devices", "the machine was busy with something else"]
+    if record.tasks.contending:
+        causes.insert(0, "tasks waited for resources that another run held")
+    if record.cpu_ns is not None and any(d.simulated and devices[d.name].tasks for d in record.devices):
+        causes.insert(0, "the host was computing a simulated device's results, which is slower than the model")
+    yield Advice(
+        "idle",
+        "Nothing was running",
+        f"For {_of_run(record, lost)} no task ran and no copy was in flight. The trace can't show why. Perhaps "
+        f"{'; or '.join(causes)}.",
+        lost,
+        _longest(record, idle),
+    )
 
 
 def _gaps(record: Record, activity: Activity) -> Times:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taskgraph.formats.labels import size
-from taskgraph.formats.text import counted, duration, visible
+from taskgraph.formats.text import counted, duration, shortened, visible
 from taskgraph.observe.advice import Advice, advise
 from taskgraph.observe.pipes import pipe_shares, pipe_table
 from taskgraph.observe.record import DeviceRecord, Record
@@ -158,7 +158,9 @@ class Stats:
                 path[_PATH_SHOWN - 2 : -1] = [f"({len(path) - _PATH_SHOWN + 1:,} more)"]
             share = _share(self.critical_seconds, self.seconds)
             time = duration(self.critical_seconds * 1e9)
-            lines.append(f"Critical path: {time}, {share:.0%} of the run: {' -> '.join(path)}")
+            lines.append(
+                f"Critical path: {time}, {share:.0%} of the run: {' -> '.join(shortened(name, 60) for name in path)}"
+            )
         return "\n".join(map(visible, lines)).rstrip()
 
     @cached_property
@@ -181,6 +183,7 @@ def headline(record: Record) -> str:
     ending = {"done": "finished", "failed": "failed", "cancelled": "was cancelled"}[record.outcome]
     time = f" after {duration(record.end_ns - record.start_ns)}" if record.traced else ""
     states = ", ".join(f"{count:,} {state}" for state, count in stats.states.items())
+    states = "all done" if set(stats.states) == {"done"} else states
     retries = f"; {counted(stats.retries, 'retry', 'retries')}" if stats.retries else ""
     tasks = counted(record.tasks.count, "task")
     return f"The run of {record.name!r} {ending}{time}: {tasks}{f' ({states})' if states else ''}{retries}."

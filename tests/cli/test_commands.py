@@ -36,7 +36,8 @@ def test_the_demo_uses_every_device_and_cleans_its_samples(opencl, dot_program, 
     out = capsys.readouterr().out
     assert "12 of 12 images matched NumPy" in out
     assert re.search(r"npu:0 \(simulated\) +[1-9]", out)
-    assert {path.name for path in OUTPUT.iterdir()} == {"input", "images", "graph.dot", "graph.svg", "trace.json"}
+    outputs = {"input", "images", "graph.dot", "graph.svg", "trace.json", "report.html"}
+    assert {path.name for path in OUTPUT.iterdir()} == outputs
     events = json.loads((OUTPUT / "trace.json").read_text())["traceEvents"]
     computed = [event["args"]["device"] for event in events if event.get("cat") == "compute"]
     assert len(computed) == 12 * 6 and set(computed) >= {"cpu:0", "gpu:0", "npu:0", "fpga:0"}

@@ -80,6 +80,7 @@ def run(options: argparse.Namespace) -> int:
         say(f"Skipped {summary.images(skipped)} that could not be processed.", "yellow")
     say(f"Images:  {results}")
     say(f"Trace:   {overlapped.trace.save(output / 'trace.json')} (open it in Perfetto or chrome://tracing)")
+    say(f"Report:  {overlapped.report(output / 'report.html')}")
     _draw(items, window, output)
     return 1 if wrong or skipped else 0
 

@@ -95,7 +95,7 @@ _TIMELINE = """<div class="controls">
 <button id="all">Whole run</button></div>
 <canvas id="canvas" tabindex="0" role="img" aria-label="The run's spans over time"></canvas>
 <div id="legend"></div><div id="tip" hidden></div>
-<p id="details" class="note" role="status">Click a task for its details. Drag to pan. To zoom, pinch, or scroll with
+<p id="details" class="note" role="status">Click a task for its details. Drag to pan. To zoom, scroll with
 Ctrl held, or double-click.</p><noscript>The timeline needs JavaScript.</noscript>"""
 
 

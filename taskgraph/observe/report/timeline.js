@@ -5,7 +5,10 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const canvas = byId("canvas");
 const pen = canvas.getContext("2d");
-const [GUTTER, AXIS, ROW, HEADING, COUNTER] = [118, 20, 20, 24, 26];
+const [GUTTER, AXIS] = [118, 20];
+// A canvas can be only so tall, so hundreds of rows get thinner, and lose their text.
+const ROW = Math.max(3, Math.min(20, Math.floor(8000 / data.rows.length)));
+const [HEADING, COUNTER, HAS_TEXT] = [ROW + 4, ROW + 6, ROW >= 10];
 const SHORTEST_VIEW = 50; // nanoseconds
 const whole = Math.max(data.length, SHORTEST_VIEW);
 const lowerNames = data.names.map((name) => name.toLowerCase());
@@ -80,7 +83,7 @@ function draw() {
     }
     pen.fillStyle = row.critical ? accent : faint;
     const label = row.level ? `${row.label} ≤ ${amount(row, row.peak)}` : row.label;
-    pen.fillText(label, row.critical ? 0 : 8, middle, GUTTER - 12);
+    if (HAS_TEXT) pen.fillText(label, row.critical ? 0 : 8, middle, GUTTER - 12);
     if (row.level) drawCounter(row, faint);
     else drawSpans(row);
   }
@@ -117,7 +120,7 @@ function drawSpans(row) {
     pen.globalAlpha = matches && !urgent ? 0.15 : 1;
     pen.fillStyle = colour;
     pen.fillRect(left, row.top + 1, right - left - (right - left > 3 ? 1 : 0), ROW - 2);
-    if (right - left > 36) drawName(data.names[row.name[i]], left + 4, row.top + ROW / 2, right - left - 8);
+    if (HAS_TEXT && right - left > 36) drawName(data.names[row.name[i]], left + 4, row.top + ROW / 2, right - left - 8);
   }
   pen.globalAlpha = 1;
 }
@@ -268,7 +271,8 @@ canvas.addEventListener("pointercancel", () => (drag = null));
 canvas.addEventListener("pointerleave", () => (byId("tip").hidden = true));
 canvas.addEventListener("dblclick", (event) => zoom(0.25, timeOf(event.offsetX)));
 canvas.addEventListener("wheel", (event) => {
-  if (event.ctrlKey || event.metaKey) zoom(Math.exp(Math.max(-50, Math.min(50, event.deltaY)) / 80), timeOf(event.offsetX));
+  const factor = Math.exp(Math.max(-50, Math.min(50, event.deltaY)) / 80);
+  if (event.ctrlKey || event.metaKey) zoom(factor, timeOf(event.offsetX));
   else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) view(timeOf(GUTTER + event.deltaX), to - from);
   else return; // the page scrolls
   event.preventDefault();

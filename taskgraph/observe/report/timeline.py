@@ -10,6 +10,7 @@ from typing import Any
 from taskgraph.device.span import Span
 from taskgraph.formats.text import shortened
 from taskgraph.observe.record import Record
+from taskgraph.observe.schedule import WORK
 from taskgraph.observe.trace import natural
 
 _FUNCTION_COLOURS = ("#5b8fd9", "#5fb37c", "#a583d6", "#4db6c2", "#d98bb6", "#a9b34f", "#b08968")
@@ -62,7 +63,7 @@ def timeline(record: Record) -> dict[str, Any]:
     lanes = _lanes(record)
     for device in record.devices:
         rows.append({"heading": shortened(device.label)})
-        for lane, stack in sorted(lanes[device.name].items(), key=lambda item: natural(item[0])):
+        for lane, stack in sorted(lanes[device.name].items(), key=_lane_order):
             rows += (row("" if depth else lane, spans) for depth, spans in enumerate(stack))
         if steps := schedule.devices[device.name].waits.steps():
             rows.append(counter("ready", "tasks", steps))
@@ -85,6 +86,12 @@ def timeline(record: Record) -> dict[str, Any]:
         "releasedBy": schedule.released_by[: tasks.count],
         "notes": notes,
     }
+
+
+def _lane_order(item: tuple[str, list[list[Span]]]) -> tuple[bool, list[str]]:
+    """Pipes, which only detail a kernel, go last."""
+    lane, stack = item
+    return any(span.kind not in WORK for span in stack[0][:1]), natural(lane)
 
 
 def _lanes(record: Record) -> dict[str, dict[str, list[list[Span]]]]:

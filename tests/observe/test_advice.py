@@ -1,0 +1,138 @@
+"""Each kind of advice speaks on a run with its fault, and is silent on the nearest runs without it."""
+
+import time
+
+import numpy as np
+import pytest
+
+import taskgraph as tg
+from executors import CPUExecutor, NPUExecutor
+from taskgraph.device.use import DeviceUse
+from taskgraph.observe.advice import advise
+from taskgraph.observe.tasks import GraphRecord
+from tests.helpers import nothing
+from tests.observe.made_up import CPU, MS, NPU, US, cpu, npu, record
+
+
+def said(*args, **options):
+    return {advice.kind: advice.text for advice in advise(record(*args, **options))}
+
+
+def train(make, count, length, gap, start=0, **options):
+    return [make(f"t{i}", at := start + i * (length + gap) + gap, at + length, **options) for i in range(count)]
+
+
+def test_small_tasks():
+    text = said(train(npu, 100, 5 * US, 20 * US), devices=[NPU])["small tasks"]
+    assert "100 tasks, mostly 'nothing', took 5 µs each, and starting each took another 20 µs: 2 ms (80% of" in text
+    assert "leave these on the CPU" in text
+    assert "CPU" not in said(train(cpu, 100, 100, 100))["small tasks"]
+    assert not said(train(npu, 100, 500 * US, 20 * US), devices=[NPU])
+    assert not said(train(npu, 5, 5 * US, 20 * US), devices=[NPU])
+    assert "small tasks" not in said(train(cpu, 100, 3 * MS, 3 * MS))  # a busy machine
+    assert not said(train(cpu, 100, 100, 100), needs={"db": 1})
+    assert "small tasks" not in said([*train(cpu, 100, 100, 100), cpu("long", 0, MS, 1)])
+
+
+def test_a_late_start_is_not_mistaken_for_small_tasks():
+    found = said(train(npu, 100, 500 * US, 0, start=200 * MS), devices=[NPU])
+    assert list(found) == ["late start"]
+    assert "nothing for 200 ms (80% of the run) although 't0' was ready" in found["late start"]
+    assert not said([cpu("load", 0, 200 * MS), npu("t", 200 * MS, 210 * MS)], [("load", "t")], [NPU]).get("late start")
+    assert "late start" not in said([npu("t", 0, 200 * MS, "h2d"), npu("t", 200 * MS, 210 * MS)], devices=[NPU])
+
+
+def test_idle_time_that_nothing_else_explains():
+    kernels = train(npu, 8, MS, 9 * MS)
+    assert "For 72 ms (90% of the run) no task ran" in said(kernels, devices=[NPU])["idle"]
+    assert "simulated" in said(kernels, devices=[NPU], cpu_ns=0)["idle"]
+    assert "simulated" not in said(train(cpu, 8, MS, 9 * MS), cpu_ns=0)["idle"]
+    assert not said(train(npu, 8, 9 * MS, MS), devices=[NPU])
+    assert list(said(train(npu, 1000, 5 * US, 20 * US), devices=[NPU])) == ["small tasks"]
+
+
+def test_small_copies():
+    def copies(nbytes, length, device=NPU, kernel=US):
+        spans = train(npu, 50, length, 0, kind="h2d", nbytes=nbytes)
+        return said([*spans, npu("t0", 50 * length - kernel, 50 * length)], devices=[device]).get("small copies")
+
+    assert "50 copies of about 1 KiB held it up for 499 µs" in copies(1024, 10 * US)
+    assert copies(1024, 10 * US, NPU._replace(bandwidth=None))
+    assert not copies(1 << 24, 700 * US)
+    assert not copies(1024, 10 * US, NPU._replace(bandwidth=1.1e8))  # the link is slow, and they fill it
+    assert not copies(1024, 10 * US, kernel=490 * US)  # hidden
+
+
+def test_exposed_copies_get_the_remedy_that_fits():
+    def copies(start, end, device=NPU):
+        return said([npu("t", 0, 100, "h2d", 1 << 30), npu("t", start, end)], devices=[device]).get("exposed copies")
+
+    assert "compute hid 0% of its copy time. Split the data" in copies(100, 200)
+    assert "more streams" in copies(100, 200, NPU._replace(streams=1))
+    assert "rt.resident" in copies(100, 110)
+    assert not copies(20, 120)
+    assert not copies(100, 1000)
+
+
+def test_spills():
+    def spills(count, end):
+        spans = [npu("t", 0, 100, "d2h"), npu("t", 0, end)]
+        return said(spans, devices=[NPU], memory={"npu:0": DeviceUse(1 << 20, spills=count)}).get("spills")
+
+    assert "3 arrays had to be copied out to make room within its 1 MiB" in spills(3, 100)
+    assert not spills(0, 100)
+    assert not spills(3, 10_000)
+
+
+def test_the_gil():
+    pair = [cpu("a", 0, 100 * MS), cpu("b", 0, 100 * MS, 1)]
+    assert (
+        "work for 2.0 workers, mostly 2 calls of 'nothing', yet the process used about 1.0"
+        in (said(pair, cpu_ns=100 * MS)["gil"])
+    )
+    assert "gil" in said(train(cpu, 100, MS, 0), cpu_ns=100 * MS)  # the second worker never got in
+    assert not said(pair, cpu_ns=190 * MS)
+    assert not said(pair, cpu_ns=2 * MS)  # asleep
+    assert not said([*pair, npu("k", 0, 100 * MS)], devices=[CPU, NPU], cpu_ns=100 * MS)  # the simulator's time
+    assert not said(pair, cpu_ns=100 * MS, graphs=[GraphRecord(record(pair).graphs[0].plan)])  # compiled
+    assert not said(train(cpu, 100, MS, 0), devices=[CPU._replace(slots=1)], cpu_ns=100 * MS)
+    assert not said(train(cpu, 100, MS, 0), needs={"db": 1}, cpu_ns=100 * MS)
+
+
+def test_a_serial_bottleneck():
+    def merge(end):
+        return said([cpu("a", 0, MS), cpu("b", 0, MS, 1), cpu("merge", MS, end)], [("a", "merge"), ("b", "merge")])
+
+    assert "For 3 ms (75% of the run) one task ran" in merge(4 * MS)["serial"]
+    assert "3 ms of that was the task 'merge'" in merge(4 * MS)["serial"]
+    assert not merge(MS + 200 * US)
+    chain, edges = train(cpu, 5, MS, 0), [(f"t{i}", f"t{i + 1}") for i in range(4)]
+    assert "5 calls of 'nothing'" in said(chain, edges)["serial"]
+    assert not said(chain)  # the others were ready
+    assert not said(chain, edges, [CPU._replace(slots=1)])
+
+
+def real(g, *executors):
+    with tg.Runtime(CPUExecutor(threads=2), *executors, trace=True) as rt:
+        rt.run(g)
+        return " ".join(rt.run(g).stats.advice)
+
+
+def test_on_real_runs():
+    chain, wide, copies = tg.Graph(), tg.Graph(), tg.Graph()
+    chain.add(time.sleep, 0.1, after=[chain.add(nothing)], name="slow")
+    assert "the task 'slow'" in real(chain)
+    wide.add_many(lambda i: time.sleep(0.01), 8)
+    assert "GIL" not in real(wide)
+    copies.add(tg.ops.relu, np.ones(1 << 14, np.float32), on="npu")
+    assert "Copies are not hidden on npu:0 (simulated)" in real(copies, NPUExecutor(bandwidth=1e6))
+
+
+def test_on_a_real_run_that_holds_the_gil():
+    g = tg.Graph()
+    g.add_many(lambda i: sum(range(300_000)), 20)
+    with tg.Runtime(CPUExecutor(threads=2), trace=True) as rt:
+        run = rt.run(g)
+    if run._recorded().cpu_ns < 0.8e9 * run.stats.seconds:
+        pytest.skip("the machine is too busy to give this process a whole core")
+    assert "took turns with the GIL" in " ".join(run.stats.advice)
