@@ -126,7 +126,7 @@ def _shifts(frame: list[tuple[int, _Axis, _Axis]], distance: int) -> list[tuple[
     for level, (stride, axis, source_axis) in enumerate(frame):
         least = sum(inner * (1 - theirs.length) for inner, _, theirs in frame[level + 1 :])
         most = sum(inner * (ours.length - 1) for inner, ours, _ in frame[level + 1 :])
-        extended = []
+        extended: list[tuple[tuple[int, ...], int]] = []
         for shift, rest in partial:
             first = max(1 - source_axis.length, -((most - rest) // stride))
             last = min(axis.length - 1, (rest - least) // stride)

@@ -53,13 +53,13 @@ class Admission:
             return Verdict.PARKED
         if not work.ready and (_cannot_be_undone(work) or (device.info.shares_memory and should_wait_to_borrow(work))):
             return Verdict.WITHDRAWN
-        relayed = supply.relay(work, device, partial(self._resume, work, None))
+        relayed = supply.relay(work, device, partial(self._resume, work, None)) if work.has_recipes else None
         if relayed is not None:
             return Verdict.PARKED if relayed else self.admit(work, device)
         try:
             verdict = self._fill_and_launch(work, device)
         except MemoryError:
-            if work.job is not None or not any(operand.recipe for operand in work.operands):
+            if work.job is not None or not work.has_recipes:
                 raise
             work.by_host, verdict = True, None  # the host's way needs less room
         finally:
@@ -75,8 +75,10 @@ class Admission:
                 borrowed.append((group, block))
             else:
                 missing.append(group)
-        pieces = [view.nbytes for first, *_ in missing if first.recipe for view, _ in first.recipe.uploads]
-        blocks = self._reserve(work, device, [_size(group[0]) for group in missing] + pieces[::-1])
+        sizes = [_size(group[0]) for group in missing]
+        if work.has_recipes:  # their uploads take these blocks from the end
+            sizes += [view.nbytes for first, *_ in missing if first.recipe for view, _ in first.recipe.uploads][::-1]
+        blocks = self._reserve(work, device, sizes)
         if blocks is None:
             return Verdict.FULL
         work.held += blocks
@@ -228,6 +230,8 @@ def _missing(work: Work) -> list[list[Operand]]:
 
 def _groups(operands: list[Operand]) -> list[list[Operand]]:
     """The operands by the block that they will use. Only inputs share one."""
+    if len(operands) == 1:
+        return [operands]
     groups: dict[object, list[Operand]] = {}
     for operand in operands:
         groups.setdefault(operand if operand.writes else operand.layout, []).append(operand)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.02  # some drivers never call back after a failure
 HOST_POLL_SECONDS = 0.001  # workers don't ring when they have room for a task that waits to be placed
+_MOST_RECEIPTS = 16  # in one round, so that a stream of gates doesn't keep the devices waiting
 _ANSWER_POLL_SECONDS = 0.05  # for Ctrl-C, and in case the coordinator has closed meanwhile
 
 Request = Literal["fetch", "changed", "release"]
@@ -109,6 +110,16 @@ class Coordinator:
 
     def _round(self) -> bool:
         """Returns whether anything happened."""
+        progressed = self._receive()
+        # Finishing one task of a chain that has run ahead readies the next. Taking them all refills the device at once.
+        for _ in range(_MOST_RECEIPTS if progressed else 0):
+            if not self._receive():
+                break
+        self._dispatcher.advance()
+        return self._dispatcher.traffic.poll() or progressed
+
+    def _receive(self) -> bool:
+        """Takes in messages and ready tasks, and returns whether there were any."""
         dispatcher = self._dispatcher
         progressed = False
         for queue in self._queues:
@@ -126,8 +137,7 @@ class Coordinator:
                 dispatcher.arrive(run, task)
             else:
                 self._abandon(run, task, lost)
-        dispatcher.advance()
-        return dispatcher.traffic.poll() or progressed
+        return progressed
 
     def _run_of(self, execution: Execution) -> RunState:
         if execution not in self._runs:

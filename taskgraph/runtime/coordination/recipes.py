@@ -123,7 +123,9 @@ class _Draft:
         return flattened(source.layout) if self._flat else source.layout
 
     def _view(self, box: Box) -> NDArray[Any]:
-        return self._array[(*(slice(*bounds) for bounds in box), ...)]
+        key: Any = (*(slice(*bounds) for bounds in box), ...)
+        view: NDArray[Any] = self._array[key]
+        return view
 
 
 def _worth_relaying(view: NDArray[Any], source: Replica, device: Device) -> bool:

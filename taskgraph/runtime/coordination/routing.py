@@ -40,10 +40,10 @@ class Route:
 
     def goes_home(self, device: Device) -> bool:
         """Whether results made on `device` will be wanted where they can only get to through the host."""
-        return any(
-            device not in sites and not all(isinstance(site, Device) and site.may_reach(device) for site in sites)
-            for sites in self.readers
-        )
+        for sites in self.readers:
+            if device not in sites and not all(isinstance(site, Device) and site.may_reach(device) for site in sites):
+                return True
+        return False
 
 
 @dataclass(frozen=True, slots=True)

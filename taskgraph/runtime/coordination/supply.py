@@ -31,6 +31,7 @@ class Supply:
         """Sets each operand's replica or recipe, and returns the dirty replicas that must come home first."""
         directory = self._directory
         stale: list[Replica] = []
+        work.has_recipes = False
         for operand in work.operands:
             operand.replica = operand.recipe = None
             if operand.fresh or not operand.array.nbytes:
@@ -39,8 +40,9 @@ class Supply:
                 operand.replica = directory.find(device.pool, operand.layout)
             replica = operand.replica
             if operand.writes:
-                for old in [replica] if replica and replica.dirty else directory.newer_than_host(operand.region):
-                    if old.waiters is not None or not (old is replica or operand.covers(old)):
+                same = replica or directory.find(device.pool, operand.layout)
+                for old in [same] if same and same.dirty else directory.newer_than_host(operand.region):
+                    if old.waiters is not None or not (old is same or operand.covers(old)):
                         stale.append(old)
                 if replica is not None and replica.block.borrowed and not self._may_update(work, operand, replica):
                     operand.replica = replica = None
@@ -51,7 +53,9 @@ class Supply:
                     operand.recipe = recipe_for(operand, device, directory, near)
                 if operand.recipe is None:
                     stale += dirty
-        if not work.by_host and any(operand.recipe for operand in work.operands) and not _recipes_fit(work, device):
+                else:
+                    work.has_recipes = True
+        if work.has_recipes and not _recipes_fit(work, device):
             work.by_host = True
             return self.look_up(work, device)
         return stale
@@ -134,7 +138,8 @@ def _recipes_fit(work: Work, device: Device) -> bool:
     for operand in work.operands:
         needed += operand.array.nbytes or 1
         if operand.recipe:
-            needed += sum(piece[0].nbytes for piece in (*operand.recipe.uploads, *operand.recipe.relays))
+            needed += sum(view.nbytes for view, _ in operand.recipe.uploads)
+            needed += sum(view.nbytes for view, _, _ in operand.recipe.relays)
     return needed <= device.pool.limit
 
 

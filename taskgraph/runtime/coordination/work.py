@@ -66,7 +66,8 @@ class RunState:
 
     def note_memory(self, device: Device) -> None:
         use, used = self.use(device), device.pool.used
-        use.peak = max(use.peak, used)
+        if used > use.peak:
+            use.peak = used
         if self.tracing and not (use.samples and use.samples[-1][1] == used):
             use.samples.append((time.perf_counter_ns(), used))
 
@@ -130,6 +131,7 @@ class Work:
         "ended",
         "error",
         "followers",
+        "has_recipes",
         "held",
         "job",
         "kernel",
@@ -168,6 +170,7 @@ class Work:
         self.held: list[Block] = []  # blocks, until the launch ends
         self.superseded: list[Replica] = []  # dirty ones under its outputs, which are needed again if it fails
         self.by_host = False  # its operands are not to be made on the device
+        self.has_recipes = False
         self.relayed = False  # parts of them have been sent for, from other devices
         self.ready_ns = time.perf_counter_ns() if run.tracing else 0
         self.ended = False
