@@ -80,7 +80,7 @@ def check_peers(rt, kind):
         y = g.add(tg.ops.add, y, y, on=place)
     run = rt.run(g)
     assert (run[y] == 64).all()
-    copies = sorted(span.kind for span in run.trace.spans if span.kind != "compute")
+    copies = sorted(span.kind for span in run.trace.spans if span.kind in ("h2d", "d2h", "d2d"))
     assert copies == ["d2d"] * 5 + ["d2h", "h2d"]
     run = run_stencil(rt, [first, second], 2, 12)
     assert moved([run], "h2d") < 2 * GRID and moved([run], "d2h") == 2 * INTERIOR
