@@ -40,7 +40,8 @@ class Book:
         self.revision = 0  # counts notable changes
         self.lock = threading.Lock()
 
-    def record(self, what: str, device: str, size: int, seconds: float) -> None:
+    def record(self, what: str, device: str, size: int, seconds: float) -> float:
+        """Returns the new estimate."""
         key, size_class = (what, device), class_of(size)
         with self.lock:
             classes = self.entries[key] = self.entries.pop(key, {})
@@ -53,12 +54,13 @@ class Book:
                     oldest = next(iter(self.entries))
                     del self.entries[oldest]
                     self.unsaved.discard(oldest)
-                return
+                return seconds
             times = known.times = [*known.times[1 - KEPT :], seconds * known.size / size]
             known.seconds = sorted(times)[(len(times) - 1) // 2]
             if not known.announced / _NOTABLE <= known.seconds <= known.announced * _NOTABLE:
                 known.announced = known.seconds
                 self.revision += 1
+            return known.seconds * size / known.size
 
     def estimate(self, what: str, device: str, size: int) -> Estimate | None:
         classes = self._classes(what, device)

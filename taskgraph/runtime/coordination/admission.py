@@ -134,7 +134,7 @@ class Admission:
                 after[replica.filling] = None
             if replica.listed:
                 self._directory.own(replica, work.run)
-        work.job = device.executor.launch(work.kernel, arguments, tuple(after))
+        work.job = device.port.launch(work.kernel, arguments, tuple(after))
         work.serial = next(self._serials)
         if work.run.tracing:
             work.run.use(device).ready_ns[work.name] = work.ready_ns

@@ -21,6 +21,7 @@ from taskgraph.runtime.coordination.binding import arrays_as_numbers, bind, chec
 from taskgraph.runtime.coordination.builder import Builder
 from taskgraph.runtime.coordination.gates import Gates
 from taskgraph.runtime.coordination.keeping import Keeper
+from taskgraph.runtime.coordination.merging import MOST_LAUNCHES, is_brief
 from taskgraph.runtime.coordination.placement import Placement
 from taskgraph.runtime.coordination.reconfiguration import Reconfiguration
 from taskgraph.runtime.coordination.sites import Device, Host, Site
@@ -83,7 +84,8 @@ class Dispatcher:
             if not (decided and self.undecided):
                 break
         for device in list(self._wanted):
-            while device.waiting and device.launches < device.window and self._launch_first(device):
+            window = max(device.window, MOST_LAUNCHES) if device.brief else device.window
+            while device.waiting and device.launches < window and self._launch_first(device):
                 pass
             if not device.waiting:
                 del self._wanted[device]
@@ -148,7 +150,8 @@ class Dispatcher:
             if device.info.reconfigurable and self._reconfiguration.must_wait(work, device):
                 verdict = self._reconfiguration.hold(work, device)
             else:
-                verdict = self._admission.admit(work, device)
+                has_room = device.launches < device.window or is_brief(work, device)
+            verdict = self._admission.admit(work, device) if has_room else Verdict.FULL
         except Exception as error:
             if work.job is not None:  # it was launched, so the fault is in the books
                 raise
@@ -208,6 +211,7 @@ class Dispatcher:
         if device not in self.builders:
             self.builders[device] = Builder(device.executor, device.name, self._doorbell, self._post, self._built)
             device.on_job = self._placement.measured
+            self._placement.learner.review_link(device)
         return self.builders[device]
 
     def _built(self, work: Work, error: BaseException | None) -> None:

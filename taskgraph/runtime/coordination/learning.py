@@ -19,6 +19,7 @@ from taskgraph.planning.costs.cache import shared_book
 from taskgraph.planning.costs.compiling import seconds_of_work
 from taskgraph.planning.costs.history import Size, history_of, stand_in
 from taskgraph.planning.costs.keys import HOST, device_key, op_key, size_of
+from taskgraph.runtime.coordination.merging import Deferred, note_kernel, note_link
 from taskgraph.runtime.coordination.sites import Device, Host, Site
 
 if TYPE_CHECKING:
@@ -93,20 +94,31 @@ class Learner:
             lanes.add(job.lane)
             self._nodes.pop(device, None)
         if work.arguments is not None and seconds >= 0:
-            self._ran(work.run.execution, work.task, work.arguments, work.value, device, seconds)
+            note_kernel(
+                work, device, *self._ran(work.run.execution, work.task, work.arguments, work.value, device, seconds)
+            )
         return seconds
 
     def copied(self, device: Device, direction: str, nbytes: int, job: Job) -> None:
-        if nbytes and job.end_ns > job.start_ns:
+        if nbytes and job.end_ns > job.start_ns and not (isinstance(job, Deferred) and job.merged):
+            revision = self.book.revision
             self.book.record(direction, self.keys(device)[1], nbytes, (job.end_ns - job.start_ns) / 1e9)
+            if revision != self.book.revision:
+                self.review_link(device)
+
+    def review_link(self, device: Device) -> None:
+        """For the coordinator."""
+        node = self.node(device)
+        note_link(device, node.latency, min(node.bandwidth_in, node.bandwidth_out))
 
     def _ran(
         self, execution: Execution, task: int, arguments: Sequence[Any], value: Any, site: Site, seconds: float
-    ) -> None:
+    ) -> tuple[int, float]:
+        """Returns the call's bytes, and the estimate for such calls."""
         op, (kind, device) = execution.plan.op_tasks[task], self.keys(site)
         nbytes, dtypes = self.saw(execution, task, op, arguments, value)
-        self.book.record(op_key(op, kind, dtypes), device, nbytes, seconds)
         history_of(execution.plan).seconds[task, kind] = seconds
+        return nbytes, self.book.record(op_key(op, kind, dtypes), device, nbytes, seconds)
 
     def _describe(self, site: Site) -> Node:
         if isinstance(site, Host):

@@ -9,6 +9,7 @@ from taskgraph.device import Executor, Job
 from taskgraph.memory.pool import Pool
 
 if TYPE_CHECKING:
+    from taskgraph.runtime.coordination.merging import Merger
     from taskgraph.runtime.coordination.work import RunState, Work
     from taskgraph.runtime.execution import Execution
 
@@ -53,6 +54,8 @@ class Device:
         self.waiting: list[Work] = []  # a heap of the tasks placed here and not yet launched
         self.parked = 0  # more of those, which wait for a build or a download
         self.launches = 0  # in flight
+        self.port: Executor | Merger = self.executor  # takes its jobs
+        self.brief: dict[str, int] = {}  # by operator: the most bytes of a call that is known to be brief
         self.on_job: Callable[[Work, Device, str, Job, int], None] | None = None  # learns from each that ends well
         self.jobs: dict[Job, tuple[RunState, Callable[[Job], None]]] = {}  # in flight, with what to do after each
 

@@ -38,7 +38,7 @@ class Traffic:
         progressed = False
         for device in list(self.busy):
             try:
-                ended = device.executor.poll()
+                ended = device.port.poll()
             except Exception as error:
                 ended = list(device.jobs)
                 for job in ended:
@@ -58,14 +58,14 @@ class Traffic:
         return progressed
 
     def upload(self, view: NDArray[Any], replica: Replica, work: Work) -> None:
-        job = replica.block.pool.site.executor.upload(view, replica.array, ())
+        job = replica.block.pool.site.port.upload(view, replica.array, ())
         self._filling(job, "h2d", view.nbytes, view, replica, work)
 
     def copy_within(self, source: Replica, rect: Rect, replica: Replica, work: Work) -> None:
         """Fills a part of `replica`. Its parts are filled one after another, so the last job stands for them all."""
         after = [job for job in (source.filling, replica.filling) if job is not None]
         patches = Patch(source.block.buffer, *rect.source), Patch(replica.block.buffer, *rect.target)
-        job = replica.block.pool.site.executor.copy(*patches, rect.size, after)
+        job = replica.block.pool.site.port.copy(*patches, rect.size, after)
         self._filling(job, "local", rect.nbytes, source, replica, work)
 
     def copy_from_peer(self, source: Replica, replica: Replica, work: Work) -> None:
@@ -86,7 +86,7 @@ class Traffic:
             device = replica.block.pool.site
             if work.run.over and asker is not None:  # resident since an earlier run
                 work = Work(*asker, work.route, ready=True)
-            job = device.executor.download(replica.array, view, () if replica.filling is None else (replica.filling,))
+            job = device.port.download(replica.array, view, () if replica.filling is None else (replica.filling,))
             replica.block.hold()
             replica.waiters = []
             self.track(device, job, work.run, partial(self._downloaded, view, replica, work))
