@@ -110,5 +110,18 @@ def _pause(typingctx: Any) -> Any:
     return types.void(), emit
 
 
+@intrinsic
+def _prefetch_for_write(typingctx: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        small = ir.IntType(32)
+        hint_type = ir.FunctionType(ir.VoidType(), [args[0].type, small, small, small])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [args[0].type], hint_type)
+        builder.call(hint, [args[0], small(1), small(3), small(1)])  # to write, into every cache, as data
+        return context.get_dummy_value()
+
+    return types.void(pointer), emit
+
+
+prefetch_for_write: Callable[[Any], None] = _prefetch_for_write
 fence: Callable[[int], None] = _fence
 pause: Callable[[], None] = _pause  # tells the processor that this is a spin loop

@@ -5,7 +5,6 @@ from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST
 from taskgraph.core.dependencies import send, wake_for_lane
 from taskgraph.core.jit import compiled, entry
 from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
-from taskgraph.core.layout import Inline
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
 from taskgraph.core.state import LANE_JOIN, READER_SEATS, ROOTS, TO_LANE, TO_WORKERS, Lane, Pool, Run, Worker, item_of
@@ -151,9 +150,3 @@ def release(pool: Pool, run: Run, task: int, to_cpu: bool) -> None:
     if to_cpu:
         route = TO_LANE if program.ranked != 0 or program.kinds[task] >= LANE_JOIN else TO_WORKERS
     send(pool, route, item_of(run, task))
-
-
-@entry
-def read_events(source: Worker, target: Inline[ring.Event], most: int) -> int:
-    """The GIL makes its callers one reader."""
-    return ring.read_events(source.ring, target, most)

@@ -1,7 +1,7 @@
 """The entry points that only `rt.events` needs, so that other programs don't load them."""
 
 from taskgraph.core import cpython, parking
-from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, pause
+from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST
 from taskgraph.core.foreign import c_function
 from taskgraph.core.jit import c_callback, compiled, entry, inlined
 from taskgraph.core.layout import Array, Byte, Inline, Int32, Struct
@@ -9,7 +9,6 @@ from taskgraph.core.merge import Merge, has_events, merge_events
 from taskgraph.core.pointers import address_of, view
 from taskgraph.core.recording import announce, make_room, must_wait, wake_readers, will_run, write_ready
 from taskgraph.core.ring import (
-    COMPUTE_FINISHED,
     COPY_DONE,
     NO_DEVICE,
     THE_CPU,
@@ -22,9 +21,11 @@ from taskgraph.core.ring import (
     next_slot,
 )
 from taskgraph.core.state import READER_SEATS, Pool, Run, Worker
-from taskgraph.core.system import allocate, now_ns, yield_processor
+from taskgraph.core.system import allocate, now_ns, ticks, yield_processor
 
 INLINE_BYTES = 24  # the three words of an event's payload
+YIELD_NS = 200_000
+SAME_STAMP_TICKS = 1024  # under half a microsecond
 LAST_LOOK_NS = 2_000  # far longer than a store takes to reach another core
 
 
@@ -71,13 +72,24 @@ def _this_worker(pool: Pool) -> int:
 
 
 @inlined
-def _write_user_event(pool: Pool, ring: Ring, worker: int, type: int, size: int, a: int, b: int, c: int) -> None:
+def _stamp(worker: Worker) -> int:
+    """Reading the clock is most of the cost of an event, so those that one task records in a burst share a reading."""
+    now = ticks()
+    if not 0 < now - worker.stamp_ticks < SAME_STAMP_TICKS:
+        worker.stamp_ticks, worker.stamp_ns = now, now_ns()
+    return worker.stamp_ns
+
+
+@inlined
+def _write_user_event(
+    pool: Pool, ring: Ring, worker: int, time_ns: int, type: int, size: int, a: int, b: int, c: int
+) -> None:
     event = next_slot(ring)
     event.type, event.source, event.run, event.task = type, NO_DEVICE, 0, -1
     if worker != 0:
         author = view(Worker, worker)
         event.source, event.run, event.task = author.index, author.observed_run, author.observed_task
-    event.time_ns, event.start_ns = now_ns(), size
+    event.time_ns, event.start_ns = time_ns, size
     event.payload_0, event.payload_1, event.payload_2 = a, b, c
     announce(pool, ring)
 
@@ -87,7 +99,7 @@ def record_user(pool: Pool, type: int, size: int, a: int, b: int, c: int) -> boo
     """False if the ring is full."""
     if is_full(pool.shared_ring):
         return False
-    _write_user_event(pool, pool.shared_ring, _this_worker(pool), type, size, a, b, c)
+    _write_user_event(pool, pool.shared_ring, _this_worker(pool), now_ns(), type, size, a, b, c)
     return True
 
 
@@ -95,10 +107,12 @@ def record_user(pool: Pool, type: int, size: int, a: int, b: int, c: int) -> boo
 def _record_slowly(pool: Pool, worker: int, type: int, a: int, b: int, c: int) -> None:
     """The caller may have the GIL already, or be a thread that Python has never seen."""
     gil = _ensure_gil()
+    if worker != 0:
+        view(Worker, worker).stamp_ticks = 0
     ring = pool.shared_ring if worker == 0 else view(Worker, worker).ring
     if must_wait(pool, ring):
         make_room(pool, ring)
-    _write_user_event(pool, ring, worker, type, INLINE_BYTES, a, b, c)
+    _write_user_event(pool, ring, worker, now_ns(), type, INLINE_BYTES, a, b, c)
     _restore_gil(gil)
 
 
@@ -111,7 +125,8 @@ def record_natively(address: int, type: int, a: int, b: int, c: int) -> None:
     if worker == 0 or must_wait(pool, view(Worker, worker).ring):
         _record_slowly(pool, worker, type, a, b, c)
     else:
-        _write_user_event(pool, view(Worker, worker).ring, worker, type, INLINE_BYTES, a, b, c)
+        me = view(Worker, worker)
+        _write_user_event(pool, me.ring, worker, _stamp(me), type, INLINE_BYTES, a, b, c)
 
 
 @entry
@@ -140,22 +155,14 @@ def record_roots(pool: Pool, run: Run, position: int) -> int:
     return -1
 
 
-@entry
-def collect(pool: Pool, merge: Merge) -> int:
-    return merge_events(pool, merge) if has_events(pool) else 0
-
-
 @inlined
 def _passes(wanted: Filter, event: Event) -> bool:
-    if event.type == COMPUTE_FINISHED and event.payload_1 != 0:  # it failed, and is here only for the trace
-        return False
     by_type = wanted.types[event.type] if event.type < wanted.type_count else wanted.other_types
     return by_type != 0 and wanted.devices[~(THE_CPU if event.source >= 0 else event.source)] != 0
 
 
-@entry
-def select(wanted: Filter, events: Inline[Event], count: int, target: Inline[Event]) -> int:
-    """Returns how many events pass. Unless all do, they are copied to `target`."""
+@compiled
+def _select(wanted: Filter, events: Inline[Event], count: int, target: Inline[Event]) -> int:
     passed = 0
     while passed < count and _passes(wanted, events[passed]):
         passed += 1
@@ -170,21 +177,45 @@ def select(wanted: Filter, events: Inline[Event], count: int, target: Inline[Eve
 
 
 @entry
-def stir(pool: Pool) -> None:
-    """Ends every `wait`, including those about to begin."""
+def select(wanted: Filter, events: Inline[Event], count: int, target: Inline[Event]) -> int:
+    """Returns how many events pass. Unless all do, they are copied to `target`."""
+    return _select(wanted, events, count, target)
+
+
+@compiled
+def _stir(pool: Pool) -> None:
     pool.stirs.fetch_add(1, SEQ_CST)
     if pool.sleeping_readers.load(SEQ_CST) != 0:
         wake_readers(pool)
 
 
+@entry
+def stir(pool: Pool) -> None:
+    """Ends every `wait`, including those about to begin."""
+    _stir(pool)
+
+
+@entry
+def collect(pool: Pool, merge: Merge, most: int, wanted: Filter) -> int:
+    """Moves events to `merge.target`. With a filter it keeps only those that pass; without, it stirs."""
+    count = merge_events(pool, merge, most) if has_events(pool) else 0
+    if address_of(wanted) != 0:
+        return _select(wanted, merge.target, count, merge.target)
+    if count > 0:
+        _stir(pool)
+    return count
+
+
 @compiled
 def _spin(pool: Pool, stirs: int, nanoseconds: int) -> bool:
+    """With no `pause`, and few yields: a hypervisor may take over at either, and leave the caches cold."""
     began = now = now_ns()
+    yield_at = began + LAST_LOOK_NS
     while pool.stirs.load(SEQ_CST) == stirs and not has_events(pool):
         if now - began >= nanoseconds:
             return False
-        pause()
-        if now - began > LAST_LOOK_NS:
+        if now > yield_at:
+            yield_at = now + YIELD_NS
             yield_processor()  # the writer may be waiting for this core
         now = now_ns()
     return True

@@ -7,7 +7,8 @@ is published before its effect is stamped, so whenever an effect is taken its ca
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.layout import Array, Inline, Struct
-from taskgraph.core.ring import Event, Ring, _copy
+from taskgraph.core.pointers import address_of
+from taskgraph.core.ring import Event, Ring, _copy, read_events
 from taskgraph.core.state import Pool
 from taskgraph.core.system import now_ns
 
@@ -21,7 +22,6 @@ class Cursor(Struct):
 class Merge(Struct):
     cursors: Inline[Cursor]  # room for one for each ring
     target: Inline[Event]
-    capacity: int
     runs: Array[int]  # a result: the events' runs, with few repeats
     run_count: int
 
@@ -52,7 +52,7 @@ def _is_before(first: Event, second: Event) -> bool:
 
 
 @compiled
-def merge_events(pool: Pool, merge: Merge) -> int:
+def merge_events(pool: Pool, merge: Merge, most: int) -> int:
     """Moves events to `merge.target`, and returns how many."""
     cutoff = now_ns()
     while now_ns() == cutoff:  # so that nothing stamped from here on is taken
@@ -64,25 +64,42 @@ def merge_events(pool: Pool, merge: Merge) -> int:
         cursor.next, cursor.end = cursor.ring.read.load(RELAXED), cursor.ring.written.load(ACQUIRE)
         active += cursor.next != cursor.end
 
-    count, run_count, last_run, run_before = 0, 0, 0, 0
-    while active > 0:
+    count = 0
+    while active > 1:
         oldest = cursors[0]
         for index in range(1, active):
             if _is_before(_head(cursors[index]), _head(oldest)):
                 oldest = cursors[index]
-        event = _head(oldest)
-        taken = count < merge.capacity and event.time_ns <= cutoff
+        taken = count < most and _head(oldest).time_ns <= cutoff
         if taken:
-            _copy(event, merge.target[count])
+            _copy(_head(oldest), merge.target[count])
             count += 1
             oldest.next += 1
-            if event.run != 0 and event.run != last_run and event.run != run_before:
-                last_run, run_before = event.run, last_run
-                merge.runs[run_count] = last_run
-                run_count += 1
         if not taken or oldest.next == oldest.end:
-            oldest.ring.read.store(oldest.next, RELEASE)
+            oldest.ring.read.store(oldest.next, RELEASE)  # only now, since the writer looks at it for every event
             active -= 1
             oldest.ring, oldest.next, oldest.end = cursors[active].ring, cursors[active].next, cursors[active].end
-    merge.run_count = run_count
+    if active == 1:
+        count += _read_rest(cursors[0], cutoff, address_of(merge.target[count]), most - count)  # type: ignore[arg-type]
+    _list_runs(merge, count)
     return count
+
+
+@inlined
+def _read_rest(cursor: Cursor, cutoff: int, target: Inline[Event], most: int) -> int:
+    ring, end = cursor.ring, cursor.end
+    while end > cursor.next and ring.slots[(end - 1) & (ring.capacity - 1)].time_ns > cutoff:
+        end -= 1
+    ring.read.store(cursor.next, RELEASE)
+    return read_events(ring, target, end - cursor.next if end - cursor.next < most else most)
+
+
+@inlined
+def _list_runs(merge: Merge, count: int) -> None:
+    listed, last, before_last = 0, 0, 0
+    for index in range(count):
+        run = merge.target[index].run
+        if run != 0 and run != last and run != before_last:
+            merge.runs[listed] = run
+            listed, last, before_last = listed + 1, run, last
+    merge.run_count = listed

@@ -7,10 +7,11 @@ A writer wakes sleeping readers with no fence, which would cost as much as the r
 may miss that, so it goes on looking for a moment, and never sleeps for long.
 """
 
-from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST
+from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, prefetch_for_write
 from taskgraph.core.callbacks import enter_python, leave_python, notify
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.parking import unpark
+from taskgraph.core.pointers import address_of
 from taskgraph.core.ring import (
     COMPUTE_FINISHED,
     NO_DEVICE,
@@ -26,10 +27,12 @@ from taskgraph.core.ring import (
 from taskgraph.core.state import JOIN, LANE_JOIN, MANAGED, POISONED, TO_QUEUE, Pool, Run, Worker
 from taskgraph.core.system import now_ns
 
+PREFETCH_SLOTS = 16
+
 
 @inlined
 def is_observed(pool: Pool, run: Run) -> bool:
-    return run.recording | pool.wanted.load(RELAXED) != 0
+    return address_of(run.timings) | pool.wanted.load(RELAXED) != 0
 
 
 @inlined
@@ -79,6 +82,8 @@ def wake_readers(pool: Pool) -> None:
 @inlined
 def announce(pool: Pool, ring: Ring) -> None:
     publish(ring)
+    # The reader's core has the slots ahead, and each would otherwise cost a trip there and back.
+    prefetch_for_write(ring.slots[(ring.written.load(RELAXED) + PREFETCH_SLOTS) & (ring.capacity - 1)])
     if pool.sleeping_readers.load(RELAXED) != 0:
         wake_readers(pool)
 
@@ -95,28 +100,36 @@ def _write_mark(pool: Pool, ring: Ring, type: int, source: int, run: Run, task: 
 @compiled
 def record_start(pool: Pool, worker: Worker, run: Run, task: int, has_gil: bool) -> int:
     """Returns the time. A managed task may yet have to wait for a resource, so the runtime announces its start."""
+    if address_of(run.timings) != 0:
+        prefetch_for_write(run.timings[task])
     if is_wanted(pool, TASK_STARTED) and run.program.kinds[task] != MANAGED:
         if must_wait(pool, worker.ring):
             _make_own_room(pool, worker, has_gil)
         _write_mark(pool, worker.ring, TASK_STARTED, worker.index, run, task)
-    worker.observed_run, worker.observed_task = key_of(run), task
+    worker.observed_run, worker.observed_task, worker.stamp_ticks = key_of(run), task, 0
     worker.observed_since = start_ns = now_ns()
     return start_ns
 
 
 @compiled
 def record_finish(pool: Pool, worker: Worker, run: Run, task: int, start_ns: int, failed: bool, has_gil: bool) -> None:
-    """`start_ns` is 0 if nobody was observing when the task started."""
+    """`start_ns` is 0 if nobody was observing when the task started. A failure has had an event of its own."""
     worker.observed_run = 0
-    if run.recording == 0 and not is_wanted(pool, COMPUTE_FINISHED):
+    announced = is_wanted(pool, COMPUTE_FINISHED) and not failed
+    if address_of(run.timings) == 0 and not announced:
         return
     end_ns = now_ns()
+    if address_of(run.timings) != 0:
+        timing = run.timings[task]
+        timing.start_ns, timing.end_ns, timing.worker = start_ns, end_ns, worker.index
+    if not announced:
+        return
     if must_wait(pool, worker.ring):
         _make_own_room(pool, worker, has_gil)
     event = next_slot(worker.ring)
     event.type, event.source, event.run, event.task = COMPUTE_FINISHED, worker.index, key_of(run), task
     event.start_ns, event.time_ns = start_ns if start_ns != 0 else end_ns, end_ns
-    event.payload_0, event.payload_1, event.payload_2 = run.recording, int(failed), 0
+    event.payload_0, event.payload_1, event.payload_2 = 0, 0, 0
     announce(pool, worker.ring)
 
 

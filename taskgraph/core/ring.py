@@ -12,7 +12,7 @@ from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.system import allocate
 
 # Types of event. Users' own come after these.
-COMPUTE_FINISHED = 0  # its payload is whether the run is traced, and whether the task failed
+COMPUTE_FINISHED = 0
 COPY_DONE = 1  # its payload is the bytes copied, and the direction
 TASK_READY = 2
 TASK_STARTED = 3

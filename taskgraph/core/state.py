@@ -68,6 +68,12 @@ class StopFlag(Struct):
     raised: Atomic  # tasks that haven't started are cancelled
 
 
+class Timing(Struct):
+    start_ns: int
+    end_ns: int  # 0 unless a worker has run the task
+    worker: int
+
+
 class Run(Struct):
     program: Program
     owner: Object  # the first argument of every hook
@@ -78,7 +84,7 @@ class Run(Struct):
     context: Object  # each Python task runs in a copy
     slot: int
     serial: int
-    recording: int  # whether it is traced
+    timings: Inline[Timing]  # by task; null unless its tasks are timed
     stop: StopFlag
     depth: int  # how many running tasks it is part of, as a continuation or a nested run
     functions: Object  # a list, by call. Here, so that graphs of one shape can share a program
@@ -141,10 +147,13 @@ class Worker(Struct):
     argument_capacity: int
     current_owner: Object  # of the Python task that it is running
     current_task: int
+    retired: Isolated
     observed_run: int  # as in an event, while it runs a task that was observed when it started; else 0
     observed_task: int
     observed_since: int
-    retired: Isolated
+    stamp_ticks: int  # when the task last read the clock for an event of its own; 0 if it hasn't
+    stamp_ns: int
+    padding: Isolated  # those change with every task
 
 
 class Pool(Struct):

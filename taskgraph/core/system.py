@@ -1,10 +1,12 @@
 """Memory, locks and the clock. They come from CPython, which has them on every system, and none needs the GIL."""
 
 import ctypes
+import platform
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -91,6 +93,21 @@ def _stack_words(typingctx: Any, count: Any) -> Any:
 
 
 stack_words: Callable[[int], Array[int]] = _stack_words  # uninitialised, and gone when the caller returns
+
+
+@intrinsic
+def _ticks(typingctx: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if platform.machine().lower() not in ("x86_64", "amd64"):  # elsewhere the counter may be privileged
+            return WORD(0)
+        return builder.call(
+            builder.module.declare_intrinsic("llvm.readcyclecounter", (), ir.FunctionType(WORD, ())), ()
+        )
+
+    return types.int64(), emit
+
+
+ticks: Callable[[], int] = _ticks  # the processor's cycle counter, or always 0
 
 # Both are the clock of time.perf_counter_ns.
 if sys.version_info >= (3, 13):

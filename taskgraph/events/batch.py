@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from taskgraph.core.ring import COPY_DONE, ERROR
 from taskgraph.events.event import Event
-from taskgraph.events.log import EVENT, Events
+from taskgraph.events.timings import EVENT, Events
 from taskgraph.events.vocabulary import Vocabulary
 
 SIZE = EVENT.itemsize
@@ -26,7 +26,6 @@ class Label(NamedTuple):
 
     run: int
     name: Callable[[int], str]
-    traced: bool = False
 
 
 class Piece:

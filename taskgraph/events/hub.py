@@ -12,18 +12,18 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from contextvars import ContextVar
+from ctypes import addressof
 from typing import Any, Protocol
 
 import numpy as np
 
 from taskgraph.core import entry, event_entry, state
 from taskgraph.core.merge import Cursor, Merge
-from taskgraph.core.ring import COMPUTE_FINISHED
 from taskgraph.events.batch import NO_BLOBS, SIZE, WORDS, Label, Piece, tokens_in
-from taskgraph.events.log import EVENT, EventLog
 from taskgraph.events.options import EventOptions
+from taskgraph.events.timings import EVENT
 from taskgraph.events.vocabulary import Filter, Vocabulary
 
 STAGED = 8192  # events moved at once
@@ -46,11 +46,11 @@ class Hub:
     """`pool` is the address of the native pool, and `owner` keeps that alive."""
 
     def __init__(
-        self, pool: int, owner: object, log: EventLog, options: EventOptions, describe: Callable[[int], Label | None]
+        self, pool: int, owner: object, workers: Sized, options: EventOptions, describe: Callable[[int], Label | None]
     ) -> None:
         self.pool, self.owner, self.options = pool, owner, options
         self.native = state.Pool.C.from_address(pool)
-        self.lock = log.lock
+        self.lock = threading.Lock()  # for the rings' reader, and for every backlog
         self.progress = threading.Condition(self.lock)  # some subscriber has got further
         self.vocabulary = Vocabulary()
         self.sinks: tuple[Sink, ...] = ()
@@ -58,7 +58,8 @@ class Hub:
         self.congested = False
         self.labels: dict[int, Label] = {}  # of the runs in flight that have had an event
         self._describe = describe
-        self._log = log
+        self._workers = workers
+        self._recent: Mapping[int, Label] = {}  # the labels of the last events
         self._blobs: dict[int, bytes] = {}  # of the events in the rings
         self._tokens = itertools.count(-1, -1)
         self._seats = list(range(state.READER_SEATS))
@@ -67,11 +68,11 @@ class Hub:
         self._staged, self._selected, self._runs = staged.data, selected.data, runs.data
         self._staged_address, self._selected_address = staged.ctypes.data, selected.ctypes.data
         self._cursors = _words(Cursor.SIZE // 8 * (entry.MAX_WORKERS + 1))
-        self._merge = Merge.C(self._cursors.ctypes.data, self._staged_address, STAGED, runs.ctypes.data)
-        self._merge_address = np.frombuffer(self._merge, np.uint8).ctypes.data
+        self._merge = Merge.C(self._cursors.ctypes.data, self._staged_address, runs.ctypes.data)
+        self._merge_address = addressof(self._merge)
         event_entry.open_events(pool, options.ring_size)
-        with self.lock:
-            log.hub = self
+        self._relieve = self.relieve
+        self.native.relieve = id(self._relieve)
 
     # Writing.
 
@@ -98,7 +99,7 @@ class Hub:
                     devices.append(device)
         return ~devices.index(device)
 
-    def relieve(self) -> None:
+    def relieve(self, *_: object) -> None:
         """For a writer: empties the rings, and waits for the subscriptions that are behind."""
         with self.lock:
             self.collect()
@@ -114,31 +115,50 @@ class Hub:
     def collect(self) -> None:
         """Hands on every event recorded before the call."""
         moved = 0
-        while count := event_entry.collect(self.pool, self._merge_address):
+        while count := event_entry.collect(self.pool, self._merge_address, STAGED, 0):
             self._distribute(count)
             moved += count
             if count < STAGED or moved > self.ring_slots:
-                event_entry.stir(self.pool)
                 return
+
+    def collect_for(self, sink: Sink, most: int) -> Piece | None:
+        """A short cut past the backlog, if `sink` is the only one. Whatever it finds, there may be more."""
+        most = most if most < STAGED else STAGED
+        if self.sinks != (sink,) or self._blobs:  # a long payload must be let go even if its event doesn't pass
+            return None
+        count = event_entry.collect(self.pool, self._merge_address, most, sink._filter.address)
+        if not count:
+            return None
+        blobs = self._take_blobs(count) if self._blobs else NO_BLOBS  # another thread may have just added one
+        return Piece(self._staged[: count * SIZE].tobytes(), self._labels(), blobs)
+
+    def forget(self, key: int) -> None:
+        """A run has had its last event."""
+        self.collect()
+        self.labels.pop(key, None)
+        self._recent = {}
 
     @property
     def ring_slots(self) -> int:
-        return self.options.ring_size * (len(self._log.workers) + 1)
+        return self.options.ring_size * (len(self._workers) + 1)
+
+    def _labels(self) -> Mapping[int, Label]:
+        """For the events just staged."""
+        count = self._merge.run_count
+        if count != 1 or self._runs[0] not in self._recent:
+            self._recent = labels = {}
+            for key in self._runs[:count]:
+                if key not in labels and (label := self.labels.get(key) or self._describe(key)) is not None:
+                    labels[key] = self.labels[key] = label
+        return self._recent
+
+    def _take_blobs(self, count: int) -> Mapping[int, bytes]:
+        if not self._blobs:
+            return NO_BLOBS
+        return {token: self._blobs.pop(token) for token in tokens_in(np.frombuffer(self._staged, EVENT, count))}
 
     def _distribute(self, count: int) -> None:
-        labels, traced = {}, False
-        for key in self._runs[: self._merge.run_count]:
-            if key not in labels and (label := self.labels.get(key) or self._describe(key)) is not None:
-                labels[key] = self.labels[key] = label
-                traced |= label.traced
-        blobs: Mapping[int, bytes] = NO_BLOBS
-        if traced or self._blobs:
-            records = np.frombuffer(self._staged, EVENT, count)
-            blobs = {token: self._blobs.pop(token) for token in tokens_in(records)} if self._blobs else NO_BLOBS
-            if traced:
-                rows = np.frombuffer(self._staged, np.uint8, count * SIZE).reshape(-1, SIZE)
-                for_trace = (records["type"] == COMPUTE_FINISHED) & (records["payload_0"] != 0)
-                self._log.file(rows[for_trace].reshape(-1).view(EVENT))
+        labels, blobs = self._labels(), self._take_blobs(count)
         everything = None
         for sink in self.sinks:
             passed = event_entry.select(sink._filter.address, self._staged_address, count, self._selected_address)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from taskgraph.events.backlog import Backlog
+from taskgraph.events.backlog import Backlog, Lossless
 from taskgraph.events.batch import Batch
 from taskgraph.events.hub import Hub
 from taskgraph.events.options import positive
@@ -27,17 +27,22 @@ class Reader(Subscriber):
         hub, backlog = self._hub, self._backlog
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
+        takes_short_cuts = type(backlog) is Lossless  # the others' counts shouldn't depend on who else is reading
         while True:
             with hub.lock:
+                if takes_short_cuts and not backlog.count and (piece := hub.collect_for(self, max_events)):
+                    backlog.queued += piece.count
+                    self._delivered += piece.count
+                    return Batch([piece], piece.count, hub.vocabulary)
                 if backlog.count < max_events:
                     hub.collect()
+                stirs = hub.native.stirs
                 if backlog.count or self._closed or (now := time.monotonic()) >= deadline:
                     pieces, count = backlog.take(max_events)
                     self._delivered += count
                     if hub.congested:
                         hub.reconsider()
                     return Batch(pieces, count, hub.vocabulary)
-                stirs = hub.native.stirs
             hub.wait(stirs, max(began + self._spin - now, 0), deadline - now)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """A graph compiled into arrays. A plan is immutable and cached, and knows nothing of any runtime."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import addressof
 from functools import cached_property
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -66,7 +66,7 @@ def _from_template(graph: Graph) -> "Plan | None":
 class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
-    timings: Sequence[Any] = ()  # the workers' events from the last run that timed its tasks
+    timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
 
     def __init__(self, graph: Graph) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot

@@ -32,7 +32,7 @@ class Announcer:
 
     def __init__(self, pool: WorkerPool, options: EventOptions, kinds: Sequence[str]) -> None:
         self._executions = pool.executions
-        self.hub = Hub(pool.address, pool, pool.log, options, self._describe)
+        self.hub = Hub(pool.address, pool, pool.workers, options, self._describe)
         self.events = Events(self.hub, kinds)
         self._held: dict[Execution, dict[int, list[tuple[int, ...]]]] = {}  # by task
 
@@ -62,8 +62,7 @@ class Announcer:
             outcome = b"cancelled" if stopped else b"failed" if submission.errors else b"done"
             hub.write(ring.RUN_FINISHED, NO_DEVICE, key, -1, *hub.fields_of(outcome))
         with hub.lock:
-            hub.collect()
-            hub.labels.pop(key, None)
+            hub.forget(key)
 
     def started(self, execution: Execution, task: int, device: str) -> None:
         if self.hub.wanted >> ring.TASK_STARTED & 1:
@@ -110,8 +109,7 @@ class Announcer:
             hub.labels[key] = self._label(execution)
             while not event_entry.record(hub.pool, code, source, key, task, *fields):
                 hub.collect()
-            hub.collect()
-            del hub.labels[key]
+            hub.forget(key)
 
     def _describe(self, key: int) -> Label | None:
         execution = self._executions.get(key & (1 << SLOT_BITS) - 1)
@@ -120,11 +118,11 @@ class Announcer:
     def _label(self, execution: Execution) -> Label:
         plan = execution.plan
         name: Callable[[int], str] = plan.table.name
-        if plan.task_count <= _SMALL_GRAPH and self.hub.sinks:
+        if plan.task_count <= _SMALL_GRAPH:
             if self not in plan.cache:
                 plan.cache[self] = [name(task) for task in range(plan.task_count)]
             name = plan.cache[self].__getitem__
-        return Label(self._run_of(execution), name, execution.submission.tracing)
+        return Label(self._run_of(execution), name)
 
     def _run_of(self, execution: Any) -> int:
         """The serial number of the submitted graph, which a continuation is part of."""

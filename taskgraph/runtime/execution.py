@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import entry, state
 from taskgraph.core.state import CANCELLED, COMPILED_BOOL, COMPILED_FLOAT, COMPILED_INT, DONE, FAILED, POISONED, RUNNING
+from taskgraph.events.timings import Timings
 from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
@@ -56,6 +57,10 @@ class Execution:
         if program.has_scalars:
             self._scalars = _NO_SCALAR * plan.task_count
             scalars = self._scalars.buffer_info()[0]
+        timings = 0
+        if submission.tracing or routing is not None:  # with devices, a simulation needs the plain functions' times
+            self._timings = Timings(plan.task_count)
+            timings = self._timings.address
         self.slot = slot = pool.register(self)
         self.struct = struct = state.Run.C(
             program.address,
@@ -67,7 +72,7 @@ class Execution:
             id(submission.context),
             slot,
             next(pool.serials),
-            submission.tracing,
+            timings,
             addressof(submission.stop_flag),
             depth,
             id(program.callers or plan.table.functions),
@@ -79,7 +84,6 @@ class Execution:
         self.address = addressof(struct)
         if routing is not None:
             self.decisions = {}
-            struct.recording = True  # so that a simulation knows what the plain functions take
 
     def start(self, manner: int = entry.QUEUED) -> None:
         if self.submission.tracing:
@@ -228,13 +232,13 @@ class Execution:
         submission, continuation = self.submission, self.continuation
         if self.plan.locks or self.program.needs:
             submission.resources.release_all(self)
+        if submission.tracing or self.routing is not None:
+            self._timings.serial = self.struct.serial
+            self.plan.timings = self._timings
         if submission.tracing:
-            self.plan.timings = timings = self.pool.log.take(self.struct.serial)
-            submission.events.append((self.plan.table, timings))
+            submission.events.append((self.plan.table, self._timings))
             if continuation is None:
                 submission.history.end()
-        elif self.routing is not None:
-            self.plan.timings = self.pool.log.take(self.struct.serial)
         if self.pool.announcer is not None:
             self.pool.announcer.ended(self)
         self.pool.unregister(self.slot)

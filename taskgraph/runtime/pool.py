@@ -20,7 +20,6 @@ from taskgraph.core.parking import Idlers
 from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
-from taskgraph.events.log import EventLog
 from taskgraph.runtime.thread_limits import thread_limits
 
 if TYPE_CHECKING:
@@ -58,12 +57,11 @@ class WorkerPool:
         self.address = addressof(self._struct)
         entry.open_pool(self.address)
 
-        self._workers: list[int] = []
+        self.workers: list[int] = []  # their addresses
         self._unused_workers: list[int] = []
         self._running: dict[threading.Thread, int] = {}
         self._queue_numbers = itertools.count(1)
-        self.log = EventLog(self._workers, ring_size)
-        self._struct.relieve, self._struct.thread_key = id(self.log), thread_key.KEY
+        self._struct.thread_key = thread_key.KEY
         # With one worker, a library may have every core.
         self._library_threads = max(1, host.cores // host.threads) if host.threads > 1 else None
         if self._library_threads is not None:
@@ -89,7 +87,7 @@ class WorkerPool:
             open_pools.discard(self)
 
     def __del__(self, free: Any = entry.free_pool) -> None:  # each thread holds a reference, so they have all ended
-        if hasattr(self, "log"):
+        if hasattr(self, "workers"):
             free(self.address)
 
     def register(self, execution: Execution) -> int:
@@ -154,7 +152,7 @@ class WorkerPool:
                     f"a runtime has at most {entry.MAX_WORKERS} threads, counting tasks that wait for other runs; "
                     "return a Task of a new graph instead of waiting"
                 ) from None
-            self._workers.append(worker)
+            self.workers.append(worker)
         struct = state.Worker.C.from_address(worker)
         thread = threading.Thread(
             target=self._work, args=(struct,), name=f"taskgraph worker {struct.index}", daemon=True

@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from taskgraph.runtime.pool import this_thread
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
     from taskgraph.device.use import DeviceUse
-    from taskgraph.events.log import Events
+    from taskgraph.events.timings import Events
     from taskgraph.graph.table import Table
     from taskgraph.memory.views import Hold
     from taskgraph.planning.plan import Plan
@@ -61,7 +61,7 @@ class Submission:
         self.spoiled: list[str] = []  # the data that failed tasks were writing
         self.spans: list[Span] = []  # of the devices
         self.device_use: dict[str, DeviceUse] = {}  # by device name; complete once the run has ended
-        self.events: list[tuple[Table, list[Events]]] = []  # of the CPU workers
+        self.events: list[tuple[Table, Iterable[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()
         self._callbacks: list[Callable[[], None]] = []
 
