@@ -100,6 +100,7 @@ def _to_reader(runtime: tg.Runtime, graph: tg.Graph, spin: float) -> list[int]:
         while len(delays) < len(graph) and (batch := reader.poll(64, PATIENCE)):
             now = time.perf_counter_ns()
             delays += [now - event.time_ns for event in batch]
+            del batch  # or freeing it would count towards the next
         run.wait()
     return delays[:-1]
 

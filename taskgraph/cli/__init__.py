@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from taskgraph import __version__
-from taskgraph.cli import demo, devices, dot, simulate
+from taskgraph.cli import demo, devices, dot, script, simulate, top
 from taskgraph.cli.terminal import CommandError, complain
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "devices": devices, "dot": dot, "simulate": simulate}
+_COMMANDS = {"demo": demo, "devices": devices, "run": script, "dot": dot, "simulate": simulate, "top": top}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -24,7 +24,7 @@ from taskgraph.core.state import READER_SEATS, Pool, Run, Worker
 from taskgraph.core.system import allocate, now_ns, ticks, yield_processor
 
 INLINE_BYTES = 24  # the three words of an event's payload
-YIELD_NS = 200_000
+YIELD_NS = 30_000
 SAME_STAMP_TICKS = 1024  # under half a microsecond
 LAST_LOOK_NS = 2_000  # far longer than a store takes to reach another core
 
@@ -210,7 +210,7 @@ def collect(pool: Pool, merge: Merge, most: int, wanted: Filter) -> int:
 def _spin(pool: Pool, stirs: int, nanoseconds: int) -> bool:
     """With no `pause`, and few yields: a hypervisor may take over at either, and leave the caches cold."""
     began = now = now_ns()
-    yield_at = began + LAST_LOOK_NS
+    yield_at = began + YIELD_NS
     while pool.stirs.load(SEQ_CST) == stirs and not has_events(pool):
         if now - began >= nanoseconds:
             return False

@@ -93,7 +93,7 @@ class Sampling(Backlog):
     _skip = 0  # before the next one that is kept
 
     def offer(self, piece: Piece) -> None:
-        position, kept = self._skip, 0
+        position, kept = self._skip if self._load > self.capacity // 2 else 0, 0
         while position < piece.count and self._load < self.capacity:
             room = self.capacity - self._load
             stride = 1 << (self.capacity // room).bit_length() - 1
@@ -102,7 +102,7 @@ class Sampling(Backlog):
             kept += self._keep(piece, slice(position, which[-1] + 1, stride))
             position = which[-1] + stride
         self.dropped += piece.count - kept
-        self._skip = max(position - piece.count, 0) if self._load > self.capacity // 2 else 0
+        self._skip = max(position - piece.count, 0)
 
 
 class Merging(Backlog):

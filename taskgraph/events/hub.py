@@ -122,13 +122,11 @@ class Hub:
                 return
 
     def collect_for(self, sink: Sink, most: int) -> Piece | None:
-        """A short cut past the backlog, if `sink` is the only one. Whatever it finds, there may be more."""
+        """A short cut past the backlog, if `sink` is the only one. Even if the piece is empty, there may be more."""
         most = most if most < STAGED else STAGED
         if self.sinks != (sink,) or self._blobs:  # a long payload must be let go even if its event doesn't pass
             return None
         count = event_entry.collect(self.pool, self._merge_address, most, sink._filter.address)
-        if not count:
-            return None
         blobs = self._take_blobs(count) if self._blobs else NO_BLOBS  # another thread may have just added one
         return Piece(self._staged[: count * SIZE].tobytes(), self._labels(), blobs)
 
@@ -145,7 +143,7 @@ class Hub:
     def _labels(self) -> Mapping[int, Label]:
         """For the events just staged."""
         count = self._merge.run_count
-        if count != 1 or self._runs[0] not in self._recent:
+        if count > 1 or (count and self._runs[0] not in self._recent):
             self._recent = labels = {}
             for key in self._runs[:count]:
                 if key not in labels and (label := self.labels.get(key) or self._describe(key)) is not None:

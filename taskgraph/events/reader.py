@@ -10,6 +10,10 @@ from taskgraph.events.options import positive
 from taskgraph.events.subscriber import Subscriber
 from taskgraph.events.vocabulary import Filter
 
+# A long spin comes back to Python now and then: code that has dropped out of the caches is several times slower.
+LONG_SPIN_SECONDS = 100e-6
+LAP_SECONDS = 25e-6
+
 
 class Reader(Subscriber):
     """From `rt.events.reader`. Any thread may poll; each event goes to one of them."""
@@ -31,9 +35,11 @@ class Reader(Subscriber):
         while True:
             with hub.lock:
                 if takes_short_cuts and not backlog.count and (piece := hub.collect_for(self, max_events)):
-                    backlog.queued += piece.count
-                    self._delivered += piece.count
-                    return Batch([piece], piece.count, hub.vocabulary)
+                    batch = Batch([piece], count := piece.count, hub.vocabulary)
+                    backlog.queued += count
+                    self._delivered += count
+                    if count:
+                        return batch
                 if backlog.count < max_events:
                     hub.collect()
                 stirs = hub.native.stirs
@@ -43,7 +49,8 @@ class Reader(Subscriber):
                     if hub.congested:
                         hub.reconsider()
                     return Batch(pieces, count, hub.vocabulary)
-            hub.wait(stirs, max(began + self._spin - now, 0), deadline - now)
+            spin = max(began + self._spin - now, 0)
+            hub.wait(stirs, spin, min(deadline - now, LAP_SECONDS if spin > LONG_SPIN_SECONDS else math.inf))
 
     def close(self) -> None:
         """It gets no more events. Those that it has can still be polled."""

@@ -1,4 +1,4 @@
-"""Where a process that opted in can be found: a Unix socket, named after it, in a folder that only its user can enter."""
+"""Where a process that opted in is found: a Unix socket, named after it, in a folder that only its user can enter."""
 
 import os
 import socket
