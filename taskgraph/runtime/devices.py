@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.device import Executor
+from taskgraph.memory.views import Hold, Views
 from taskgraph.runtime.coordination.catalogue import Catalogue
 from taskgraph.runtime.coordination.coordinator import Coordinator, Request
 from taskgraph.runtime.coordination.learning import Learner
@@ -24,7 +25,6 @@ from taskgraph.runtime.coordination.sites import Host
 if TYPE_CHECKING:
     from taskgraph.device.machine import Machine
     from taskgraph.graph.regions import Region
-    from taskgraph.memory.views import Hold, Views
     from taskgraph.planning.plan import Plan
     from taskgraph.planning.policies import Policy
     from taskgraph.runtime.execution import Execution
@@ -91,6 +91,8 @@ class Devices:
         """Waits while the coordinator fetches the views, notes that they changed, or releases their block."""
         with self._starting:
             coordinator = self._coordinator
+            if coordinator is None and isinstance(views, Hold):
+                views.live = False  # which is otherwise for the coordinator to say
         if coordinator is not None and self._pool.process == os.getpid():
             coordinator.ask(request, views)
 

@@ -36,7 +36,6 @@ def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]
         try:
             _wait_for_runs(runtime, hold, writes=False)
         finally:
-            hold.live = False
             try:
                 devices.ask("release", hold)
             finally:  # only now, since a run that is not gated would read the stale host

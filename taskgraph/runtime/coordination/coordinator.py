@@ -67,7 +67,7 @@ class Coordinator:
         self.post(lambda: self._dispatcher.keeper.inherit(self._run_of(child), self._runs.get(giver), arrays))
 
     def ask(self, request: Request, views: Views) -> None:
-        """Has the keeper do something, and waits until it has. For any other thread."""
+        """Has the keeper do something, and waits until it has."""
         answers: SimpleQueue[BaseException | None] = SimpleQueue()
 
         def answer(error: BaseException | None) -> None:
@@ -79,6 +79,8 @@ class Coordinator:
             getattr(self._dispatcher.keeper, request)(views, answer)
 
         self.post(serve)
+        if threading.current_thread() is self._thread:  # an abandoned block, which the garbage collector is closing
+            return
         while self._thread.is_alive() or not answers.empty():
             with contextlib.suppress(Empty):
                 if (error := answers.get(timeout=_ANSWER_POLL_SECONDS)) is not None:
@@ -148,7 +150,6 @@ class Coordinator:
         """A runtime that is closed inside a `resident` block still brings its arrays home."""
         self._closing = True
         for hold in list(self._dispatcher.keeper.holds):
-            hold.live = False
             self._dispatcher.keeper.release(hold, lambda error: None)
 
     def _start_afresh(self, error: BaseException) -> None:

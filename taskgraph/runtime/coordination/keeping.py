@@ -88,7 +88,10 @@ class Keeper:
             self.holds.pop(hold, None)
             answer(error)
 
-        self.fetch(hold, fetched)
+        # A run that is ending may have counted on the block to bring these home, so they must outlive that run.
+        hold.live, dirty = False, self._dirty_under(hold)
+        self._give(dirty, hold, hold)
+        self._bring_home(dirty, fetched)
 
     def changed(self, views: Views, answer: Answer) -> None:
         """The host's bytes win under `views`. A dirty replica that reaches beyond them still has news for the rest."""

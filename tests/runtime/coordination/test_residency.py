@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -233,3 +234,18 @@ def test_a_copy_does_not_outlive_a_write_that_no_gate_sees(rt, on):
     g.add(np.ndarray.fill, tg.write(a), 5)
     after = g.add(on_device, a)
     assert (rt.run(g)[after] == 5).all()
+
+
+def test_blocks_may_come_and_go_while_another_thread_runs():
+    a, turns = ones(100), 150
+    g = tg.Graph()
+    g.add(tg.ops.add, a, ones(100), a, on="npu")
+    g.add(tg.ops.relu, a, on="npu")
+    seen = tg.Graph()
+    first = seen.add(np.max, a)
+    with tg.Runtime(NPUExecutor()) as rt, ThreadPoolExecutor(1) as thread:
+        counting = thread.submit(lambda: [rt.run(g) and rt.run(seen)[first] for _ in range(turns)])
+        while not counting.done():
+            with rt.resident(a):
+                wait([counting], timeout=0.002)
+    assert counting.result() == list(range(2, turns + 2))
