@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from executors.cluster import ClusterExecutor
     from executors.cpu import CPUExecutor
     from executors.dsp import DSPExecutor
     from executors.fpga import FPGAExecutor
     from executors.npu import NPUExecutor
     from executors.opencl import OpenCLExecutor
 
-__all__ = ["CPUExecutor", "DSPExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
+__all__ = ["CPUExecutor", "ClusterExecutor", "DSPExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
 
 _PACKAGES = {
     "CPUExecutor": "cpu",
+    "ClusterExecutor": "cluster",
     "DSPExecutor": "dsp",
     "FPGAExecutor": "fpga",
     "NPUExecutor": "npu",

@@ -2,6 +2,8 @@
 
 from taskgraph.access import Access
 from taskgraph.device.aliasing import unaliased
+from taskgraph.device.cluster import Cluster as Cluster
+from taskgraph.device.cluster import RemoteCall as RemoteCall
 from taskgraph.device.executor import (
     DeviceArray,
     DeviceError,

@@ -45,6 +45,7 @@ class Devices:
         self._placement: Placement | None = None
         self._pool = pool
         self._catalogue = Catalogue(executors, discover, Host(pool.threads, pool.new_queue()), pool.new_queue)
+        self._catalogue.has_cluster = pool.cluster is not None
         self._coordinator: Coordinator | None = None
         self._routing = threading.Lock()  # apart from the next, since looking for a device can take seconds
         self._starting = threading.Lock()

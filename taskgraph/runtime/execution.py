@@ -186,6 +186,9 @@ class Execution:
         self.note_failure(task, error, device)
         self._settle(task, FAILED)
 
+    def dismiss(self, task: int) -> None:
+        self._settle(task, CANCELLED)
+
     def report(self, error: Exception) -> None:
         """A failure of no one task, after which a device's results can't be trusted."""
         self.failed = self.submission.lost_data = True
@@ -217,10 +220,16 @@ class Execution:
         """Every task has ended. This may end the execution that it continues, and so on up, without recursion."""
         execution: Execution | None = self
         while execution is not None:
+            if execution.pool.cluster is not None and execution.pool.cluster.ends(execution, execution._fetched):
+                return
             if execution.routing is not None:
                 execution.submission.devices.end(execution, execution._written_back)
                 return
             execution = execution._leave()
+
+    def _fetched(self) -> None:
+        self.end()
+        entry.announce(self.pool.address)
 
     def _written_back(self) -> None:
         if (parent := self._leave()) is not None:

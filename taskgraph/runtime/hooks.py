@@ -16,8 +16,8 @@ _PARKED = object()
 def call_managed(execution: Execution, task: int, _: None) -> Any:
     plan = execution.plan
     if not (plan.locks or execution.program.needs) or not plan.contends(task):
-        return _call_with_retries(execution, task)
-    if not execution.acquire(task):
+        return _PARKED if _goes_remote(execution, task) else _call_with_retries(execution, task)
+    if not execution.acquire(task) or _goes_remote(execution, task):
         return _PARKED
     result = None
     try:
@@ -26,6 +26,11 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
         # A task that continues holds its marks until its graph ends, but not its resources.
         execution.submission.resources.release(execution, task, keep_locks=isinstance(result, Task | Item))
     return result
+
+
+def _goes_remote(execution: Execution, task: int) -> bool:
+    cluster = execution.pool.cluster
+    return cluster is not None and cluster.takes(execution, task)
 
 
 def _call_with_retries(execution: Execution, task: int) -> Any:

@@ -21,7 +21,7 @@ def arrays(table: Table, call: int, operands: Sequence[Any]) -> list[tuple[NDArr
         target, exact = follow(operand, table.keys.get(position, ()))
         if access is Access.WRITE and not exact:
             access = Access.UPDATE
-        found += [(held, access) for held in _arrays_in(target)]
+        found += [(held, access) for held in arrays_in(target)]
     return found
 
 
@@ -31,7 +31,7 @@ def indexed_arrays(table: Table, call: int, operands: Sequence[Any]) -> list[NDA
         if position in table.keys:
             target, exact = follow(operand, table.keys[position])
             if not exact or (isinstance(target, np.ndarray) and target.ndim == 0):  # an element is a copy too
-                found += _arrays_in(target)
+                found += arrays_in(target)
     return found
 
 
@@ -53,7 +53,7 @@ def follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
     return value, True
 
 
-def _arrays_in(value: Any) -> Iterator[NDArray[Any]]:
+def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
     for held in (value,) if type(value) is np.ndarray else contents(value):
         if isinstance(held, np.ndarray):
             yield held

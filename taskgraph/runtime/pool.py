@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
     from taskgraph.runtime.announcer import Announcer
     from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.remote.driver import Driver
 
 MAX_RUNS = 1 << SLOT_BITS  # in flight, counting each continuation that hasn't ended
 _BATCH = 1024
@@ -42,6 +43,7 @@ open_pools: set[WorkerPool] = set()  # those with threads, which must end before
 
 class WorkerPool:
     announcer: Announcer | None = None  # once `rt.events` has been used
+    cluster: Driver | None = None
 
     def __init__(self, host: HostExecutor, hooks: int, ring_size: int) -> None:
         self._ring_size = ring_size

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
-from taskgraph.device import Executor, HostExecutor, registry
+from taskgraph.device import Cluster, Executor, HostExecutor, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
@@ -50,7 +50,7 @@ class Runtime:
 
     def __init__(
         self,
-        *executors: Executor | HostExecutor,
+        *executors: Executor | HostExecutor | Cluster,
         policy: str | policies.Policy = "auto",
         trace: bool = False,
         check: bool | int = False,
@@ -62,7 +62,7 @@ class Runtime:
             raise TypeError(f"events must be a tg.EventOptions, not {events!r}")
         policies.check(policy)
         self._policy = policy
-        host, self._executors = _sorted_executors(executors)
+        host, self._executors, cluster = _sorted_executors(executors)
         self._discover = not executors
         self._trace = bool(trace)
         self._checker = _checker(check) if check else None
@@ -74,6 +74,10 @@ class Runtime:
         self._flights = Flights(self._pool)
         self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
         self._finalizer.atexit = False  # `process` cancels the runs first
+        if cluster is not None:
+            from taskgraph.runtime.remote.driver import Driver
+
+            self._pool.cluster = Driver(cluster)
         open_runtimes.add(self)
         if monitor or os.environ.get("TASKGRAPH_MONITOR") == "1":
             from taskgraph.observe.monitor.server import publish
@@ -251,7 +255,7 @@ class Runtime:
         holds = self._flights.holds
         routing = self._devices_on_demand().route(plan, holds) if plan.may_leave_cpu or holds else None
         programs = plan.programs if routing is None else routing.programs
-        managed = self._checker is not None
+        managed = self._checker is not None or self._pool.cluster is not None
         program = programs.get(managed)
         if program is None:
             program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
@@ -275,12 +279,17 @@ def _checker(check: bool | int) -> Checker:
     return Checker(check)
 
 
-def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor]]:
+def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor], Cluster | None]:
     hosts: list[HostExecutor] = []
     devices: list[Executor] = []
+    cluster = None
     for executor in executors:
         if isinstance(executor, HostExecutor):
             hosts.append(executor)
+        elif isinstance(executor, Cluster):
+            if cluster is not None:
+                raise ValueError("a runtime has at most one cluster")
+            cluster = executor
         elif not isinstance(executor, Executor):
             raise TypeError(f"Runtime takes executors, such as CPUExecutor(threads=4), not {executor!r}")
         elif any(executor is other for other in devices):
@@ -289,7 +298,7 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
             devices.append(executor)
     if len(hosts) > 1:
         raise ValueError("a runtime has one CPU executor; give it more threads instead")
-    return hosts[0] if hosts else registry.load("cpu")(), devices
+    return hosts[0] if hosts else registry.load("cpu")(), devices, cluster
 
 
 def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
@@ -297,6 +306,8 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
         if devices:
             devices.pop().close(join)
     finally:
+        if pool.cluster is not None:
+            pool.cluster.close(join)
         pool.close(join)
         if pool.announcer is not None:
             pool.announcer.events._close(join)

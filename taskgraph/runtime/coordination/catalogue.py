@@ -12,6 +12,8 @@ from taskgraph.runtime.coordination.sites import Device, Host, Site
 
 
 class Catalogue:
+    has_cluster = False
+
     def __init__(self, executors: Sequence[Executor], discover: bool, host: Host, new_queue: Callable[[], int]) -> None:
         self.host = host
         self._discover = discover
@@ -56,6 +58,8 @@ class Catalogue:
 
     def _of_kind(self, kind: str) -> list[Device]:
         if kind not in self._kinds:
+            if kind == "cluster":
+                raise GraphError("this runtime has no such cluster; give it one, as Runtime(ClusterExecutor(client))")
             if not registry.knows(kind):
                 known = ", ".join(dict.fromkeys([*registry.kinds(), *self._kinds]))
                 raise GraphError(f"there is no kind of device called {kind!r}; the kinds are {known}")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from taskgraph.device.cluster import prefers_cluster
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
 from taskgraph.graph.regions import Region
@@ -112,6 +113,8 @@ def _offloaded_tasks(plan: Plan, catalogue: Catalogue) -> dict[int, Candidates]:
 
 
 def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:
+    if catalogue.has_cluster and prefers_cluster(on):
+        return (catalogue.host,)  # it leaves from there
     allowed: list[Site] = catalogue.unnamed() if on is None else catalogue.named(on)
     able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))
     if able:
