@@ -40,7 +40,7 @@ def record_event(recorder: NDArray[np.int64], a: int = 0, b: int = 0, c: int = 0
     _SIGNATURE(function)(pool, code, *map(operator.index, (a, b, c)))
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _call(typingctx: Any, recorder: Any, a: Any, b: Any, c: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(recorder)(context, builder, args[0])
@@ -57,7 +57,7 @@ def _call(typingctx: Any, recorder: Any, a: Any, b: Any, c: Any) -> Any:
     return types.void(recorder, types.int64, types.int64, types.int64), emit
 
 
-@overload(record_event)
+@overload(record_event)  # type: ignore[untyped-decorator]
 def _compiled_record_event(recorder: Any, a: Any = 0, b: Any = 0, c: Any = 0) -> Any:
     if not (isinstance(recorder, types.Array) and recorder.dtype == types.int64 and recorder.layout == "C"):
         raise TypeError(_REFUSAL)

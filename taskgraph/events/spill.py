@@ -47,11 +47,11 @@ class Spill:
             return pieces
         file, position, size = self._written[0]
         file.seek(position)
-        pieces = pickle.loads(file.read(size))
+        loaded: list[Piece] = pickle.loads(file.read(size))
         self._written.popleft()
         while self._files and not (self._written and self._written[0][0] is self._files[0]):
             self._files.popleft().close()
-        return pieces
+        return loaded
 
     def _write(self, data: bytes) -> None:
         if not self._files or self._files[-1].seek(0, io.SEEK_END) >= SEGMENT_BYTES:
