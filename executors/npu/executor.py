@@ -12,6 +12,7 @@ from typing import Any
 from executors.dma import Modelled, Profile, SimulatedExecutor, Workload
 from executors.npu import chips
 from executors.npu.launch import Kernel
+from executors.npu.replay import Launcher
 from executors.npu.timing import Timing, in_turn
 from taskgraph.device import DeviceArray, Operator, Unsupported
 
@@ -51,7 +52,12 @@ class NPUExecutor(SimulatedExecutor):
     ) -> None:
         self.chip = chips.find(chip)
         self.profile = _profile(self.chip)
+        self._launcher = Launcher(self.chip)
         super().__init__(streams=streams, memory=memory, bandwidth=bandwidth, latency=latency)
+
+    def close(self) -> None:
+        super().close()
+        self._launcher = Launcher(self.chip)
 
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         refusals = []
@@ -60,7 +66,7 @@ class NPUExecutor(SimulatedExecutor):
                 if callable(implementation):
                     return implementation  # type: ignore[no-any-return]
                 refusals.append(f"a kernel for the NPU is an npu.Kernel or a Python callable, not {implementation!r}")
-            elif refusal := implementation.refusal(arguments):
+            elif refusal := implementation._refusal(arguments):
                 refusals.append(refusal)
             else:
                 return partial(self._simulate, implementation)
@@ -70,18 +76,16 @@ class NPUExecutor(SimulatedExecutor):
 
         arrays = [argument for argument in arguments if isinstance(argument, DeviceArray)]
         if op.name in HOSTS and all(array.size and array.dtype in support.FLOATS for array in arrays):
-            return partial(self._run_built_in, op, HOSTS[op.name], support.Launcher)
+            return partial(self._run_built_in, op, HOSTS[op.name])
         return self._on_host(op, arguments)
 
     def _simulate(self, kernel: Kernel, *arguments: Any) -> Modelled:
         return _modelled(kernel.simulate(*arguments, chip=self.chip))
 
-    def _run_built_in(
-        self, op: Operator, host: Callable[..., bool], launcher: Callable[[chips.Chip], Any], *arguments: Any
-    ) -> Modelled | None:
-        launch = launcher(self.chip)
-        if host(launch, *arguments):
-            return _modelled(launch.timings[0] if len(launch.timings) == 1 else in_turn(launch.timings))
+    def _run_built_in(self, op: Operator, host: Callable[..., bool], *arguments: Any) -> Modelled | None:
+        timings = self._launcher.timings = []
+        if host(self._launcher, *arguments):
+            return _modelled(timings[0] if len(timings) == 1 else in_turn(timings))
         op.reference(*arguments)
         return None
 

@@ -18,7 +18,8 @@ from executors.npu import chips
 from executors.npu.chips import Chip
 from executors.npu.language.buffers import DTYPES
 from executors.npu.language.core import Core, running
-from executors.npu.language.memory import GLOBAL, Memory, Sharing
+from executors.npu.language.memory import GLOBAL, Array, Memory
+from executors.npu.language.sharing import Sharing
 from executors.npu.language.tensors import GlobalTensor, Lease
 from executors.npu.timing import Timing, schedule
 from taskgraph.device import DeviceArray
@@ -54,7 +55,7 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<NPU kernel {self.name}>"
 
-    def refusal(self, arguments: Sequence[Any]) -> str | None:
+    def _refusal(self, arguments: Sequence[Any]) -> str | None:
         """Why it can't take these arguments, if it can't."""
         for argument in arguments:
             if isinstance(argument, np.ndarray | DeviceArray) and argument.dtype not in self.dtypes:
@@ -64,7 +65,7 @@ class Kernel:
     def simulate(self, *arguments: Any, chip: str | Chip = chips.DEFAULT, block_dim: int | None = None) -> Timing:
         """Runs it now, on host arrays, which stand for global memory. Raises `KernelError` for a fault."""
         chip = chips.find(chip)
-        if refusal := self.refusal(arguments):
+        if refusal := self._refusal(arguments):
             raise TypeError(refusal)
         for argument in arguments:
             if isinstance(argument, np.ndarray) and not argument.flags.c_contiguous:
@@ -76,21 +77,30 @@ class Kernel:
             raise ValueError(
                 f"{self.name}: block_dim is {block_dim}, and the {chip.name} has {chip.vector_cores} cores"
             )
-        steps = [core.steps for core in self.run(chip, block_dim, arguments, checking=True)]
+        steps = [core.steps for core in self._run(chip, block_dim, arguments, True, {})]
         key = chip, tuple(hash(tuple(map(tuple, own))) for own in steps)
         return recall(key) or remember(key, schedule(chip, steps))
 
-    def run(self, chip: Chip, block_dim: int, arguments: Sequence[Any], checking: bool) -> list[Core]:
+    def _run(
+        self,
+        chip: Chip,
+        block_dim: int,
+        arguments: Sequence[Any],
+        checking: bool,
+        local: dict[str, Array],
+        record: Callable[..., None] | None = None,
+    ) -> list[Core]:
+        """The last three are as for a `Core`."""
         arrays = {id(value): (i, value) for i, value in enumerate(arguments) if isinstance(value, np.ndarray)}
         names = {
             key: repr(self._names[i]) if i < len(self._names) else f"argument {i}" for key, (i, _) in arrays.items()
         }
         shared = {
-            key: Sharing(names[key], array)
+            key: Sharing(names[key])
             for key, (_, array) in arrays.items()
             if checking and block_dim > 1 and array.flags.writeable
         }
-        cores = [Core(chip, index, block_dim, checking) for index in range(block_dim)]
+        cores = [Core(chip, index, block_dim, checking, local, record) for index in range(block_dim)]
         with np.errstate(all="ignore"):  # hardware doesn't warn of an overflow
             for core in cores:
                 tensors = {
@@ -106,6 +116,8 @@ class Kernel:
                     raise
                 finally:
                     running.reset(token)
+        for sharing in shared.values():
+            sharing.check()
         return cores
 
 

@@ -12,7 +12,6 @@ from executors import npu
 from executors.npu.kernels.support import (
     FLOAT32,
     Inlet,
-    Launcher,
     Outlet,
     ceil_div,
     grains,
@@ -23,6 +22,7 @@ from executors.npu.kernels.support import (
     width,
 )
 from executors.npu.language.memory import Array
+from executors.npu.replay import Launcher
 
 _RADIUS = 2
 _SPAN = 2 * _RADIUS + 1

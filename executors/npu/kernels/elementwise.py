@@ -16,7 +16,6 @@ from executors.npu.kernels.support import (
     FLOAT32,
     MAX_SCRAPS,
     Inlet,
-    Launcher,
     Outlet,
     ceil_div,
     grains,
@@ -27,6 +26,7 @@ from executors.npu.kernels.support import (
     tile_length,
 )
 from executors.npu.language.memory import Array
+from executors.npu.replay import Launcher
 
 
 @npu.kernel

@@ -10,9 +10,10 @@ import numpy as np
 
 from executors import npu
 from executors.npu.kernels.elementwise import cast
-from executors.npu.kernels.support import FLOAT32, MAX_SCRAPS, Launcher, ceil_div, grains, laid_out, mine, pieces, width
+from executors.npu.kernels.support import FLOAT32, MAX_SCRAPS, ceil_div, grains, laid_out, mine, pieces, width
 from executors.npu.language.copies import MAX_REPEATS
 from executors.npu.language.memory import Array
+from executors.npu.replay import Launcher
 
 _SIDE = 128  # of a tile of the result
 

@@ -7,7 +7,6 @@ from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
     Inlet,
-    Launcher,
     Outlet,
     ceil_div,
     mine,
@@ -16,6 +15,7 @@ from executors.npu.kernels.support import (
     tile_length,
 )
 from executors.npu.language.memory import Array
+from executors.npu.replay import Launcher
 
 
 @npu.kernel

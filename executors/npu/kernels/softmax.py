@@ -5,7 +5,6 @@ from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
     Inlet,
-    Launcher,
     Outlet,
     ceil_div,
     grains,
@@ -16,6 +15,7 @@ from executors.npu.kernels.support import (
     width,
 )
 from executors.npu.language.memory import Array
+from executors.npu.replay import Launcher
 
 _SPARE = 4096  # bytes, for a number for each row of a tile
 

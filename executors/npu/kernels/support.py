@@ -1,5 +1,6 @@
-"""What the built-in kernels share: launching, tiling, and the steps of copy in, compute, copy out."""
+"""What the built-in kernels share: tiling, and the steps of copy in, compute, copy out."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -7,8 +8,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from executors import npu
-from executors.npu.launch import Kernel, recall, remember
-from executors.npu.timing import Timing, schedule
 
 T = TypeVar("T")
 
@@ -16,20 +15,6 @@ FLOAT32 = np.dtype(np.float32)
 FLOATS = frozenset({np.dtype(np.float16), FLOAT32})
 GRAIN = 16  # elements that fill whole blocks in any of those
 MAX_SCRAPS = 256  # more pieces than this, each under a thousand elements, would take too long to simulate
-
-
-class Launcher:
-    """Launches an operator's kernels in turn. They read no data, so they are checked and timed once for each shape."""
-
-    def __init__(self, chip: npu.Chip) -> None:
-        self.chip = chip
-        self.timings: list[Timing] = []
-
-    def __call__(self, kernel: Kernel, block_dim: int, *arguments: Any) -> None:
-        key = kernel, self.chip, block_dim, *((a.shape, a.dtype) if isinstance(a, np.ndarray) else a for a in arguments)
-        timing = recall(key)
-        cores = kernel.run(self.chip, block_dim, arguments, checking=timing is None)
-        self.timings.append(timing or remember(key, schedule(self.chip, [core.steps for core in cores])))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -47,8 +32,9 @@ def tile_length(chip: npu.Chip, size: int, bytes_per_element: int, spare: int = 
     return min(most, max(4096, ceil_div(size, tiles * 256) * 256))
 
 
-def pieces(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+@functools.lru_cache(maxsize=16)  # every core asks
+def pieces(length: int, step: int) -> tuple[slice, ...]:
+    return tuple(slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
 def width(piece: slice) -> int:

@@ -70,7 +70,10 @@ def _reserve(core: Core, position: Position, space: str, nbytes: int) -> Memory:
     if space not in (UB, L1) and core.index >= core.chip.cube_cores:
         raise fault("bad operand", f"block_dim is {core.count}, and only {core.chip.cube_cores} cores have a cube")
     core.used[space] = used + nbytes
-    data = np.frombuffer(bytearray((POISON,)) * nbytes, np.uint8)
+    if space not in core.local:
+        core.local[space] = np.empty(capacity, np.uint8)
+    data = core.local[space][used : used + nbytes]
+    data.fill(POISON)
     return Memory(f"the {position.value} buffer at byte {used:,} of {space}", space, data)
 
 

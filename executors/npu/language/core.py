@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from executors.npu.chips import Chip
 from executors.npu.language.faults import Site, fault, here, where
+from executors.npu.language.memory import Array
 from executors.npu.language.pipes import NAMES, SCALAR, START, Clock, Step
 
 if TYPE_CHECKING:
@@ -42,8 +43,21 @@ class Signal:
 
 
 class Core:
-    def __init__(self, chip: Chip, index: int, count: int, checking: bool) -> None:
-        """Without `checking` it only computes, which is right for a launch known to have no race and no backlog."""
+    def __init__(
+        self,
+        chip: Chip,
+        index: int,
+        count: int,
+        checking: bool,
+        local: dict[str, Array],
+        record: Callable[..., None] | None,
+    ) -> None:
+        """Without `checking` it only computes, which is right for a launch known to have no race and no backlog.
+
+        `local` holds the local memories, which cores can share as they take turns. `record` is shown each instruction.
+        """
+        self.local = local
+        self.record = record
         self.chip = chip
         self.index = index
         self.count = count
@@ -66,6 +80,8 @@ class Core:
         *operands: Any,
     ) -> None:
         """`cost` is the first three fields of a `Step`."""
+        if self.record is not None:
+            self.record(target, sources, action, operands)
         if not self.checking:
             action(*operands)
             return
@@ -146,7 +162,7 @@ class Core:
         memory, view = tensor.memory, tensor.array
         producer = memory.check(pipe, self._clocks[pipe], view, writing, site)
         if memory.sharing is not None:
-            memory.sharing.touch(self.index, view, tensor.offset, writing, site)
+            memory.sharing.accesses.append((self.index, writing, view, tensor.offset, site))
         if remember:
             touches = (memory.writes if writing else memory.reads).setdefault(pipe, [])
             if touches and touches[-1][1] is view:

@@ -23,7 +23,7 @@ class KernelError(DeviceError):
 
 
 def here() -> Site:
-    frame = sys._getframe(1)
+    frame = sys._getframe(2)
     while frame.f_globals.get("__package__") == __package__ and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lineno

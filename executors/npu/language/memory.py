@@ -1,16 +1,19 @@
 """Blocks of memory, and the record of who touched them.
 
-Within a core, two pipes may touch the same bytes, one of them writing, only if a flag or a queue orders them. Cores
-have no order at all. The checks go by that order and not by the modelled times, so a race shows even when it is won.
+Within a core, two pipes may touch the same bytes, one of them writing, only if a flag or a queue orders them. The
+check goes by that order and not by the modelled times, so a race shows even when it is won.
 """
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from executors.npu.language.faults import KernelError, Site, fault, where
 from executors.npu.language.pipes import NAMES, Clock
+
+if TYPE_CHECKING:
+    from executors.npu.language.sharing import Sharing
 
 Array: TypeAlias = NDArray[Any]
 Touch: TypeAlias = tuple[int, Array, Site]  # the instruction's number on its pipe, and what it touched
@@ -43,7 +46,7 @@ class Memory:
                 touch = _overlapping(touches[-_LOOK_BACK:], known, view) if pipe else None
                 producer = touch[0] if touch else 0
             elif touch := _overlapping(touches, known, view):
-                raise self._race(pipe, "writes" if writing else "reads", other, "write", touch, site)
+                raise self._race(pipe, "uses" if writing else "reads", other, "write", touch, site)
         if writing:
             for other, touches in self.reads.items():
                 if other != pipe and (touch := _overlapping(touches, clock[other], view)):
@@ -66,39 +69,3 @@ def _overlapping(touches: list[Touch], known: int, view: Array) -> Touch | None:
         if touch[1] is view or np.shares_memory(touch[1], view):
             return touch
     return None
-
-
-class Sharing:
-    """Which core first read, and which wrote, each element of a global array. Cores are simulated in turn."""
-
-    def __init__(self, name: str, array: Array) -> None:
-        self._name = name
-        self._itemsize = array.itemsize
-        self._marks = {writing: np.zeros(array.size, np.uint16) for writing in (False, True)}  # the core, plus 1
-        self._history: list[tuple[int, bool, Array, Site]] = []
-
-    def touch(self, core: int, view: Array, offset: int, writing: bool, site: Site) -> None:
-        strides = [stride // self._itemsize * 2 for stride in view.strides]
-        for wrote in (True, False) if writing else (True,):
-            marks: Array = np.ndarray(view.shape, np.uint16, self._marks[wrote], offset // self._itemsize * 2, strides)
-            if np.count_nonzero(marks) and ((marks != 0) & (marks != core + 1)).any():
-                raise self._conflict(core, view, writing, wrote, site)
-        marks = np.ndarray(view.shape, np.uint16, self._marks[writing], offset // self._itemsize * 2, strides)
-        if writing:
-            marks[...] = core + 1
-        else:
-            marks[marks == 0] = core + 1
-        self._history.append((core, writing, view, site))
-
-    def _conflict(self, core: int, view: Array, writing: bool, wrote: bool, site: Site) -> KernelError:
-        other, _, _, there = next(
-            entry
-            for entry in self._history
-            if entry[0] != core and entry[1] == wrote and np.shares_memory(entry[2], view)
-        )
-        return fault(
-            "race between cores",
-            f"core {core} {'writes' if writing else 'reads'} elements of {self._name} that core {other} "
-            f"{'writes' if wrote else 'reads'} at {where(there)}",
-            site,
-        )

@@ -1,6 +1,7 @@
 """The built-in operators' kernels. The first launch of each shape goes through every check of the language."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import taskgraph as tg
 from executors import NPUExecutor, npu
+from executors.npu import replay
 from executors.npu.kernels import HOSTS
-from executors.npu.kernels.support import Launcher
+from executors.npu.replay import Launcher
 from taskgraph import ops
 from tests.ops import calls
 
@@ -56,12 +58,17 @@ CASES = [
 
 
 def on_cores(op, *arguments, chip="910B1"):
-    bound, out = op.bind(op.arrange(arguments))
-    out[...] = np.nan
+    """Launches on other data first, so that the answer comes from a replay too, which must give the same bits."""
+    results = []
     launch = Launcher(npu.CHIPS[chip])
-    assert HOSTS[op.name](launch, *bound)
-    assert launch.timings
-    return out
+    decoys = [np.flip(a).copy() if isinstance(a, np.ndarray) else a for a in arguments]
+    for launcher, given in ((Launcher(launch.chip), arguments), (launch, decoys), (launch, arguments)):
+        bound, out = op.bind(op.arrange(given))
+        out[...] = np.nan
+        assert HOSTS[op.name](launcher, *bound)
+        results.append(out)
+    assert_array_equal(results[0], results[2])
+    return results[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -108,10 +115,24 @@ def test_infinities_and_nan(columns):
         assert_allclose(on_cores(op, x), op(x), rtol=1e-5)
 
 
-def test_a_later_launch_of_a_shape_gives_the_same_bits():
-    x = calls.numbers((77, 1234), "float32")
-    assert_array_equal(on_cores(ops.sum, x), on_cores(ops.sum, x))
-    assert_array_equal(on_cores(ops.softmax, x), on_cores(ops.softmax, x))
+def test_a_replay_tells_apart_arrays_that_were_one_and_keeps_none_alive():
+    launch, (x, y), out = Launcher(npu.CHIPS["910B1"]), calls.operands([(99,), (99,)], "float32"), np.empty(99, "f4")
+    HOSTS["add"](launch, x, x, out)
+    HOSTS["add"](launch, x, y, out)
+    assert_array_equal(out, x + y)
+    watch = weakref.ref(x)
+    del x
+    assert watch() is None
+
+
+def test_a_device_keeps_only_so_many_calls(monkeypatch):
+    monkeypatch.setattr(replay, "MAX_CALLS", 10)
+    launch = Launcher(npu.CHIPS["910B1"])
+    for length in [1, 2, 3, 4, 50_000] * 2:
+        x, out = calls.numbers((length,), "float32"), np.empty(length, "f4")
+        HOSTS["relu"](launch, x, out)
+        assert_array_equal(out, np.maximum(x, 0))
+    assert len(launch._tapes) == 3
 
 
 @pytest.mark.parametrize(
