@@ -4,14 +4,14 @@ The kernels are those of the examples. Every time here but the last section's is
 """
 
 import runpy
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import taskgraph as tg
-from benchmarks.harness import Bench, Samples, expect_equal, section, timed
+from benchmarks.harness import Bench, Comparison, Samples, expect_equal, section, timed
 from executors import NPUExecutor, npu
 
 ELEMENTS = 8192 * 8192
@@ -47,8 +47,11 @@ def add_microseconds(elements: int) -> dict[str, float]:
     return times
 
 
-def _gain(slow: float, fast: float) -> Samples:
-    return Samples((slow / fast,))
+def _side_by_side(bench: Bench, case: str, seconds: dict[str, float]) -> Comparison:
+    """Times that come from a model or a table, and so need only one round."""
+    return bench.compare(
+        case, {name: partial(float, value) for name, value in seconds.items()}, unit="kernel", rounds=1
+    )
 
 
 @section
@@ -57,25 +60,25 @@ def calibration(bench: Bench) -> None:
     times = add_microseconds(bench.size(ELEMENTS, quick=1 << 16))
     bench.note("the scalar loop is extrapolated from 1,024 elements; three parameters were fitted to these five times")
     for name, published in PUBLISHED_MICROSECONDS.items():
-        bench.note(f"{name}: {times[name]:,.1f} us simulated, {published:,} us published")
-        bench.ratio(
-            f"{name}: simulated time over published", _gain(times[name], published), at_least=0.75, at_most=1.25
-        )
-    gain = _gain(times["larger copies"], times["double buffering"])
+        result = _side_by_side(bench, name, {"simulated": times[name] / 1e6, "published": published / 1e6})
+        error = result.speedup("published", over="simulated")
+        bench.ratio(f"{name}: simulated time over published", error, at_least=0.75, at_most=1.25)
+    gain = Samples((times["larger copies"] / times["double buffering"],))
     bench.ratio("memory-bound add: simulated speed of two buffers over one", gain, at_least=0.95, at_most=1.05)
 
 
 @section
 def overlap(bench: Bench) -> None:
     """What overlap inside a core gains, in simulated time."""
-    for name, plain, better, label, target in (
-        ("double_buffering", 1, 2, "balanced kernel: simulated speed of two buffers over one", 1.7),
-        ("softmax", 1, 2, "softmax: simulated speed of two rows over one", 1.01),
-        ("scalar_overlap", False, True, "scalar work: simulated speed when hidden over when not", None),
+    for name, versions, target in (
+        ("double_buffering", {"one buffer": 1, "two buffers": 2}, 1.7),
+        ("softmax", {"one row": 1, "two rows": 2}, 1.01),
+        ("scalar_overlap", {"in turn": False, "hidden": True}, None),
     ):
-        slow, fast = map(example(name)["simulate"], (plain, better))
-        bench.note(f"{name}: from {slow}; to {fast}")
-        bench.ratio(label, _gain(slow.seconds, fast.seconds), at_least=target)
+        case, (plain, better) = name.replace("_", " "), versions
+        seconds = {f"{version} (simulated)": example(name)["simulate"](x).seconds for version, x in versions.items()}
+        gain = _side_by_side(bench, case, seconds).speedup(f"{better} (simulated)", over=f"{plain} (simulated)")
+        bench.ratio(f"{case}: simulated speed of {better} over {plain}", gain, at_least=target)
 
 
 @section

@@ -49,7 +49,7 @@ class Kernel:
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.block_dim = block_dim
-        self.dtypes = DTYPES if dtypes is None else frozenset(map(np.dtype, dtypes))
+        self.dtypes = DTYPES if dtypes is None else frozenset(np.dtype(dtype) for dtype in dtypes)
         self._names = list(inspect.signature(function).parameters)
 
     def __repr__(self) -> str:

@@ -58,7 +58,8 @@ def _source(name: str, dst: LocalTensor, src: LocalTensor, count: int | None, ty
 def _cycles(array: Array, per_cycle: int) -> int:
     if array.flags.c_contiguous:
         return -(-array.size // per_cycle)
-    return array.size // array.shape[-1] * -(-array.shape[-1] // per_cycle)
+    width: int = array.shape[-1]
+    return array.size // width * -(-width // per_cycle)
 
 
 def _cost(name: str, tensor: LocalTensor, slow: bool = False) -> tuple[int, int, int]:

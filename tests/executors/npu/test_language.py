@@ -60,7 +60,9 @@ def test_an_instruction_changes_count_elements(instruction, dtype):
     assert_allclose(got, [*expected[:37], *d[37:]], rtol=np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize(("instruction", "plain"), [(npu.reduce_sum, np.sum), (npu.reduce_max, np.max), (npu.reduce_min, np.min)])
+@pytest.mark.parametrize(
+    ("instruction", "plain"), [(npu.reduce_sum, np.sum), (npu.reduce_max, np.max), (npu.reduce_min, np.min)]
+)
 def test_a_reduction_gives_a_number_for_each_row(instruction, plain):
     x = np.random.default_rng(0).integers(-99, 99, 48, np.int32)
     got = on_tiles(lambda d, a: instruction(d, a.reshape(3, 16)[:, :11]), np.zeros(4, np.int32), x)

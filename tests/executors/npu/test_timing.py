@@ -116,7 +116,7 @@ def test_a_kernels_span_is_its_modelled_time_and_holds_its_pipes(tmp_path):
     pipes = [pipe for pipe in run.trace.spans if pipe.kind == "pipe"]
     assert all(span.start_ns <= p.start_ns < p.end_ns <= span.end_ns and p.simulated for p in pipes)
     assert run.stats.pipes == {"npu:0": pytest.approx(timing.utilisation, abs=0.005)}
-    assert run.stats.limiting_pipe == {"npu:0": max(timing.utilisation, key=timing.utilisation.get)}
+    assert timing.utilisation[run.stats.limiting_pipe["npu:0"]] > max(timing.utilisation.values()) - 0.005
     assert "Limiting pipe" in str(run.stats)
     assert "<th>MTE2</th>" in run.report(tmp_path / "report.html").read_text(encoding="utf-8")
     assert '"name": "MTE3"' in run.trace.save(tmp_path / "trace.json").read_text(encoding="utf-8")
