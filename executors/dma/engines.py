@@ -30,7 +30,7 @@ class Modelled(NamedTuple):
 
 
 class EngineJob(Job):
-    __slots__ = ("ended", "followers", "model", "modelled", "number", "role", "unmet", "work")
+    __slots__ = ("ended", "followers", "lag", "model", "modelled", "number", "role", "unmet", "work")
 
     def __init__(self, role: str, work: Callable[[], object], model: Callable[[int], int]) -> None:
         super().__init__()
@@ -42,6 +42,10 @@ class EngineJob(Job):
         self.followers: list[EngineJob] = []
         self.ended = False
         self.modelled: Modelled | None = None
+        self.lag = 0
+
+    def lag_ns(self) -> int:
+        return self.lag
 
     def pipes(self) -> Sequence[tuple[str, int, int]]:
         pipes = self.modelled.pipes() if self.modelled else ()
@@ -168,6 +172,7 @@ def _perform(job: EngineJob, engine_free_ns: int) -> None:
         job.error = error
     job.end_ns = max(job.end_ns, job.start_ns + time.perf_counter_ns() - began)
     if job.modelled is not None:
-        job.start_ns = job.end_ns - job.modelled.duration_ns
+        job.lag = job.end_ns - job.start_ns - job.modelled.duration_ns
+        job.start_ns += job.lag
     while (left_ns := job.end_ns - time.perf_counter_ns()) > 0:
         time.sleep(left_ns / 1e9)

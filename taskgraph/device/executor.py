@@ -89,6 +89,10 @@ class Job:
         """When the units inside the device were busy with a launch, as (lane, start_ns, end_ns). Only traces ask."""
         return ()
 
+    def lag_ns(self) -> int:
+        """How long a simulator worked on a launch before `start_ns`. Placement counts it, as it is real time."""
+        return 0
+
 
 class Doorbell(Protocol):
     """Wakes the coordinator, which then calls `poll`. Never blocks, and is safe from any thread at any time."""

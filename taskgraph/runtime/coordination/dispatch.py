@@ -151,7 +151,7 @@ class Dispatcher:
                 verdict = self._reconfiguration.hold(work, device)
             else:
                 has_room = device.launches < device.window or is_brief(work, device)
-            verdict = self._admission.admit(work, device) if has_room else Verdict.FULL
+                verdict = self._admission.admit(work, device) if has_room else Verdict.FULL
         except Exception as error:
             if work.job is not None:  # it was launched, so the fault is in the books
                 raise

@@ -88,7 +88,7 @@ class Learner:
     def ran(self, work: Work, device: Device, job: Job) -> float:
         seconds = (job.end_ns - job.start_ns) / 1e9
         if device.info.simulated:  # its kernels are the host's functions
-            seconds = seconds_of_work(job.start_ns, job.end_ns)
+            seconds = seconds_of_work(job.start_ns - job.lag_ns(), job.end_ns)
         lanes = self._lanes.setdefault(device, set())
         if job.lane not in lanes:
             lanes.add(job.lane)

@@ -71,6 +71,9 @@ class Deferred(Job):
     def pipes(self) -> Sequence[tuple[str, int, int]]:
         return () if self.real is None or self.merged else self.real.pipes()
 
+    def lag_ns(self) -> int:
+        return 0 if self.real is None else self.real.lag_ns()
+
 
 class Merger:
     """Takes the executor's place for jobs. It keeps the executor's promises about their order and their failures."""

@@ -1,6 +1,7 @@
 """The timing model, against sums done by hand and against published times. None of this depends on the host's speed."""
 
 import dataclasses
+import time
 
 import numpy as np
 import pytest
@@ -100,6 +101,23 @@ def test_time_is_worked_out_once_for_a_shape_but_follows_the_data(monkeypatch):
     monkeypatch.setattr(launch, "schedule", lambda *arguments: schedules.append(1) or schedule(*arguments))
     times = [cycles(lambda x: npu.scalar_work(x.get_value(0)), np.int32([n])) for n in (7001, 7001, 9001)]
     assert (times, len(schedules)) == ([7012, 7012, 9012], 2)
+
+
+def test_a_job_reports_the_time_that_simulating_took_apart_from_its_own():
+    slow, jobs = tg.op(lambda: None), []
+    slow.register("npu", npu.Kernel(lambda: time.sleep(0.02)))
+
+    class Watched(NPUExecutor):
+        def launch(self, *arguments):
+            jobs.append(super().launch(*arguments))
+            return jobs[-1]
+
+    g = tg.Graph()
+    g.add(slow, on="npu")
+    with tg.Runtime(Watched()) as rt:
+        rt.run(g)
+    (job,) = jobs
+    assert job.end_ns - job.start_ns == 2000 and job.lag_ns() > 19_000_000
 
 
 def test_a_kernels_span_is_its_modelled_time_and_holds_its_pipes(tmp_path):
