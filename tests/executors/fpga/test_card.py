@@ -55,7 +55,8 @@ def test_only_unaligned_or_scattered_data_bounces(view, bounces):
 
 @pytest.mark.parametrize("channels", [1, 2, 4])
 def test_copies_use_all_the_channels_and_no_more(channels):
-    spans = spans_of(FPGAExecutor(channels=channels, latency=1e-3), *[(tg.ops.relu, np.ones(4)) for _ in range(12)])
+    calls = [(tg.ops.relu, np.ones(40_000)) for _ in range(12)]  # too large to be packed into one copy
+    spans = spans_of(FPGAExecutor(channels=channels, latency=1e-3), *calls)
     assert len({span.lane for span in spans if span.kind == "h2d"}) == channels
 
 
