@@ -3,17 +3,17 @@
 import hashlib
 import time
 import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from importlib import metadata
 
 import taskgraph as tg
 from benchmarks.harness import WORKERS, Bench, Contender, Missing, expect_equal, geometric_mean, section, timed
-from benchmarks.peers import native
+from benchmarks.peers import launch
 from benchmarks.workloads import values
-from benchmarks.workloads.compiled import Stamping, empty_on_peer, empty_on_taskgraph, iterations_lasting
-from benchmarks.workloads.shapes import SHAPES, Shape, Step, edges_of, stencil, wavefront
+from benchmarks.workloads.compiled import Stamping, empty_on_peer, empty_on_taskgraph, iterations_lasting, nothing
+from benchmarks.workloads.shapes import SHAPES, Shape, Step, chain, diamond, edges_of, stencil, wavefront
 from executors import CPUExecutor
 
 
@@ -36,29 +36,83 @@ def _run_again(runtime: tg.Runtime, shape: Shape, step: Step, size: int, repeats
     )
 
 
+def _scaled(contender: Contender | Missing, factor: float) -> Contender | Missing:
+    return contender if isinstance(contender, Missing) else lambda: contender() * factor
+
+
 @section
 def compiled(bench: Bench) -> None:
-    """Empty compiled tasks, the graph run again, against C++ Taskflow."""
-    size, repeats = bench.size(65_536, quick=256), 5
-    with _runtime() as runtime, ExitStack() as stack:
-        peer: native.Peer | Missing
-        try:
-            program = native.build("taskflow", header="taskflow/taskflow.hpp")
-        except native.NotInstalled as error:
-            peer = Missing(str(error))
-        else:
-            peer = stack.enter_context(native.running(program, WORKERS))
-            bench.note(f"{peer.ask('version')}, built with {native.COMPILER} {' '.join(native.FLAGS)}")
-        bench.note(f"{size:,} tasks, {WORKERS} workers")
+    """Empty compiled tasks, the graph run again, against Taskflow, oneTBB and StarPU in C++."""
+    (size, starpu_size), repeats = bench.size((65_536, 4096), quick=(256, 64)), 4
+    bench.note(f"{size:,} tasks ({starpu_size:,} for StarPU), {WORKERS} workers")
+    with _runtime() as runtime, launch.peers(bench, *launch.RUNTIMES) as peers:
         for shape in SHAPES:
-            edges = edges_of(shape, size)
+            edges, fewer = edges_of(shape, size), edges_of(shape, starpu_size)
             stamping = Stamping(edges)
+            starpu = empty_on_peer(peers["StarPU"], fewer, Stamping(fewer), repeats=1)
             contenders = {
                 "taskgraph": empty_on_taskgraph(runtime, edges, stamping, repeats),
-                "Taskflow": peer if isinstance(peer, Missing) else empty_on_peer(peer, edges, stamping, repeats),
+                "Taskflow": empty_on_peer(peers["Taskflow"], edges, stamping, repeats),
+                "oneTBB": empty_on_peer(peers["oneTBB"], edges, stamping, repeats),
+                "StarPU": _scaled(starpu, edges.tasks / fewer.tasks),
             }
-            bench.compare(shape.__name__, contenders, count=edges.tasks, unit="task", rounds=15)
-    _mean_speedup(bench, "taskgraph", "Taskflow", at_least=1)
+            bench.compare(shape.__name__, contenders, count=edges.tasks, unit="task", rounds=11)
+    _mean_speedup(bench, "taskgraph", "Taskflow", at_least=2)
+    for each in bench.comparisons:
+        bench.ratio(f"{each.case}: speed over Taskflow", each.speedup("taskgraph", "Taskflow"), at_least=1)
+    _mean_speedup(bench, "taskgraph", "oneTBB")
+    _mean_speedup(bench, "taskgraph", "StarPU")
+
+
+def _back_to_back(runtime: tg.Runtime, graph: tg.Graph, repeats: int, check: Callable[[tg.Run], None]) -> Contender:
+    """With no check between two runs, as in the C++ peers: a gap would let the workers fall asleep."""
+
+    def contender() -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run = runtime.run(graph)
+        seconds = time.perf_counter() - start
+        check(run)
+        return seconds / repeats
+
+    return contender
+
+
+def _add_up(*arguments: int) -> int:
+    return sum(arguments) + 1
+
+
+@section
+def small(bench: Bench) -> None:
+    """A graph of ten tasks, run again from Python, against Taskflow in C++."""
+    tasks, repeats = 10, bench.size(1000, quick=3)
+    bench.note(f"{repeats:,} runs back to back, {WORKERS} workers")
+    with _runtime() as runtime, launch.peers(bench, "Taskflow") as peers:
+
+        def measure(shape: Shape) -> None:
+            edges = edges_of(shape, tasks)
+            stamping = Stamping(edges)
+            stamping.on(runtime)()
+            empty = tg.Graph("empty")
+            last = empty.add_many(nothing, tasks, edges=(edges.before, edges.after))[-1]
+            adding, (total,) = values.build(shape, _add_up, tasks)
+            ours = {
+                "compiled tasks": _back_to_back(
+                    runtime, empty, repeats, lambda run: expect_equal(run.state(last), "done")
+                ),
+                "Python tasks": _back_to_back(
+                    runtime, adding, repeats, lambda run: expect_equal([run[total]], shape(_add_up, tasks))
+                ),
+            }
+            contenders = {f"taskgraph, {kind}": contender for kind, contender in ours.items()}
+            taskflow = empty_on_peer(peers["Taskflow"], edges, stamping, repeats)
+            result = bench.compare(shape.__name__, {**contenders, "Taskflow": taskflow}, rounds=11)
+            for kind in ours:
+                slowdown = result.speedup("Taskflow", over=f"taskgraph, {kind}")
+                bench.ratio(f"{shape.__name__}, {kind}: time over Taskflow's", slowdown, at_most=1)
+
+        measure(chain)
+        measure(diamond)
 
 
 @section
@@ -80,8 +134,8 @@ def python(bench: Bench) -> None:
                 "ThreadPoolExecutor": checked(partial(values.with_pool, *work, pool)),
                 "a plain loop": checked(partial(shape, values.combine, size), repeats=3),
             }
-            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=5)
-    _mean_speedup(bench, "taskgraph", "Dask", at_least=25)
+            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=3)
+    _mean_speedup(bench, "taskgraph", "Dask", at_least=60)
     _mean_speedup(bench, "taskgraph", "ThreadPoolExecutor")
     _mean_speedup(bench, "a plain loop", "taskgraph")
 

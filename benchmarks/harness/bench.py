@@ -25,6 +25,7 @@ class Ratio:
     at_least: float | None
     at_most: float | None
     verdict: str | None  # "met", "missed" or "not judged"; None without a target
+    unit: str = "x"  # or " B", for the few figures that are amounts
 
 
 @dataclass
@@ -71,7 +72,15 @@ class Bench:
         self.comparisons.append(Comparison(case, unit, count, seconds))
         return self.comparisons[-1]
 
-    def ratio(self, label: str, figure: Figure, *, at_least: float | None = None, at_most: float | None = None) -> None:
+    def ratio(
+        self,
+        label: str,
+        figure: Figure,
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+        unit: str = "x",
+    ) -> None:
         """Reports a ratio. With a bound it is a target, judged on the median."""
         if at_least is None and at_most is None:
             verdict = None
@@ -81,4 +90,4 @@ class Bench:
             too_low = at_least is not None and figure.median < at_least
             too_high = at_most is not None and figure.median > at_most
             verdict = "missed" if too_low or too_high else "met"
-        self.ratios.append(Ratio(label, figure, at_least, at_most, verdict))
+        self.ratios.append(Ratio(label, figure, at_least, at_most, verdict, unit))

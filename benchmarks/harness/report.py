@@ -39,10 +39,10 @@ def _comparison_rows(comparison: Comparison) -> list[list[str]]:
 
 def _ratio_row(ratio: Ratio) -> list[str]:
     row = [ratio.label]
-    row += ["missing", ""] if isinstance(ratio.figure, Missing) else _with_spread(ratio.figure, 1, "x")
+    row += ["missing", ""] if isinstance(ratio.figure, Missing) else _with_spread(ratio.figure, 1, ratio.unit)
     if ratio.verdict:
         bounds = {"at least": ratio.at_least, "at most": ratio.at_most}
-        target = " and ".join(f"{words} {bound:g}x" for words, bound in bounds.items() if bound is not None)
+        target = " and ".join(f"{words} {bound:g}{ratio.unit}" for words, bound in bounds.items() if bound is not None)
         row.append(f"target {target}: {ratio.verdict}")
     return row
 

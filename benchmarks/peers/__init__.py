@@ -1,2 +1,2 @@
 """Peers written in C++: small programs of ours around other people's libraries. `python -m benchmarks.peers` installs
-the libraries. Only the standard library is imported here, so that works before anything else is set up."""
+the libraries. That command imports only the standard library, so it works before anything else is set up."""

@@ -1,14 +1,17 @@
 // What the C++ task-graph peers share: the requests they answer, one a line, and the task that checks their order.
 //
 //   version                      the library's name and version
-//   graph N M FROM TO FROM TO..  builds N empty tasks with M edges, and answers N
-//   check                        runs the same shape once with order-checking tasks, and answers their checksum
-//   time R                       runs the empty graph R times, and answers the mean seconds of a run
+//   graph N M FROM TO FROM TO..  builds N tasks with M edges, and answers N
+//   time R                       runs the graph R times with empty tasks, and answers the mean seconds of a run
+//   work I                       runs it once with order-checking tasks of I iterations: the seconds and the checksum
+//   alone I                      the seconds that one such task takes when it is simply called
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -16,6 +19,15 @@
 
 // Each task's predecessors.
 using Shape = std::vector<std::vector<std::size_t>>;
+
+// A peer's own further requests. Each reads its arguments and writes its answer.
+using Requests = std::map<std::string, std::function<void()>>;
+
+inline std::int64_t read_number() {
+    std::int64_t number = 0;
+    std::cin >> number;
+    return number;
+}
 
 inline Shape read_shape() {
     std::size_t tasks = 0, edges = 0, from = 0, to = 0;
@@ -25,39 +37,61 @@ inline Shape read_shape() {
     return shape;
 }
 
-// The twin of `stamp` in workloads/compiled.py: a task run early, twice or never changes the sum of the stamps.
-inline void stamp(std::size_t task, const Shape& shape, std::vector<std::int64_t>& stamps) {
-    std::int64_t total = task;
-    for (auto predecessor : shape[task]) total += stamps[predecessor];
-    stamps[task] += total % 1000003 + 1;
+double seconds_of(auto work) {
+    auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// A Graph is made from (pool, shape, body), where body(i) gives the callable for task i, and has run().
-template <class Graph, class Pool>
-int serve(Pool& pool, const std::string& version) {
-    std::ios::sync_with_stdio(false);
+// The twin of `stamp` in workloads/compiled.py: a task run early, twice or never changes the sum of the stamps.
+struct Stamps {
     Shape shape;
-    std::optional<Graph> empty;
-    for (std::string request; std::cin >> request;) {
-        if (request == "version") {
-            std::cout << version << std::endl;
-        } else if (request == "graph") {
-            shape = read_shape();
-            empty.emplace(pool, shape, [](std::size_t) { return [] {}; });
-            std::cout << shape.size() << std::endl;
-        } else if (request == "check") {
-            std::vector<std::int64_t> stamps(shape.size());
-            Graph(pool, shape, [&](std::size_t task) { return [&, task] { stamp(task, shape, stamps); }; }).run();
-            std::cout << std::reduce(stamps.begin(), stamps.end()) << std::endl;
-        } else if (int repeats = 0; request == "time" && empty && std::cin >> repeats) {
-            auto start = std::chrono::steady_clock::now();
-            for (int i = 0; i < repeats; ++i) empty->run();
-            std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-            std::cout << elapsed.count() / repeats << std::endl;
-        } else {
+    std::vector<std::int64_t> values;
+    std::int64_t iterations = 0;
+
+    [[gnu::noipa]] void stamp(std::size_t task) {
+        std::int64_t total = task;
+        for (auto predecessor : shape[task]) total += values[predecessor];
+        for (std::int64_t i = 0; i < iterations; ++i) total = (total * 48271 + 1) % 2147483647;
+        values[task] += total % 1000003 + 1;
+    }
+};
+
+// A Graph is made from (pool, shape, body), where body(i) gives the callable for task i. Its run() returns seconds.
+template <class Graph, class Pool>
+int serve(Pool& pool, const std::string& version, Requests requests = {}) {
+    std::ios::sync_with_stdio(false);
+    Stamps stamps;
+    std::optional<Graph> empty, stamping;
+    requests["version"] = [&] { std::cout << version; };
+    requests["graph"] = [&] {
+        stamps.shape = read_shape();
+        empty.emplace(pool, stamps.shape, [](std::size_t) { return [] {}; });
+        stamping.emplace(pool, stamps.shape, [&](std::size_t task) { return [&stamps, task] { stamps.stamp(task); }; });
+        std::cout << stamps.shape.size();
+    };
+    requests["time"] = [&] {
+        auto repeats = read_number();
+        double seconds = 0;
+        for (int i = 0; i < repeats; ++i) seconds += empty.value().run();
+        std::cout << seconds / repeats;
+    };
+    requests["work"] = [&] {
+        stamps.iterations = read_number();
+        stamps.values.assign(stamps.shape.size(), 0);
+        auto seconds = stamping.value().run();
+        std::cout << seconds << ' ' << std::reduce(stamps.values.begin(), stamps.values.end());
+    };
+    requests["alone"] = [] {
+        Stamps one{Shape(1), {0}, read_number()};
+        std::cout << seconds_of([&] { one.stamp(0); });
+    };
+    for (std::string request; std::cin >> request; std::cout << std::endl) {
+        if (!requests.contains(request)) {
             std::cerr << "cannot answer: " << request << '\n';
             return 2;
         }
+        requests[request]();
     }
     return 0;
 }

@@ -3,7 +3,6 @@
 An empty task leaves nothing to check, so each contender first runs the same shape with tasks that stamp their order.
 """
 
-import math
 import time
 
 import numba
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import taskgraph as tg
-from benchmarks.harness import Contender, WrongResult, expect_equal, timed
+from benchmarks.harness import Contender, Missing, WrongResult, expect_equal, timed
 from benchmarks.peers.native import Peer
 from benchmarks.workloads.shapes import Edges
 
@@ -34,14 +33,19 @@ def stamp(task: int, starts: Integers, before: Integers, stamps: Integers, itera
     stamps[task] += total % 1_000_003 + 1
 
 
+@numba.njit
+def _stamp_in_order(starts: Integers, before: Integers, stamps: Integers, iterations: int) -> None:
+    for task in range(len(stamps)):
+        stamp(task, starts, before, stamps, iterations)
+
+
 class Stamping:
     """A graph whose result changes if any task runs early, twice or never."""
 
     def __init__(self, edges: Edges, iterations: int = 0) -> None:
         starts = np.searchsorted(edges.after, np.arange(edges.tasks + 1))
         self.expected = np.zeros(edges.tasks, np.int64)
-        for task in range(edges.tasks):
-            stamp(task, starts, edges.before, self.expected, iterations)
+        _stamp_in_order(starts, edges.before, self.expected, iterations)
         self._stamps = np.zeros_like(self.expected)
         self._graph = tg.Graph("stamps")
         arguments = (starts, edges.before, tg.update(self._stamps), iterations)
@@ -55,15 +59,18 @@ class Stamping:
         )
 
 
+def stamp_alone(iterations: int) -> float:
+    """The seconds that one `stamp` takes when it is simply called."""
+    starts, before, stamps = (np.zeros(length, np.int64) for length in (2, 0, 1))
+    start = time.perf_counter()
+    stamp(0, starts, before, stamps, iterations)
+    return time.perf_counter() - start
+
+
 def iterations_lasting(seconds: float) -> int:
     """How many iterations make one `stamp` take this long on this machine."""
-    trial, fastest = 200_000, math.inf
-    starts, before, stamps = (np.zeros(length, np.int64) for length in (2, 0, 1))
-    for _ in range(10):
-        start = time.perf_counter()
-        stamp(0, starts, before, stamps, trial)
-        fastest = min(fastest, time.perf_counter() - start)
-    return round(trial * seconds / fastest)
+    trial = 200_000
+    return round(trial * seconds / min(stamp_alone(trial) for _ in range(10)))
 
 
 def empty_on_taskgraph(runtime: tg.Runtime, edges: Edges, stamping: Stamping, repeats: int) -> Contender:
@@ -73,10 +80,22 @@ def empty_on_taskgraph(runtime: tg.Runtime, edges: Edges, stamping: Stamping, re
     return timed(lambda: runtime.run(graph), check=lambda run: expect_equal(run.state(last), "done"), repeats=repeats)
 
 
-def empty_on_peer(peer: Peer, edges: Edges, stamping: Stamping, repeats: int) -> Contender:
-    """The peer holds one graph at a time, so this contender lasts until the next is made."""
+def send_graph(peer: Peer, edges: Edges) -> None:
     pairs = np.column_stack((edges.before, edges.after)).ravel().tolist()
     peer.ask("graph", edges.tasks, len(edges.before), " ".join(map(str, pairs)))
-    if int(peer.ask("check")) != stamping.expected.sum():
+
+
+def stamp_on_peer(peer: Peer, iterations: int, expected: Integers) -> float:
+    seconds, checksum = peer.ask("work", iterations).split()
+    if int(checksum) != expected.sum():
         raise WrongResult(f"{peer.ask('version')} did not run each task once, in order")
+    return float(seconds)
+
+
+def empty_on_peer(peer: Peer | Missing, edges: Edges, stamping: Stamping, repeats: int) -> Contender | Missing:
+    """The peer holds one graph at a time, so this contender lasts until the next is made."""
+    if isinstance(peer, Missing):
+        return peer
+    send_graph(peer, edges)
+    stamp_on_peer(peer, 0, stamping.expected)
     return lambda: float(peer.ask("time", repeats))

@@ -45,14 +45,20 @@ def wavefront(step: Step, size: int) -> list[Any]:
     return row[-1:]
 
 
-def stencil(step: Step, size: int) -> list[Any]:
-    """A square in which each cell needs the three nearest cells of the row before."""
+def stencil(step: Step, size: int, width: int | None = None) -> list[Any]:
+    """A square in which each cell needs the three nearest cells of the row before. Or rows of a given `width`."""
     side = math.isqrt(size)
-    row = list(range(side))
-    for _ in range(side):
+    row = list(range(width or side))
+    for _ in range(size // width if width else side):
         padded = [0, *row, 0]
         row = [step(left, above, right) for left, above, right in zip(padded, row, padded[2:], strict=False)]
     return row
+
+
+def diamond(step: Step, size: int) -> list[Any]:
+    """One task, then all but two side by side, then one that needs them all."""
+    first = step(0)
+    return [step(*[step(first) for _ in range(size - 2)])]
 
 
 SHAPES: tuple[Shape, ...] = (chain, independent, tree, wavefront, stencil)

@@ -19,11 +19,11 @@ def run_quickly(section):
 def test_every_contender_gets_the_right_result(section):
     bench = run_quickly(section)
     assert section.title
-    assert bench.comparisons
+    assert bench.comparisons or bench.ratios
 
 
 def test_a_peer_that_is_not_installed_is_reported_as_missing(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
     bench = run_quickly(*discovery.select(["overhead:compiled"]))
     assert [each.case for each in bench.comparisons] == ["chain", "independent", "tree", "wavefront", "stencil"]
     assert bench.ratios[0].figure == Missing("install it with `python -m benchmarks.peers`")
