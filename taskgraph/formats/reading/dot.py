@@ -26,16 +26,15 @@ T = TypeVar("T")
 
 _OURS = ("tg_version", "tg_view", "tg_name", "tg_kind", "tg_on", "tg_cost", "tg_priority", "tg_nbytes")
 _KEPT = frozenset(["charset", "size", "label", "xlabel", "shape", *_OURS])
-_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?|\.[0-9])[0-9]*+([eE][-+]?[0-9]+)?\s*")
-_LONGEST_LABEL = 4000  # characters, markup included; a default label is read once for every node
+_NUMBER = re.compile(r"\s*[-+]?([0-9]++\.?|\.[0-9])[0-9]*+([eE][-+]?[0-9]+)?\s*")
+_LONGEST_LABEL = 4000  # characters, markup included
 
 
 def read_dot(data: bytes, text: str, default_name: str, flops: float) -> Outline:
     """`text` is the likeliest reading of `data`, whose own `charset` is known only once it has been parsed."""
     digraph = parse(text, _KEPT)
-    if (meant := declared(data, digraph.attributes.get("charset", ("",))[0])) not in (None, text):
-        text = meant or ""
-        digraph = parse(text, _KEPT)
+    if meant := declared(data, digraph.attributes.get("charset", ("",))[0]):
+        text, digraph = meant, parse(meant, _KEPT)
     return _Reader(text, digraph, flops).outline(default_name)
 
 
@@ -43,6 +42,7 @@ class _Reader:
     def __init__(self, text: str, digraph: Digraph, flops: float) -> None:
         self.text, self.digraph, self.flops = text, digraph, flops
         self.ours = "tg_version" in digraph.attributes
+        self.values: dict[int, Any] = {}  # by position, since a default is met once for every node or edge
         self.titles: dict[tuple[int, bool], str] = {}  # by the label's position, and whether it is a record's
 
     def outline(self, default_name: str) -> Outline:
@@ -151,7 +151,9 @@ class _Reader:
             return None
         value, position = attributes[key]
         try:
-            return convert(unquote(str(value), errors="surrogatepass")) if value else None
+            if value and position not in self.values:
+                self.values[position] = convert(unquote(str(value), errors="surrogatepass"))
+            return self.values.get(position)
         except ValueError as error:
             raise error_at(self.text, position, f"can't use {key}={quoted(value)}: {error!s:.200}") from None
 

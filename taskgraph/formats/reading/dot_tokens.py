@@ -144,6 +144,8 @@ class Tokens:
                     return
         if unclosed := {'"': "quoted string", "/*": "comment", "<": "HTML string"}.get(self.value):
             raise self.error(f"the {unclosed} that starts here is never closed")
+        if self.value == "\x1b":
+            raise self.error("the file holds a terminal's colour codes; save it again without them")
         raise self.error(f"unexpected {self.value!r}; a name or a value that holds one must be in double quotes")
 
 

@@ -14,6 +14,7 @@ from taskgraph.formats.reading.wfformat import read_wfformat
 from taskgraph.graph.graph import Graph
 
 FLOPS = 1e9
+_JSON = re.compile(r"(?:\s++|//[^\n]*+|#[^\n]*+|/\*.*?\*/)*+[{\[]", re.DOTALL)  # a comment is reported as JSON's fault
 
 
 def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
@@ -28,10 +29,10 @@ def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
     path = Path(path)
     try:
         data = _read(path)
-        text = decode(data)
+        text = _unfenced(decode(data))
         if not text or text.isspace():
             raise GraphError("the file is empty")
-        if re.match(r"\s*[{\[]", text):
+        if _JSON.match(text):
             outline = read_wfformat(text, path.stem)
         else:
             outline = read_dot(data, text, path.stem, float(flops))
@@ -39,6 +40,13 @@ def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
     except GraphError as error:
         hint = " (loading never runs Python; save the graph with g.render('graph.dot'))" if path.suffix == ".py" else ""
         raise type(error)(f"{path}: {error}{hint}") from None
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence that comes along when a graph is copied from a page. Lines keep their numbers."""
+    if (fence := re.match(r"(\s*+)```[\w ]*+(?=\n)", text)) and text.rstrip().endswith("\n```"):
+        return fence[1] + text.rstrip()[fence.end() : -3]
+    return text
 
 
 def _read(path: Path) -> bytes:

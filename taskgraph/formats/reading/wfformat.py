@@ -53,6 +53,10 @@ def _parse(text: str) -> Any:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if text.startswith(("//", "/*", "#"), error.pos):
+            cause = "JSON has no comments"
+        elif text.startswith(("]", "}"), error.pos) and text[: error.pos].rstrip().endswith(","):
+            cause = "the comma before this bracket has nothing after it"
         raise GraphError(f"line {error.lineno}, column {error.colno}: broken JSON: {cause}") from None
     except ValueError:
         raise GraphError("it holds a number with thousands of digits") from None
@@ -110,8 +114,9 @@ def _tasks_1_4(workflow: Object) -> Iterator[_Task]:
     links = [(_references(record, "parents"), _references(record, "children")) for record in records]
     linked = {name for parents, children in links for name in parents + children}
     ids, names = ([_identifier(record.get(key)) for record in records] for key in ("id", "name"))
-    by_name = None in ids or len(linked.difference(names)) < len(linked.difference(ids))
-    key = "name" if by_name else "id"
+    faults = [(len(linked.difference(keys)), len(keys) - len(set(keys))) for keys in (ids, names)]
+    key = "name" if None in ids or faults[1] < faults[0] else "id"
+    writers: dict[str, str] = {}
     keys = _unique([_key(record, key, f"task number {number}") for number, record in enumerate(records, 1)], key)
     for name, record, (parents, children) in zip(keys, records, links, strict=True):
         reads, writes, owner = set(), {}, f"task {quoted(name)}"
@@ -125,7 +130,10 @@ def _tasks_1_4(workflow: Object) -> Iterator[_Task]:
                 writes[path] = _amount(file, "sizeInBytes", "file")
             else:
                 raise GraphError(f'a file of {owner} has the "link" {quoted(file.get("link"))}, not input or output')
-        seconds = _amount(record, "runtimeInSeconds", "task")
+        if not linked:  # then only the files give an order
+            parents = [writers[path] for path in sorted(reads) if path in writers]
+            writers |= dict.fromkeys(writes, name)
+        seconds = _amount(record, "runtimeInSeconds" if "runtimeInSeconds" in record else "runtime", "task")
         yield _Task(name, _work(name, record, record), seconds, parents, children, reads, writes)
 
 

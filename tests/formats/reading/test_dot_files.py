@@ -96,6 +96,8 @@ def test_big5(load):
         ("digraph {\na [label=<<b>]}", "line 2: the HTML string"),
         ('digraph {\n"a" + b }', "line 2: expected a quoted string after"),
         ("digraph {\nmy-task }", "line 2: unexpected '-'"),
+        ("\x1b[1mdigraph {}", "line 1: the file holds a terminal's colour codes"),
+        ("```dot\ndigraph {\n-> }\n```\n", "line 3: expected a statement"),
         ("digraph {\n2nd }", "line 2: '2nd' starts as a number"),
         ("digraph {\na -> node }", "line 2: .* put a keyword in quotes"),
         ("digraph {}\ndigraph {}", "line 2: a second graph"),

@@ -46,6 +46,18 @@ def test_runtimes_are_costs_and_shared_files_are_bytes(load, document, encoding)
     assert (g.name, costs(g), sizes(g)) == ("flow", COSTS, SIZES)
 
 
+def test_a_markdown_fence_and_the_older_name_for_runtimes(load):
+    text = json.dumps(version_1_4("id")).replace("runtimeInSeconds", "runtime")
+    assert costs(load(f"```json\n{text}\n```\n")) == COSTS
+
+
+def test_with_no_parents_at_all_the_files_give_the_edges(load):
+    document = version_1_4("name")
+    tasks = document["workflow"]["tasks"]
+    tasks[:] = [task | {"parents": [], "id": "same"} for task in [*tasks[1:], tasks[0]]]
+    assert sizes(load(json.dumps(document))) == {edge: nbytes for edge, nbytes in SIZES.items() if nbytes}
+
+
 def test_files_of_one_name_in_two_folders_differ(load):
     document = version_1_4("id")
     document["workflow"]["tasks"][3]["files"][0]["path"] = "/elsewhere/"
@@ -69,6 +81,8 @@ def test_a_file_with_no_size_is_pointed_out(load):
     [
         ('"1.5"', '"1.3"', "version '1.3' of WfFormat"),
         ('"1.5"', '"2.0"', "version '2.0' of WfFormat"),
+        ('{"name": "flow"', '// note\n{"name": "flow"', "line 1, column 1: broken JSON: JSON has no comments"),
+        ('["b", "c"]', '["b", "c",]', "broken JSON: .*comma"),
         ('"workflow"', '"other"', "not WfFormat"),
         ('"flow",', '\n\n"flow"', "line 3, column 8: broken JSON: Expecting ','"),
         ('"id": "c", "name"', '"id": "b", "name"', "two tasks have the id 'b'"),
