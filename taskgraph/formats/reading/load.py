@@ -33,10 +33,8 @@ def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
         if not text or text.isspace():
             raise GraphError("the file is empty")
         if _JSON.match(text):
-            outline = read_wfformat(text, path.stem)
-        else:
-            outline = read_dot(data, text, path.stem, float(flops))
-        return outline.graph()
+            return read_wfformat(text, path.stem).graph()
+        return read_dot(data, text, path.stem, float(flops)).graph()
     except GraphError as error:
         hint = " (loading never runs Python; save the graph with g.render('graph.dot'))" if path.suffix == ".py" else ""
         raise type(error)(f"{path}: {error}{hint}") from None
