@@ -87,7 +87,9 @@ class Core:
         self.layout = layout
         self.jit = SimpleNamespace(compiled=_same, inlined=_same, entry=_same)
         orders = {name: getattr(atomics, name) for name in ("RELAXED", "ACQUIRE", "RELEASE", "ACQ_REL", "SEQ_CST")}
-        self.atomics = SimpleNamespace(**orders, pause=_nothing, prefetch_for_write=_nothing, **self._of_machine("fence"))
+        self.atomics = SimpleNamespace(
+            **orders, pause=_nothing, prefetch_for_write=_nothing, **self._of_machine("fence")
+        )
         self.pointers = SimpleNamespace(
             BYTES=pointers.BYTES,
             WORD=pointers.WORD,
