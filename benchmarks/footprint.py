@@ -104,7 +104,7 @@ def _until_first_line(script: Path) -> float:
 
 @section
 def startup(bench: Bench) -> None:
-    """From a process's start to its first result, caches warm, against importing numba and calling a cached function."""
+    """From process start to a first result, caches warm, against importing numba and calling a cached function."""
     contenders: dict[str, Callable[[], float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         for number, (name, program) in enumerate(_FIRST_RESULTS.items()):

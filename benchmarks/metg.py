@@ -24,6 +24,7 @@ from benchmarks.workloads.shapes import Edges, edges_of, stencil
 from executors import CPUExecutor
 
 EFFICIENCY = 0.75
+_ROUNDS = 11
 _FIRST_ITERATIONS = 8
 _PEAK_ITERATIONS = 100_000
 _POINT_SECONDS = 0.01  # short runs are repeated for this long
@@ -136,12 +137,13 @@ def _measure(bench: Bench, case: str, edges: Edges, fewer: Edges) -> None:
             if importlib.util.find_spec("dask")
             else Missing("install it with `pip install dask`")
         )
-        result = bench.compare(case, sweeps, unit="task", rounds=5)
+        result = bench.compare(case, sweeps, unit="task", rounds=_ROUNDS)
     for name, sweep in sweeps.items():
         if isinstance(sweep, Sweep) and sweep.gave_up:
             bench.note(f"{name} fell short of {EFFICIENCY:.0%} in {sweep.gave_up} rounds, whose figures are too low")
     # A figure that is too low can't show that the target is met, unless such rounds are too few to set the median.
-    figure = result.speedup("Taskflow", over="taskgraph") if ours.gave_up < 3 else Missing("taskgraph fell short")
+    fell_short = ours.gave_up > _ROUNDS // 2 and Missing(f"taskgraph did not reach {EFFICIENCY:.0%}")
+    figure = fell_short or result.speedup("Taskflow", over="taskgraph")
     bench.ratio(f"METG({EFFICIENCY:.0%}) over Taskflow's", figure, at_most=1)
 
 

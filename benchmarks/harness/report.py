@@ -1,26 +1,21 @@
-"""Shows what sections found: as plain text, which survives a pipe or a paste, and as JSON with every sample."""
+"""Shows what sections found as plain text, which survives a pipe or a paste."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from benchmarks.harness import wording
 from benchmarks.harness.bench import Bench, Ratio
 from benchmarks.harness.contender import Missing
-from benchmarks.harness.figures import Comparison, Figure, Samples
-
-
-def _digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+from benchmarks.harness.figures import Comparison, Samples
+from benchmarks.harness.results import Results
 
 
 def _with_spread(samples: Samples, scale: float, suffix: str) -> list[str]:
-    lower, upper = samples.quartiles
-    return [f"{_digits(samples.median / scale)}{suffix}", f"({_digits(lower / scale)} to {_digits(upper / scale)})"]
+    return [f"{wording.digits(samples.median / scale)}{suffix}", wording.spread(samples, scale)]
 
 
 def _time_cells(samples: Samples, unit: str) -> list[str]:
-    scales = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
-    scale, symbol = next((each for each in scales if samples.median >= each[0]), (1e-9, "ns"))
+    scale, symbol = wording.time_scale(samples.median)
     return _with_spread(samples, scale, f" {symbol}/{unit}")
 
 
@@ -32,7 +27,7 @@ def _comparison_rows(comparison: Comparison) -> list[list[str]]:
         row += ["missing"] if isinstance(figure, Missing) else _time_cells(figure, comparison.unit)
         relative = comparison.speedup(first, over=name)
         if name != first and isinstance(relative, Samples):
-            row.append(f"{_digits(relative.median)}x the time")
+            row.append(f"{wording.digits(relative.median)}x the time")
         rows.append(row)
     return rows
 
@@ -41,9 +36,7 @@ def _ratio_row(ratio: Ratio) -> list[str]:
     row = [ratio.label]
     row += ["missing", ""] if isinstance(ratio.figure, Missing) else _with_spread(ratio.figure, 1, ratio.unit)
     if ratio.verdict:
-        bounds = {"at least": ratio.at_least, "at most": ratio.at_most}
-        target = " and ".join(f"{words} {bound:g}{ratio.unit}" for words, bound in bounds.items() if bound is not None)
-        row.append(f"target {target}: {ratio.verdict}")
+        row.append(f"target {wording.target(ratio, ratio.unit)}: {ratio.verdict}")
     return row
 
 
@@ -62,14 +55,8 @@ def print_heading(name: str, title: str) -> None:
 
 
 def print_section(bench: Bench) -> None:
-    absent = {
-        name: figure.reason
-        for comparison in bench.comparisons
-        for name, figure in comparison.seconds.items()
-        if isinstance(figure, Missing)
-    }
     _print_table([[note] for note in bench.notes])
-    _print_table([[f"{name} is missing: {reason}"] for name, reason in absent.items()])
+    _print_table([[line] for line in wording.absences(bench)])
     _print_table([row for comparison in bench.comparisons for row in _comparison_rows(comparison)])
     _print_table([_ratio_row(ratio) for ratio in bench.ratios])
     if bench.error:
@@ -83,22 +70,9 @@ def print_summary(benches: Sequence[Bench]) -> None:
         print("Failed: " + ", ".join(failed))
 
 
-def _figure_json(figure: Figure) -> dict[str, Any]:
-    if isinstance(figure, Missing):
-        return {"missing": figure.reason}
-    return {"median": figure.median, "quartiles": figure.quartiles, "samples": figure.values}
-
-
-def as_json(bench: Bench) -> dict[str, Any]:
-    comparisons = [
-        {**vars(each), "seconds": {name: _figure_json(figure) for name, figure in each.seconds.items()}}
-        for each in bench.comparisons
-    ]
-    return {
-        "name": bench.name,
-        "title": bench.title,
-        "notes": bench.notes,
-        "comparisons": comparisons,
-        "ratios": [{**vars(each), "figure": _figure_json(each.figure)} for each in bench.ratios],
-        "error": bench.error,
-    }
+def print_all(results: Results) -> None:
+    print_machine(results.machine)
+    for bench in results.benches:
+        print_heading(bench.name, bench.title)
+        print_section(bench)
+    print_summary(results.benches)

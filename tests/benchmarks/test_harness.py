@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from PIL import Image
 
 import benchmarks
 from benchmarks.__main__ import main
@@ -128,6 +129,8 @@ def test_a_failed_section_fails_the_command_and_keeps_the_others(new_file, tmp_p
         (["nope"], "no benchmark 'nope'; choose from novel"),
         (["novel:nope"], "choose from novel:broken, novel:slow"),
         (["--json", "no/such/folder/out.json"], "existing folder"),
+        (["--from", "no/such.json"], "cannot read no/such.json"),
+        (["--plot", __file__], "cannot make the folder"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(new_file, capsys, arguments, message):
@@ -136,3 +139,69 @@ def test_bad_arguments_are_refused_before_anything_runs(new_file, capsys, argume
     captured = capsys.readouterr()
     assert message in captured.err
     assert not captured.out
+
+
+@pytest.fixture
+def saved(new_file, tmp_path, capsys):
+    """The file that a run saved, and what the run printed."""
+    main(["--json", str(tmp_path / "out.json")])
+    return tmp_path / "out.json", capsys.readouterr().out
+
+
+def test_saved_results_are_printed_and_saved_again_unchanged(saved, tmp_path, capsys):
+    path, printed = saved
+    assert main(["--from", str(path), "--json", str(tmp_path / "again.json")]) == 1
+    assert capsys.readouterr().out == printed
+    assert (tmp_path / "again.json").read_text() == path.read_text()
+
+
+def test_markdown_is_alone_on_the_output(new_file, capsys):
+    assert main(["novel:slow", "--markdown"]) == 0
+    opening, *rest = capsys.readouterr().out.replace("\N{MULTIPLICATION SIGN}", "x").split("\n\n")
+    assert opening.startswith("Measured on ")
+    assert rest == [
+        "### Slower than its peer",
+        "`python -m benchmarks novel:slow`. other is missing: install it.",
+        "| Time per run | ours | peer | other |\n| --- | ---: | ---: | ---: |\n| case | 4.00 µs | 1.00 µs | missing |",
+        "| Figure | Measured | Target |\n| --- | --- | --- |\n"
+        "| over peer | 0.250x (0.250 to 0.250) | at least 1x: **missed** |\n"
+        "| over other | missing | at least 1x: not judged |\n",
+    ]
+
+
+def test_a_later_file_replaces_a_section_and_names_choose_among_them(saved, tmp_path, capsys):
+    path, _ = saved
+    later = tmp_path / "later.json"
+    later.write_text(path.read_text().replace('"case": "case"', '"case": "a|b"'))
+    assert main(["--from", str(path), "--from", str(later), "--markdown", "novel:slow"]) == 0
+    output = capsys.readouterr().out
+    assert output.count("###") == 1
+    assert "| a\\|b | 4.00 µs |" in output
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "is of version 2"),
+        ('"sections"', '"other"', "was not written by --json"),
+        ("{", "", "was not written by --json"),
+        ('"quick": false', '"quick": true', "differ in"),
+    ],
+)
+def test_files_that_cannot_be_shown_are_refused(saved, tmp_path, capsys, old, new, message):
+    path, _ = saved
+    (tmp_path / "bad.json").write_text(path.read_text().replace(old, new))
+    with pytest.raises(SystemExit):
+        main(["--from", str(path), "--from", str(tmp_path / "bad.json")])
+    assert message in capsys.readouterr().err
+
+
+def test_plots_are_drawn_for_what_has_figures(saved, tmp_path):
+    path, _ = saved
+    path.write_text(path.read_text().replace("novel:slow", "overhead:compiled").replace("ours", "taskgraph"))
+    main(["--from", str(path), "--plot", str(tmp_path / "plots")])
+    pictures = sorted((tmp_path / "plots").iterdir())
+    assert [each.name for each in pictures] == ["headline.png", "overhead-compiled.png", "targets.png"]
+    for each in pictures:
+        with Image.open(each) as picture:
+            assert len(picture.getcolors(1 << 16)) > 2
