@@ -1,6 +1,8 @@
 """Each example checks its own result."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,11 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 def test_example_runs(path, request, tmp_path, monkeypatch, capsys):
     if "opencl" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("opencl")
+    if "LocalCluster" in path.read_text(encoding="utf-8"):  # its processes import the main module
+        pytest.importorskip("distributed")
+        child = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, timeout=110)
+        assert child.returncode == 0 and child.stdout, child.stderr
+        return
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")

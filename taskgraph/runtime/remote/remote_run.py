@@ -51,7 +51,7 @@ class RemoteRun:
         inputs = {task: execution.submission.inputs[name] for name, task in self._plan.inputs.items()}
         gated = () if execution.routing is None else execution.routing.queue_of.tolist()
         self.dataflow = Dataflow(self._plan, inputs, gated, execution.result and execution.result[0])
-        self._errstate = execution.submission.context.copy().run(np.geterr)
+        self._errstate = dict(execution.submission.context.copy().run(np.geterr))
         self._functions: dict[int, bytes] = {}
         self._flights: dict[int, _Flight] = {}
         self._joins: dict[int, RemoteCall] = {}

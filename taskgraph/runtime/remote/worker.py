@@ -29,7 +29,7 @@ class Result(NamedTuple):
 class Job(NamedTuple):
     operands: Sequence[tuple[Any, tuple[Any, ...], Access]]
     layout: Layout | None
-    index: tuple[int, ...]  # the task's place in its group, if it has one
+    place: tuple[int, ...]  # in its group, if it has one
     returns_value: bool  # an operator's destination is sent back as an array that it wrote
     errstate: dict[str, Any]
 
@@ -92,7 +92,7 @@ def _attempt(function: Any, job: Job, runtime: bytes, given: Sequence[Any]) -> l
             written.append(operand)
     args, kwargs = (operands, {}) if job.layout is None else job.layout.assemble(operands)
     with np.errstate(**job.errstate):
-        value = Graph().add(function, *args) if type(function) is Op else function(*job.index, *args, **kwargs)
+        value = Graph().add(function, *args) if type(function) is Op else function(*job.place, *args, **kwargs)
         if isinstance(value, Task | Item):
             value = _run_here(value, runtime)
     return [value if job.returns_value else None, *written]

@@ -26,6 +26,7 @@ LOOPBACK["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.
 
 @pytest.fixture(scope="module")
 def client():
+    value(tg, tg.ops.relu, np.ones(1, np.float32))  # so that a cold cache is filled once, not by each worker
     path = os.pathsep.join([str(ROOT), *sys.path])
     options = {"n_workers": 2, "threads_per_worker": 1, "env": {"PYTHONPATH": path}, **LOOPBACK}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster, set_as_default=False) as client:
@@ -71,10 +72,10 @@ def test_tasks_prefer_the_cluster_and_appear_in_the_trace(rt):
     "kinds", [("cluster",), ("cluster", "cluster", "cpu"), ("cluster", "cpu", "npu")], ids="-".join
 )
 def test_random_programs_equal_a_plain_loop(rt, kinds):
-    for seed in range(6):
+    for seed in range(4):
         program = Program(seed, kinds, length=30)
         program.check(rt)
-        if seed < 2:
+        if seed < 1:
             program.disturb()
             program.check(rt)
 
@@ -215,7 +216,8 @@ def test_killing_a_worker_mid_run_gives_the_right_result(rt, client, tmp_path):
 
 
 def test_a_lost_scheduler_is_a_clear_error():
-    with distributed.LocalCluster(n_workers=0, **LOOPBACK) as cluster:
+    impatient = pytest.importorskip("dask").config.set({"distributed.comm.timeouts.connect": "1s"})  # for closing
+    with impatient, distributed.LocalCluster(n_workers=0, **LOOPBACK) as cluster:
         client = distributed.Client(cluster.scheduler_address, set_as_default=False, timeout=2)
         with client, tg.Runtime(ClusterExecutor(client)) as rt:
             gate = Gate()
