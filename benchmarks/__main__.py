@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,12 +65,15 @@ def _measure(sections: Sequence[discovery.Section], quick: bool, path: Path | No
         report.print_heading(section.name, section.title)
         bench = Bench(section.name, section.title, quick=quick)
         found.benches.append(bench)
+        start = time.monotonic()
         try:
             section.run(bench)
         except Exception as error:  # one broken section must not cost the others' results
             traceback.print_exc()
             bench.error = f"{type(error).__name__}: {error}"
         report.print_section(bench)
+        sys.stdout.flush()
+        print(f"  This section took {time.monotonic() - start:.1f} s.", file=sys.stderr)
         if path:  # nor must an interruption
             results.save(found, path)
     report.print_summary(found.benches)

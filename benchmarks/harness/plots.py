@@ -10,7 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter
 
 from benchmarks.harness import wording
 from benchmarks.harness.bench import WORKERS, Bench, Ratio
@@ -20,13 +20,14 @@ from benchmarks.harness.results import Results
 _OURS, _PEER, _MISSED, _FAINT = "#1f6feb", "#9aa4af", "#cf4a1b", "#57606a"
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 10}
 _HEADLINES = {
-    "overhead:compiled": ("Empty compiled tasks", ["taskgraph", "Taskflow", "oneTBB", "StarPU"]),
-    "overhead:python": ("Python tasks that pass values, built and run", ["taskgraph", "ThreadPoolExecutor", "Dask"]),
+    "overhead:compiled": ("Empty compiled tasks, run again", ["taskgraph", "Taskflow", "oneTBB", "StarPU"]),
+    "overhead:python": ("Python tasks, built and run", ["taskgraph", "ThreadPoolExecutor", "Dask"]),
 }
 
 
 def _canvas(results: Results, width: float, height: float, *footnotes: str) -> Canvas:
     canvas = Canvas(figsize=(width, height), dpi=150, layout="constrained")
+    canvas.get_layout_engine().set(w_pad=0.1, h_pad=0.08)
     lines = [*footnotes, results.machine.get("hardware", ""), *([wording.QUICK_WARNING] if results.quick else [])]
     canvas.supxlabel("\n".join(lines), fontsize=8.5, color=_FAINT)
     return canvas
@@ -113,16 +114,18 @@ def _headline(results: Results) -> Canvas | None:
     footnote = f"{WORKERS} workers; geometric means over five shapes of graph."
     if loop := next(filter(None, (_mean_seconds(bench, "a plain loop") for bench in benches)), None):
         footnote += f" A plain loop over the same Python calls takes {wording.duration(loop)} each."
-    canvas = _canvas(results, 5 * len(benches), 2.9, textwrap.fill(footnote, 75 * len(benches)))
+    canvas = _canvas(results, 5 * len(benches), 3.1, textwrap.fill(footnote, 75 * len(benches)))
     for axes, bench in zip(canvas.subplots(1, len(benches), squeeze=False)[0], benches, strict=True):
         title, names = _HEADLINES[bench.name]
         seconds = {name: mean for name in names if (mean := _mean_seconds(bench, name))}
         names = sorted(seconds, key=seconds.__getitem__)
-        rates = [1e-6 / seconds[name] for name in names]
+        rates = [1 / seconds[name] for name in names]
         axes.barh(names, rates, height=0.65, color=[_OURS if name == "taskgraph" else _PEER for name in names])
         for row, (name, rate) in enumerate(zip(names, rates, strict=True)):
             _label(axes, f"{wording.duration(seconds[name])} a task", rate, row)
-        axes.set(xlim=(0, rates[0] * 1.42), ylim=(len(names) - 0.4, -0.6), xlabel="Million tasks a second")
+        axes.set(xlim=(0, rates[0] * 1.42), ylim=(len(names) - 0.4, -0.6), xlabel="Tasks a second")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.locator_params(axis="x", nbins=6)
         axes.set_title(title, fontweight="bold", fontsize=10.5)
         axes.tick_params(axis="y", length=0)
     return canvas
