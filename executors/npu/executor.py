@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from executors.cpu.kernels import fastest
 from executors.dma import Modelled, Profile, SimulatedExecutor, Workload
 from executors.npu import chips
 from executors.npu.launch import Kernel
@@ -86,7 +87,7 @@ class NPUExecutor(SimulatedExecutor):
         timings = self._launcher.timings = []
         if host(self._launcher, *arguments):
             return _modelled(timings[0] if len(timings) == 1 else in_turn(timings))
-        op.reference(*arguments)
+        fastest(op.name, op.reference)(*arguments)
         return None
 
 

@@ -30,6 +30,7 @@ _PER_DISTANCE = -1 / (2 * 1.5**2)
 _PER_DIFFERENCE = -1 / (2 * 0.1**2)
 _WIDE = 192
 _MAX_CHANNELS = 32
+_MAX_VALUES = 4_000_000  # more would take many seconds to simulate
 _INT32 = np.dtype(np.int32)
 
 
@@ -84,7 +85,7 @@ def _fetch_patch(inlet: Inlet, strip: npu.GlobalTensor, down: slice) -> npu.Loca
 def denoise(launch: Launcher, image: Array, out: Array) -> bool:
     height, pixels = image.shape[:2]
     channels = image.size // (height * pixels)
-    if channels > _MAX_CHANNELS:
+    if channels > _MAX_CHANNELS or image.size > _MAX_VALUES:
         return False
     length, reach = pixels * channels, _RADIUS * channels
     wide = min(length, _WIDE)

@@ -16,6 +16,7 @@ from executors.npu.language.memory import Array
 from executors.npu.replay import Launcher
 
 _SIDE = 128  # of a tile of the result
+_MAX_PRODUCTS = 10_000  # of tiles: more would take many seconds to simulate
 
 
 class _Path:
@@ -116,6 +117,8 @@ def matmul(launch: Launcher, a: Array, b: Array, out: Array) -> bool:
     n = min(columns, longest, _SIDE * _SIDE // m)
     k = min(inner, MAX_REPEATS, max(1, room // max(m, grains(n))))
     tiles = math.prod(stack) * ceil_div(rows, m) * ceil_div(columns, n)
+    if tiles * ceil_div(inner, k) > _MAX_PRODUCTS:
+        return False
     a, b = _as(launch, a, out), _as(launch, b, out)
     launch(multiply, min(tiles, launch.chip.cube_cores), m, k, n, a, b, out.reshape(*stack, rows, columns))
     return True
@@ -135,6 +138,8 @@ def conv2d(launch: Launcher, x: Array, weights: Array, out: Array) -> bool:
     while high > 1 and channels * (high + rows - 1) > min(MAX_REPEATS, 2 * room // grains(wide + columns - 1)):
         high //= 2  # a narrow patch takes far more room in L1 than its elements do
     tiles = batch * ceil_div(len(weights), filters) * ceil_div(height, high) * ceil_div(across, wide)
+    if tiles * ceil_div(x.shape[1], channels) > _MAX_PRODUCTS:
+        return False
     x, weights = _as(launch, x, out), _as(launch, weights, out)
     launch(convolve, min(tiles, launch.chip.cube_cores), (filters, channels, high, wide), x, weights, out)
     return True

@@ -125,6 +125,23 @@ def test_a_replay_tells_apart_arrays_that_were_one_and_keeps_none_alive():
     assert watch() is None
 
 
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (ops.matmul, [(4096, 4096), (4096, 4096)]),
+        (ops.conv2d, [(4000, 4000), (5, 5)]),
+        (ops.conv2d, [(40, 40), (12, 12)]),
+        (ops.denoise, [(3000, 4000, 3)]),
+        (ops.denoise, [(4, 4, 33)]),
+        (ops.add, [(20, 1, 20, 1, 20), (20, 1, 20, 1)]),
+    ],
+)
+def test_a_call_that_does_not_suit_the_cores_is_declined_before_any_launch(op, shapes):
+    launch = Launcher(npu.CHIPS["910B1"])
+    bound, _ = op.bind(op.arrange([np.empty(shape, np.float32) for shape in shapes]))
+    assert not HOSTS[op.name](launch, *bound) and not launch.timings
+
+
 def test_a_device_keeps_only_so_many_calls(monkeypatch):
     monkeypatch.setattr(replay, "MAX_CALLS", 10)
     launch = Launcher(npu.CHIPS["910B1"])
