@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -117,7 +118,7 @@ class Problem:
         given = np.full(len(ranks), -1, np.int64) if given is None else np.array(given, np.int64)
         makespan = schedule(self._model, state, ranks, penalties, given, eager)
         slots, copies = state[:2]
-        return Schedule(makespan, slots, copies[1 : copies[0]["earlier"] + 1].copy())
+        return Schedule(makespan, slots, copies[1 : copies[0]["earlier"] + 1])
 
     @property
     def _model(self) -> tuple[Any, ...]:
@@ -146,8 +147,8 @@ class Problem:
             tasks[f"first_{side}"] = tasks[f"end_{side}"] - degrees
         tasks["real"][: plan.task_count] = 1
         tasks["real"][list(plan.inputs.values())] = 0
-        for call, options in plan.table.options.items():
-            if options.priority and call < plan.call_count:
+        if any(map(attrgetter("priority"), list(plan.table.options.values()))):
+            for call, options in plan.call_options().items():
                 tasks["priority"][plan.table.tasks_of(call)[0]] = options.priority
         return tasks
 

@@ -12,16 +12,21 @@ from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def callee(function: F) -> F:
     return cast(F, register_jitable(**_OPTIONS)(function))
 
 
+def inlined(function: F) -> F:
+    """A small callee on the path of every task."""
+    return cast(F, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
 def loop(function: F) -> F:
     """A function that Python calls."""
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError, AttributeError):  # nowhere to write, or NUMBA_DISABLE_JIT
         dispatcher.enable_caching()
         dispatcher._cache._cache_file._source_stamp = _sources_digest()  # numba would miss a change to a callee

@@ -10,11 +10,11 @@ first, and their copies start only then.
 import math
 from typing import Any
 
-from taskgraph.planning.scheduling.jit import callee, loop
+from taskgraph.planning.scheduling.jit import callee, inlined, loop
 from taskgraph.planning.scheduling.timeline import clear, first_fit, occupy
 
 
-@callee
+@inlined
 def _copy_seconds(devices: Any, source: int, target: int, nbytes: float) -> float:
     a, b = devices[source], devices[target]
     return max(a["latency"], b["latency"]) + nbytes * max(a["per_byte_out"], b["per_byte_in"])  # type: ignore[no-any-return]
@@ -65,7 +65,7 @@ def _arrival(model: Any, state: Any, index: int, target: int, earliest: float, b
     return time  # type: ignore[no-any-return]
 
 
-@callee
+@inlined
 def _data_ready(model: Any, state: Any, task: int, device: int, earliest: float, book: bool) -> float:
     tasks, edges, _, devices, _, _ = model
     slots, _, latest_copy, _, _, _ = state
@@ -90,7 +90,7 @@ def _data_ready(model: Any, state: Any, task: int, device: int, earliest: float,
     return ready  # type: ignore[no-any-return]
 
 
-@callee
+@inlined
 def _precedes(tasks: Any, slots: Any, ranks: Any, eager: bool, a: int, b: int) -> bool:
     if tasks[a]["real"] != tasks[b]["real"]:
         return tasks[b]["real"] > 0  # type: ignore[no-any-return]
@@ -101,7 +101,7 @@ def _precedes(tasks: Any, slots: Any, ranks: Any, eager: bool, a: int, b: int) -
     return ranks[a] > ranks[b] or (ranks[a] == ranks[b] and a < b)  # type: ignore[no-any-return]
 
 
-@callee
+@inlined
 def _push(tasks: Any, slots: Any, ranks: Any, eager: bool, heap: Any, size: int, task: int) -> None:
     while size and _precedes(tasks, slots, ranks, eager, task, heap[(size - 1) >> 1]):
         heap[size] = heap[(size - 1) >> 1]
@@ -109,7 +109,7 @@ def _push(tasks: Any, slots: Any, ranks: Any, eager: bool, heap: Any, size: int,
     heap[size] = task
 
 
-@callee
+@inlined
 def _sift(tasks: Any, slots: Any, ranks: Any, eager: bool, heap: Any, size: int) -> None:
     """Replaces the top with the entry just past the end."""
     task, hole, child = heap[size], 0, 1
@@ -123,7 +123,7 @@ def _sift(tasks: Any, slots: Any, ranks: Any, eager: bool, heap: Any, size: int)
     heap[hole] = task
 
 
-@callee
+@inlined
 def _place(model: Any, state: Any, task: int, penalties: Any, given: int, eager: bool) -> None:
     tasks, _, _, devices, costs, _ = model
     slots, _, _, gaps, _, lane_free = state
@@ -138,6 +138,8 @@ def _place(model: Any, state: Any, task: int, penalties: Any, given: int, eager:
             continue
         alone = given >= 0 and len(lanes) == 1  # no choice, so no estimate is needed
         ready = 0.0 if alone else _data_ready(model, state, task, candidate, 0.0, alone)
+        if not eager and ready + cost + penalty >= best:
+            continue
         for tried in lanes:
             if alone or not real:
                 score = ready + penalty

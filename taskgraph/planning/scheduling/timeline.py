@@ -2,7 +2,7 @@
 
 A resource's gaps form a treap in order of time, in which a node also knows the longest gap below it. So the first gap
 that fits is found in O(log n), where scanning for it makes insertion-based scheduling quadratic. Row 0 is "no node",
-and row 1 + r starts as the endless gap of resource r. Column `root` of that row is the root of r's tree.
+and row 1 + r starts as the endless gap of resource r. That row also names r's `root` and its `last` gap.
 """
 
 import math
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from taskgraph.planning.scheduling.jit import callee
+from taskgraph.planning.scheduling.jit import callee, inlined
 
 GAP = np.dtype(
     [(name, "f8") for name in ("start", "end", "longest")]
-    + [(name, "i8") for name in ("left", "right", "parent", "root")]
+    + [(name, "i8") for name in ("left", "right", "parent", "root", "last")]
 )
 
 
@@ -23,14 +23,17 @@ def clear(gaps: Any, resources: int) -> None:
     for row in range(resources + 1):
         gap = gaps[row]
         gap["start"], gap["end"], gap["longest"] = 0.0, math.inf, math.inf
-        gap["left"], gap["right"], gap["parent"], gap["root"] = 0, 0, 0, row
+        gap["left"], gap["right"], gap["parent"], gap["root"], gap["last"] = 0, 0, 0, row, row
     gaps[0]["longest"] = -1.0
     gaps[0]["root"] = resources + 1  # the next free row
 
 
-@callee
+@inlined
 def first_fit(gaps: Any, resource: int, ready: float, duration: float) -> int:
     """The row of the earliest gap with room for `duration` at or after `ready`."""
+    last = gaps[resource + 1]["last"]
+    if gaps[last]["start"] <= ready:
+        return last  # type: ignore[no-any-return]
     node, found = gaps[resource + 1]["root"], 0
     while node:
         if gaps[node]["end"] >= ready + duration:
@@ -58,6 +61,8 @@ def occupy(gaps: Any, resource: int, row: int, start: float, end: float) -> None
     gap = gaps[new]
     gap["start"], gap["end"], gap["left"], gap["right"] = end, gaps[row]["end"], 0, 0
     gaps[row]["end"] = start
+    if gaps[resource + 1]["last"] == row:
+        gaps[resource + 1]["last"] = new
     parent = gaps[row]["right"]
     if parent:
         while gaps[parent]["left"]:
@@ -87,18 +92,22 @@ def occupy(gaps: Any, resource: int, row: int, start: float, end: float) -> None
             gaps[above]["right"] = new
         _measure(gaps, parent)
         parent = above
-    while new:
-        _measure(gaps, new)
-        new = gaps[new]["parent"]
+    _measure(gaps, new)
+    for node in (parent, row):
+        while node and _measure(gaps, node):
+            node = gaps[node]["parent"]
 
 
-@callee
-def _measure(gaps: Any, row: int) -> None:
+@inlined
+def _measure(gaps: Any, row: int) -> bool:
+    """Returns whether the longest gap at or below a node has changed."""
     gap = gaps[row]
+    before = gap["longest"]
     gap["longest"] = max(gap["end"] - gap["start"], max(gaps[gap["left"]]["longest"], gaps[gap["right"]]["longest"]))
+    return gap["longest"] != before  # type: ignore[no-any-return]
 
 
-@callee
+@inlined
 def _weight(row: int) -> int:
     """A hash stands in for a random number, so that schedules repeat."""
     mixed = (np.int64(row) * 0x4F1BBCDD) & 0x7FFFFFFF

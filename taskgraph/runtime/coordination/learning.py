@@ -39,6 +39,7 @@ class Learner:
         self._host = host
         self._keys: dict[Site, tuple[str, str]] = {host: ("cpu", HOST)}
         self._lanes: dict[Device, set[str]] = {}  # those that have run a kernel
+        self._link_free_ns: dict[tuple[Device, str], int] = {}
         self._nodes: dict[Site, tuple[int, Node]] = {}
 
     def keys(self, site: Site) -> tuple[str, str]:
@@ -100,7 +101,10 @@ class Learner:
         return seconds
 
     def copied(self, device: Device, direction: str, nbytes: int, job: Job) -> None:
-        if nbytes and job.end_ns > job.start_ns and not (isinstance(job, Deferred) and job.merged):
+        """A copy that shared the link with an earlier one says little of what it would take alone."""
+        free_ns = self._link_free_ns.get((device, direction), 0)
+        self._link_free_ns[device, direction] = max(free_ns, job.end_ns)
+        if nbytes and free_ns <= job.start_ns < job.end_ns and not (isinstance(job, Deferred) and job.merged):
             revision = self.book.revision
             self.book.record(direction, self.keys(device)[1], nbytes, (job.end_ns - job.start_ns) / 1e9)
             if revision != self.book.revision:
