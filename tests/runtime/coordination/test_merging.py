@@ -8,6 +8,7 @@ from executors import CPUExecutor, DSPExecutor
 from taskgraph.device import DeviceError
 from taskgraph.runtime.coordination import merging
 from tests.helpers import PATIENCE
+from tests.programs import Program
 
 ROWS = 48
 
@@ -117,3 +118,13 @@ def test_tasks_known_to_be_brief_are_enqueued_beyond_the_window(monkeypatch):
         return max(device.uploads) // 64
 
     assert largest_upload(0) <= 16 < largest_upload(1)
+
+
+@pytest.mark.parametrize("memory", [None, 8192])
+def test_random_programs_give_the_same_results_with_merging(device, on, memory, monkeypatch):
+    monkeypatch.setattr(merging, "SLOW_LATENCY", 0)
+    options = {"streams": 2, "memory": memory} | ({"latency": 5e-4} if on == "npu" else {})
+    with tg.Runtime(CPUExecutor(threads=2), device(**options)) as rt:
+        for seed in range(500, 510):
+            Program(seed, kinds=(on, on, on, "cpu")).check(rt)
+        assert isinstance(rt._devices[0]._catalogue.devices[0].port, merging.Merger)

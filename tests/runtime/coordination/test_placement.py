@@ -12,7 +12,7 @@ from benchmarks.workloads.paced import paced, pipeline
 from executors import CPUExecutor, NPUExecutor
 from taskgraph.planning import policies
 from taskgraph.planning.costs import cache
-from taskgraph.runtime.coordination import exploring
+from taskgraph.runtime.coordination import exploring, forecast
 from tests.helpers import PATIENCE, cpu
 
 FAST, SLOW = 0.001, 0.06
@@ -203,3 +203,12 @@ def test_a_traced_run_on_the_cpu_alone_gives_costs_too():
     with cpu(trace=True) as rt:
         (span,) = rt.run(g).trace.spans
         assert tg.simulate(g, rt.machine).makespan == pytest.approx((span.end_ns - span.start_ns) / 1e9)
+
+
+def test_a_graph_of_tiny_operators_stops_passing_through_the_coordinator(monkeypatch):
+    monkeypatch.setattr(forecast, "HANDOVER_SECONDS", 1)
+    fixed, varying = pipeline([tg.ops.relu] * 3, items(1, 4))[0], tg.Graph()
+    varying.add(tg.ops.relu, varying.input("x"))
+    with runtime() as rt:
+        assert [rt.run(fixed)._execution.routing is None for _ in range(2)] == [False, True]
+        assert all(rt.run(varying, {"x": items(1, 4)[0]})._execution.routing for _ in range(2))
