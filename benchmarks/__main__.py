@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import os
 import sys
 import time
 import traceback
@@ -110,4 +111,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    os.environ["TASKGRAPH_CACHE_DIR"] = ""  # no figure may depend on costs that another program learned
     sys.exit(main())

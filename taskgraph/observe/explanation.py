@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from taskgraph.observe.schedule import COPIES, Intervals, Schedule
 
@@ -26,14 +26,15 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
         yield f"{name!r} was {state}, and never ran."
         return
     route = execution.routing.routes.get(task) if execution.routing is not None else None
-    site, reason, quotes = "cpu:0", "", ()
+    site = "cpu:0"
+    quotes: Any = ()
     if route is not None and len(route.candidates) > 1 and task in execution.decisions:
         site, reason, quotes = execution.decisions[task]
     elif on is not None:
         reason = f"its on= is {', '.join(map(repr, on))}"
         site = site if route is None else route.candidates[0].name
     elif task in plan.op_tasks:
-        reason = "no other device that this runtime would choose implements it"
+        reason = "it is too brief to hand over, or no device that this runtime would choose implements it"
     else:
         reason = "a plain function runs only on the CPU"
     yield f"{name!r} {'ran' if state == 'done' else 'failed'} on {site}: {reason}."

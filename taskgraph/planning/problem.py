@@ -63,7 +63,7 @@ class Problem:
     def mean_over_devices(self, table: Floats) -> Floats:
         """For each task, over the devices that can run it."""
         able, ones = np.isfinite(self.costs), np.ones(len(self.devices))
-        return np.where(able, table, 0) @ ones / (able @ ones)  # type: ignore[no-any-return]
+        return np.where(able, table, 0) @ ones / (able @ ones)
 
     def look_ahead(self, costs: Floats | None = None) -> Floats:
         """By task and device: the least time from its end there to the end of the graph, if no lane were ever busy."""

@@ -61,8 +61,8 @@ class Devices:
                 revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
                 cached = plan.cache[key] = revisions, route(plan, self._catalogue, resident), resident
         routing: Routing | None = cached[1]
-        if routing is not None:
-            self._placing().prepare(plan, routing)
+        if routing is not None and not self._placing().prepare(plan, routing) and not holds:
+            return None
         return routing
 
     def begin(self, execution: Execution) -> None:

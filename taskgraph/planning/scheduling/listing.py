@@ -62,7 +62,7 @@ def _arrival(model: Any, state: Any, index: int, target: int, earliest: float, b
             made["start"], made["end"], made["edge"], made["source"], made["target"] = time, end, index, source, stop
             made["earlier"], latest_copy[edge["item"]] = latest_copy[edge["item"]], copy
         source, time = stop, end
-    return time  # type: ignore[no-any-return]
+    return time
 
 
 @inlined
@@ -87,7 +87,7 @@ def _data_ready(model: Any, state: Any, task: int, device: int, earliest: float,
         else:
             arrival = max(before["end"], earliest) + _copy_seconds(devices, source, device, edge["nbytes"])
         ready = max(ready, arrival + max(devices[source]["overhead"], devices[device]["overhead"]))
-    return ready  # type: ignore[no-any-return]
+    return ready
 
 
 @inlined
@@ -98,7 +98,7 @@ def _precedes(tasks: Any, slots: Any, ranks: Any, eager: bool, a: int, b: int) -
         return tasks[a]["priority"] > tasks[b]["priority"]  # type: ignore[no-any-return]
     if eager and slots[a]["ready"] != slots[b]["ready"]:
         return slots[a]["ready"] < slots[b]["ready"]  # type: ignore[no-any-return]
-    return ranks[a] > ranks[b] or (ranks[a] == ranks[b] and a < b)  # type: ignore[no-any-return]
+    return ranks[a] > ranks[b] or (ranks[a] == ranks[b] and a < b)
 
 
 @inlined

@@ -1,8 +1,8 @@
 """When each lane and link is idle.
 
-A resource's gaps form a treap in order of time, in which a node also knows the longest gap below it. So the first gap
-that fits is found in O(log n), where scanning for it makes insertion-based scheduling quadratic. Row 0 is "no node",
-and row 1 + r starts as the endless gap of resource r. That row also names r's `root` and its `last` gap.
+A resource's gaps form a treap in order of time, in which a node also knows the longest finite gap below it. So the
+first gap that fits is found in O(log n), where scanning for it makes insertion-based scheduling quadratic. Row 0 is
+"no node", and row 1 + r starts as the endless gap of resource r. That row also names r's `root` and its `last` gap.
 """
 
 import math
@@ -22,9 +22,8 @@ GAP = np.dtype(
 def clear(gaps: Any, resources: int) -> None:
     for row in range(resources + 1):
         gap = gaps[row]
-        gap["start"], gap["end"], gap["longest"] = 0.0, math.inf, math.inf
+        gap["start"], gap["end"], gap["longest"] = 0.0, math.inf, -1.0
         gap["left"], gap["right"], gap["parent"], gap["root"], gap["last"] = 0, 0, 0, row, row
-    gaps[0]["longest"] = -1.0
     gaps[0]["root"] = resources + 1  # the next free row
 
 
@@ -35,6 +34,8 @@ def first_fit(gaps: Any, resource: int, ready: float, duration: float) -> int:
     if gaps[last]["start"] <= ready:
         return last  # type: ignore[no-any-return]
     node, found = gaps[resource + 1]["root"], 0
+    if gaps[node]["longest"] < duration:
+        return last  # type: ignore[no-any-return]
     while node:
         if gaps[node]["end"] >= ready + duration:
             found, node = node, gaps[node]["left"]
@@ -50,7 +51,7 @@ def first_fit(gaps: Any, resource: int, ready: float, duration: float) -> int:
             while gaps[gaps[node]["parent"]]["right"] == node:
                 node = gaps[node]["parent"]
             node = gaps[node]["parent"]
-    return node  # type: ignore[no-any-return]
+    return node if node else last  # type: ignore[no-any-return]
 
 
 @callee
@@ -103,7 +104,8 @@ def _measure(gaps: Any, row: int) -> bool:
     """Returns whether the longest gap at or below a node has changed."""
     gap = gaps[row]
     before = gap["longest"]
-    gap["longest"] = max(gap["end"] - gap["start"], max(gaps[gap["left"]]["longest"], gaps[gap["right"]]["longest"]))
+    own = gap["end"] - gap["start"] if gap["end"] < math.inf else -1.0
+    gap["longest"] = max(own, max(gaps[gap["left"]]["longest"], gaps[gap["right"]]["longest"]))
     return gap["longest"] != before  # type: ignore[no-any-return]
 
 

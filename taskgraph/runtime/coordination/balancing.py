@@ -19,7 +19,7 @@ from taskgraph.planning import policies
 from taskgraph.runtime.coordination.backlog import Backlog, Ticket
 from taskgraph.runtime.coordination.catalogue import Catalogue
 from taskgraph.runtime.coordination.exploring import Budget
-from taskgraph.runtime.coordination.forecast import Forecast
+from taskgraph.runtime.coordination.forecast import Forecast, is_all_tiny
 from taskgraph.runtime.coordination.learning import HANDOVER_SECONDS, Learner
 from taskgraph.runtime.coordination.placement import SMALL_BYTES, Placement
 from taskgraph.runtime.coordination.quoting import Quoter
@@ -51,9 +51,12 @@ class Balancer(Placement):
         self._revision = 0  # of the book, when they were made
         self._decided = 0  # tasks since then
 
-    def prepare(self, plan: Plan, routing: Routing) -> None:
+    def prepare(self, plan: Plan, routing: Routing) -> bool:
+        if self._policy == "auto" and is_all_tiny(plan, routing, self.learner, self._catalogue.host):
+            return False
         if self._policy != "auto" and any(len(route.candidates) > 1 for route in routing.routes.values()):
             self._forecast(plan, routing).order(plan, self.learner, self._quoter.guess, self._policy)
+        return True
 
     def choose(self, work: Work, directory: Directory) -> Literal["held"] | None:
         if len(self.held) >= MOST_HELD and all(self._backlog(site).is_supplied() for site in work.candidates):
@@ -137,7 +140,7 @@ class Balancer(Placement):
     def _forecast(self, plan: Plan, routing: Routing) -> Forecast:
         forecast: Forecast | None = routing.programs.get(Forecast)
         if forecast is None:
-            sites = [self._catalogue.host, *self._catalogue.devices]
+            sites: list[Site] = [self._catalogue.host, *self._catalogue.devices]
             forecast = routing.programs.setdefault(Forecast, Forecast(routing, sites))
         return forecast
 
@@ -160,7 +163,7 @@ class Balancer(Placement):
         ticket = Ticket(work, quotes, record, home, (*work.rank[:-1], -forecast.ranks[task], task))
         planned, start = forecast.orders.get(task, (None, 0))
         if planned in quotes:
-            ticket.home, ticket.order = planned, (*work.rank[:2], False, start, task)  # type: ignore[assignment]
+            ticket.home, ticket.order = planned, (*work.rank[:2], False, start, task)
             ticket.reason = f"the policy {policies.name_of(self._policy)!r} planned it there"
         elif not known:
             ticket.trial, ticket.reason = (id(record), home) not in self._trials, "nothing had been measured yet"

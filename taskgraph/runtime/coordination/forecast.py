@@ -22,7 +22,7 @@ from taskgraph.planning.flow import Flow
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.policies.auto import advice
 from taskgraph.planning.problem import Floats, Problem
-from taskgraph.runtime.coordination.learning import Learner
+from taskgraph.runtime.coordination.learning import HANDOVER_SECONDS, Learner
 from taskgraph.runtime.coordination.routing import Routing
 from taskgraph.runtime.coordination.sites import Site
 
@@ -104,6 +104,23 @@ class Forecast:
             chosen.append(rows[key])
         costs[tasks], unknown[tasks] = [row[0] for row in chosen], [row[1] for row in chosen]
         return Problem(plan, machine, flow, costs, compiled), unknown
+
+
+def is_all_tiny(plan: Plan, routing: Routing, learner: Learner, host: Site) -> bool:
+    """Whether the CPU may run every task, and is through each before the coordinator could hand it to anything else.
+
+    Nothing is measured of such a run, so the sizes must be fixed: they must follow from the graph's own arrays.
+    """
+    if is_all_tiny not in routing.programs:
+        calls = None
+        if all(host in route.candidates for route in routing.routes.values()):
+            sizes = shapes(plan, {}, {})[1]
+            if routing.routes and routing.routes.keys() <= sizes.keys():
+                calls = {(route.op, sizes[task]) for task, route in routing.routes.items()}
+        routing.programs[is_all_tiny] = calls
+    calls = routing.programs[is_all_tiny]
+    estimates = (learner.estimate(op, size, host) for op, size in calls or ())
+    return bool(calls) and all(known and known.samples and known.seconds < HANDOVER_SECONDS for known in estimates)
 
 
 def _flow_of(plan: Plan) -> tuple[Flow, dict[int, Size]]:

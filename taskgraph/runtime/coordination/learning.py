@@ -62,7 +62,7 @@ class Learner:
         return node
 
     def machine(self, devices: Sequence[Device]) -> Machine:
-        return Machine._of_runtime([self._describe(site) for site in (self._host, *devices)])
+        return Machine._of_runtime([self._describe(self._host), *map(self._describe, devices)])
 
     def saw(self, execution: Execution, task: int, op: Op, arguments: Sequence[Any], value: Any) -> Size:
         """Notes the shapes of a call that is bound and hasn't ended."""
@@ -110,6 +110,11 @@ class Learner:
             if revision != self.book.revision:
                 self.review_link(device)
 
+    def assembled(self, work: Work, job: Job) -> None:
+        """A simulation has no copies within a device, so it counts them as part of their task."""
+        assembling = history_of(work.run.execution.plan).assembling
+        assembling[work.task] = assembling.get(work.task, 0) + (job.end_ns - job.start_ns) / 1e9
+
     def review_link(self, device: Device) -> None:
         """For the coordinator."""
         node = self.node(device)
@@ -121,7 +126,8 @@ class Learner:
         """Returns the call's bytes, and the estimate for such calls."""
         op, (kind, device) = execution.plan.op_tasks[task], self.keys(site)
         nbytes, dtypes = self.saw(execution, task, op, arguments, value)
-        history_of(execution.plan).seconds[task, kind] = seconds
+        history = history_of(execution.plan)
+        history.seconds[task, kind] = seconds + history.assembling.pop(task, 0)
         return nbytes, self.book.record(op_key(op, kind, dtypes), device, nbytes, seconds)
 
     def _describe(self, site: Site) -> Node:

@@ -183,8 +183,10 @@ class Merger:
     def _send_packed(self, way: str, members: list[tuple[Deferred, int]], size: int) -> bool:
         pool, executor = self._device.pool, self._executor
         room = 1 << (size - 1).bit_length()  # few sizes, so that the pool reuses them
+        if 2 * room > pool.available:
+            return False
         try:
-            (scratch,) = pool.take([room]) if 2 * room <= pool.available else ()
+            (scratch,) = pool.take([room])
         except Exception:
             return False
         host = np.zeros(size, np.uint8)

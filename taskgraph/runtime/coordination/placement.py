@@ -42,12 +42,15 @@ class Placement(ABC):
             self.ended(work.run.execution, work.task, device, self.learner.ran(work, device, job))
         elif kind in ("h2d", "d2h"):
             self.learner.copied(device, kind, nbytes, job)
+        elif kind == "local":
+            self.learner.assembled(work, job)
 
     def refused(self, work: Work) -> None:  # noqa: B027
         """The task's device can't run it."""
 
-    def prepare(self, plan: Plan, routing: Routing) -> None:  # noqa: B027
-        """Called by the thread that submits a run, before it starts."""
+    def prepare(self, plan: Plan, routing: Routing) -> bool:
+        """Called by the thread that submits a run, before it starts. False sends all of it straight to the workers."""
+        return True
 
     @abstractmethod
     def choose(self, work: Work, directory: Directory) -> Site | Literal["held"] | None:
