@@ -8,18 +8,23 @@ the same data: they share a lock instead.
 its writes, as row numbers. A use waits for the entries in the logs it watches that are newer than the last write of
 its own datum, since that write already waited for the older ones. When a second task needs the same long stretch of
 a log, a *join* node, which does nothing, stands for the stretch: n writers and m readers take n + m edges, not n * m.
+
+The loop itself is `core.sweep`.
 """
 
 from array import array
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from ctypes import addressof
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from taskgraph.access import Access
+from taskgraph.core.sweep import ACCUMULATE, NEVER_ASKED, Sweep, compiled_sweep, sweep
+from taskgraph.errors import GraphError
 from taskgraph.planning.neighbours import Neighbours
 
-_FEW = 4  # this many edges are cheaper than a join
-_ACCUMULATE = int(Access.ACCUMULATE)
+COMPILED_FROM = 1000  # uses; for fewer, loading the machine code would take longer than it saves
+_MAX_CAPACITY = 1 << 30  # with the tasks, it must fit 32 bits
+_ZERO, _NONE = array("i", [0]), array("i", [-1])
 
 
 class Inferred(NamedTuple):
@@ -36,169 +41,82 @@ def infer(nodes: Sequence[int], targets: Sequence[object], accesses: Sequence[in
     """
     if not any(accesses):
         return Inferred(array("i"), array("i"), 0, {})
-    return _Inference(nodes, Neighbours(targets, accesses), first_join).run(accesses)
+    neighbours = Neighbours(targets, accesses)
+    accumulates = ACCUMULATE in accesses
+    if accumulates:
+        neighbours.watch_themselves(
+            {datum for datum, access in zip(neighbours.data, accesses, strict=True) if access == ACCUMULATE}
+        )
+    state = _start(array("i", nodes), array("i", accesses), neighbours, first_join)
+    advance = sweep if state.rows < COMPILED_FROM else _sweep_compiled
+    while not advance(state):
+        _grow(state)
+    del state.before[state.edge_count :], state.after[state.edge_count :]
+    locks = _locks(nodes, state.locks) if accumulates else {}
+    return Inferred(state.before, state.after, state.node_count - first_join, locks)
 
 
-class _Series:
-    """Accumulations into one datum, with no other use of its bytes in between."""
+def _start(nodes: "array[int]", accesses: "array[int]", neighbours: Neighbours, first_join: int) -> Any:
+    """The fields of a `Sweep`, as Python objects."""
+    rows, data, logs = len(nodes), neighbours.count, 2 * neighbours.groups
+    capacity = 2 * rows + logs + 16
+    return SimpleNamespace(
+        rows=rows,
+        nodes=nodes,
+        data=neighbours.data,
+        accesses=accesses,
+        locks=_NONE * rows,
+        lists=neighbours.lists,
+        watches=neighbours.watches,
+        member_of=neighbours.member_of,
+        replaces=neighbours.replaces,
+        last_write=_NONE * data,
+        series_last=_NONE * data,
+        series_begin=_ZERO * data,
+        series_end=_ZERO * data,
+        groups=neighbours.groups,
+        newest=_ZERO * logs,
+        summary=array("i", [NEVER_ASKED]) * logs,
+        summary_reach=_NONE * logs,
+        capacity=capacity,
+        entry_row=_NONE * capacity,
+        entry_before=_NONE * capacity,
+        found=_NONE * capacity,
+        before=_NONE * capacity,
+        after=_NONE * capacity,
+        linked=_NONE * (first_join + capacity),
+        joined=_NONE * (first_join + capacity),
+        row=0,
+        own_rows=0,
+        last_entry=0,
+        found_count=0,
+        edge_count=0,
+        node_count=first_join,
+    )
 
-    __slots__ = ("first", "last", "waits_for")
 
-    def __init__(self, row: int, waits_for: list[int]) -> None:
-        self.first = self.last = row
-        self.waits_for = waits_for
+def _grow(state: Any) -> None:
+    if 2 * state.capacity > _MAX_CAPACITY:
+        raise GraphError("the tasks' views overlap in too many ways for one graph; split it into several")
+    more = _NONE * state.capacity
+    for name in ("entry_row", "entry_before", "found", "before", "after", "linked", "joined"):
+        getattr(state, name).extend(more)
+    state.capacity *= 2
 
 
-class _Inference:
-    def __init__(self, nodes: Sequence[int], neighbours: Neighbours, first_join: int) -> None:
-        self.nodes, self.neighbours, self.first_join = nodes, neighbours, first_join
-        self.before: list[int] = []
-        self.after: list[int] = []
-        self.linked = [-1] * first_join  # each node's latest successor, which filters out repeated edges
-        # Logs are made on first use, and a group's writes come `groups` places after its uses.
-        self.logs: list[list[int] | None] = [None] * (2 * neighbours.groups)
-        self.summaries: dict[int, tuple[int, int]] = {}  # by log: a join (or -1), and the last row it stands for
-        self.last_write = [-1] * neighbours.count  # for a series, its first row
-        self.series: dict[int, _Series] = {}
-        self.lock_of: dict[int, int] = {}
-        self.locks: dict[int, list[int]] = {}
+def _sweep_compiled(state: Any) -> bool:
+    fields = vars(state)
+    numbers = {name: value for name, value in fields.items() if not isinstance(value, array)}
+    struct = Sweep.C(**numbers, **{name: fields[name].buffer_info()[0] for name in fields.keys() - numbers})
+    finished = compiled_sweep()(addressof(struct))
+    fields.update({name: getattr(struct, name) for name in numbers})
+    return finished
 
-    def run(self, accesses: Sequence[int]) -> Inferred:
-        nodes, neighbours, logs, last_write = self.nodes, self.neighbours, self.logs, self.last_write
-        before, after, linked, watches = self.before, self.after, self.linked, neighbours.watches
-        if _ACCUMULATE in accesses:
-            for datum, access in zip(neighbours.data, accesses, strict=True):
-                if access == _ACCUMULATE and datum >= 0 and not watches[datum]:
-                    watches[datum] = neighbours.member_of[datum] = neighbours.replaces[datum] = (datum,)
 
-        current = own_rows = -1
-        for row, (node, datum, access) in enumerate(zip(nodes, neighbours.data, accesses, strict=True)):
-            if node != current:
-                current, own_rows = node, row
-                linked[node] = node
-            if datum < 0:
-                continue
-            if watches[datum]:
-                if access == _ACCUMULATE:
-                    self._accumulate(row, own_rows, datum)
-                else:
-                    self._link(self._conflicts(own_rows, datum, access), node)
-                    self._record(row, datum, access, replace=access)
-                continue
-
-            # The usual case, inline: the datum overlaps no other, so its log is just its readers since the last write.
-            written, readers = last_write[datum], logs[datum]
-            if access:
-                last_write[datum] = row
-                if readers:
-                    self._link([nodes[reader] for reader in readers], node)
-                    readers.clear()
-                    continue
-            elif readers is None:
-                logs[datum] = [row]
-            else:
-                readers.append(row)
-            if written >= 0:
-                writer = nodes[written]
-                if linked[writer] != node:
-                    linked[writer] = node
-                    before.append(writer)
-                    after.append(node)
-
-        locks = {node: sorted(set(held)) for node, held in self.locks.items()}
-        return Inferred(array("i", before), array("i", after), len(linked) - self.first_join, locks)
-
-    def _link(self, sources: list[int], node: int) -> None:
-        linked = self.linked
-        for source in sources:
-            if linked[source] != node and source != node:
-                linked[source] = node
-                self.before.append(source)
-                self.after.append(node)
-
-    def _join(self, sources: list[int]) -> int:
-        join = len(self.linked)
-        self.linked.append(-1)
-        distinct = dict.fromkeys(sources)
-        self.before += distinct
-        self.after += [join] * len(distinct)
-        return join
-
-    def _conflicts(self, own_rows: int, datum: int, access: int) -> list[int]:
-        """The nodes that a use must wait for. Rows from `own_rows` on are the same task's."""
-        nodes, logs, written = self.nodes, self.logs, self.last_write[datum]
-        offset = 0 if access else self.neighbours.groups
-        found: list[int] = []
-        for group in self.neighbours.watches[datum]:
-            log = logs[group + offset]
-            if log and (latest := log[-1]) > written:
-                if latest < own_rows and (len(log) == 1 or log[-2] <= written):
-                    found.append(nodes[latest])
-                else:
-                    found += self._stretch(group + offset, log, written, own_rows)
-        # Whatever was found comes after the last write, unless both are in one series.
-        if 0 <= written < own_rows and (not found or datum in self.series):
-            found.append(nodes[written])
-        return found
-
-    def _stretch(self, key: int, log: list[int], since: int, until: int) -> list[int]:
-        """A few nodes that stand for the log's rows between `since` and `until`, and perhaps for earlier ones."""
-        nodes, begin, end = self.nodes, bisect_right(log, since), bisect_left(log, until)
-        if end - begin <= _FEW:
-            return [nodes[row] for row in log[begin:end]]
-        if key not in self.summaries:
-            self.summaries[key] = -1, -1
-            return [nodes[row] for row in log[begin:end]]
-        join, reach = self.summaries[key]
-        sources = [nodes[row] for row in log[bisect_right(log, reach) : end]]
-        if join >= 0:
-            sources.append(join)
-        if len(sources) > 2:
-            sources = [self._join(sources)]
-            self.summaries[key] = sources[0], log[end - 1]
-        return sources
-
-    def _record(self, row: int, datum: int, access: int, replace: int) -> None:
-        neighbours, logs = self.neighbours, self.logs
-        groups = neighbours.groups
-        if replace:
-            self.last_write[datum] = row
-            if self.series:
-                self.series.pop(datum, None)
-            for group in neighbours.replaces[datum]:
-                logs[group] = logs[group + groups] = None
-                if self.summaries:
-                    self.summaries.pop(group, None)
-                    self.summaries.pop(group + groups, None)
-        for group in neighbours.member_of[datum]:
-            log = logs[group]
-            if log is None:
-                logs[group] = [row]
-            else:
-                log.append(row)
-            if access:
-                log = logs[group + groups]
-                if log is None:
-                    logs[group + groups] = [row]
-                else:
-                    log.append(row)
-
-    def _accumulate(self, row: int, own_rows: int, datum: int) -> None:
-        node, series = self.nodes[row], self.series.get(datum)
-        latest = max((log[-1] for group in self.neighbours.watches[datum] if (log := self.logs[group])), default=-1)
-        if series is None or latest != series.last:
-            waits_for = self._conflicts(own_rows, datum, _ACCUMULATE)
-            self._link(waits_for, node)
-            self._record(row, datum, _ACCUMULATE, replace=True)
-            if latest < own_rows:  # a task that also uses these bytes in another way commutes with nothing
-                self.series[datum] = _Series(row, waits_for)
-        elif latest < own_rows:
-            lock = self.lock_of.setdefault(datum, len(self.lock_of))
-            if series.last == series.first:
-                self.locks.setdefault(self.nodes[series.first], []).append(lock)
-                if len(series.waits_for) > _FEW:
-                    series.waits_for = [self._join(series.waits_for)]
-            self.locks.setdefault(node, []).append(lock)
-            self._link(series.waits_for, node)
-            self._record(row, datum, _ACCUMULATE, replace=False)
-            series.last = row
+def _locks(nodes: Sequence[int], locked: Sequence[int]) -> dict[int, list[int]]:
+    numbers: dict[int, int] = {}
+    locks: dict[int, set[int]] = {}
+    for node, datum in zip(nodes, locked, strict=True):
+        if datum >= 0:
+            locks.setdefault(node, set()).add(numbers.setdefault(datum, len(numbers)))
+    return {node: sorted(held) for node, held in locks.items()}

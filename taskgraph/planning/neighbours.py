@@ -7,8 +7,9 @@ because neither is ever written.
 
 import array
 import mmap
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import compress, pairwise
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,10 @@ _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap)
 
 
 class Neighbours:
-    """The three tables are tuples of groups by datum. A datum that is alone has no groups in any of them."""
+    """The three tables give each datum a list of groups, as the place in `lists` where it starts. It ends at -1.
+
+    A datum that is alone has the empty list, at 0, in all of them.
+    """
 
     def __init__(self, targets: Sequence[object], accesses: Sequence[int]) -> None:
         self._regions: dict[Region, int] = {}
@@ -32,9 +36,10 @@ class Neighbours:
         self.data, self.count = self._number(targets)  # the datum of each use; -1 if it has no bytes
         self.groups = self.count
         self.written = set(compress(self.data, accesses)) - {-1}
-        self.watches: list[tuple[int, ...]] = [()] * self.count
-        self.member_of = self.watches.copy()  # only groups that something watches
-        self.replaces = self.watches.copy()  # watched groups whose watchers all overlap this datum too
+        self.lists = array.array("i", [-1])
+        self.watches = array.array("i", [0]) * self.count
+        self.member_of = self.watches[:]  # only groups that something watches
+        self.replaces = self.watches[:]  # watched groups whose watchers all overlap this datum too
 
         for cluster in _clusters(self._regions):
             self._relate_regions(cluster)
@@ -42,25 +47,38 @@ class Neighbours:
             if len(pieces) > 1 and not self.written.isdisjoint(pieces):
                 self._relate_parts(pieces)
 
-    def _number(self, targets: Sequence[Any]) -> tuple[list[int], int]:
-        data: list[int] = []
+    def watch_themselves(self, data: Iterable[int]) -> None:
+        """Gives a group of their own to those that are alone."""
+        for datum in data:
+            if datum >= 0 and not self.watches[datum]:
+                self.watches[datum] = self.member_of[datum] = self.replaces[datum] = self._list([datum])
+
+    def _list(self, groups: list[int]) -> int:
+        place = len(self.lists)
+        self.lists.fromlist([*groups, -1])
+        return place
+
+    def _number(self, targets: Sequence[Any]) -> tuple["array.array[int]", int]:
+        """Each object is looked at once, however many tasks use it."""
+        ids = list(map(id, targets))
+        by_id: dict[int, Any] = dict(zip(ids, targets, strict=True))  # its target, until that gives way to its datum
         seen: dict[Hashable, int] = {}
         count, ndarray = 0, np.ndarray
         key: Hashable
-        for target in targets:
+        for identity, target in by_id.items():
             kind = type(target)
             if kind is ndarray or issubclass(kind, ndarray):
                 key = address_of(target), target.shape, target.strides, target.itemsize
             elif kind is Part:
                 key = parts.identity(target) if target.keys else ~target.task
             else:
-                key = id(target)
+                key = identity
             datum = seen.get(key)
             if datum is None:
                 datum = seen[key] = self._meet(target, count)
                 count += datum == count
-            data.append(datum)
-        return data, count
+            by_id[identity] = datum
+        return array.array("i", list(map(by_id.__getitem__, ids))), count
 
     def _meet(self, target: Any, fresh: int) -> int:
         """The datum of a target not seen in this form before: `fresh`, unless its bytes are known."""
@@ -104,16 +122,22 @@ class Neighbours:
         overlaps: Callable[[Any, Any], bool],
         covers: Callable[[Any, Any], bool],
     ) -> None:
-        watches, replaces, written = self.watches, self.replaces, self.written
+        written = self.written
+        watches: dict[int, list[int]] = {}
+        replaces: dict[int, list[int]] = {}
         for i, (datum, item) in enumerate(zip(data, items, strict=True)):
             for other, other_item in zip(data[:i], items, strict=False):
                 if (datum in written or other in written) and overlaps(item, other_item):
                     for a, b, outer, inner in (datum, other, item, other_item), (other, datum, other_item, item):
-                        if not watches[a]:
-                            watches[a] = replaces[a] = self.member_of[a] = (a,)
-                        watches[a] += (b,)
+                        if a not in watches:
+                            watches[a], replaces[a] = [a], [a]
+                        watches[a].append(b)
                         if a in written and covers(outer, inner):
-                            replaces[a] += (b,)
+                            replaces[a].append(b)
+        for datum, watched in watches.items():
+            self.watches[datum] = self._list(watched)
+            self.member_of[datum] = self._list([datum])
+            self.replaces[datum] = self._list(replaces[datum])
 
     def _relate_in_groups(self, data: list[int], boxes: Boxes, regions: Sequence[Region]) -> None:
         forest = Forest(boxes, np.array([datum in self.written for datum in data]))
@@ -131,9 +155,10 @@ class Neighbours:
         crowded[box[others]] = True  # overlap is symmetric, so nothing watches the rest
         box, node = box[crowded[box]], node[crowded[box]]
 
-        watched = np.unique(node)
+        watched = np.flatnonzero(np.bincount(node, minlength=len(size)))
         large = watched[size[watched] > 1]
-        group = np.array(data)[first]
+        numbers = np.array(data)
+        group = numbers[first]
         group[large] = np.arange(self.groups, self.groups + len(large))
         self.groups += len(large)
 
@@ -142,21 +167,24 @@ class Neighbours:
         members = forest.order[np.arange(len(holder)) + np.repeat(forest.end[watched] - sizes.cumsum(), sizes)]
         place = np.argsort(forest.order)[box]
         own = (forest.begin[node] <= place) & (place < forest.end[node])
-        _fill(self.watches, data, box, group[node])
-        _fill(self.member_of, data, members, group[holder])
-        _fill(self.replaces, data, box[own], group[node[own]])
+        self._fill(self.watches, numbers, box, group[node])
+        self._fill(self.member_of, numbers, members, group[holder])
+        self._fill(self.replaces, numbers, box[own], group[node[own]])
 
-
-def _fill(table: list[tuple[int, ...]], data: list[int], box: Ints, group: Ints) -> None:
-    groups = tuple(group[np.argsort(box, kind="stable")].tolist())
-    ends = np.bincount(box, minlength=len(data)).cumsum().tolist()
-    for datum, (begin, end) in zip(data, pairwise([0, *ends]), strict=True):
-        table[datum] = groups[begin:end]
+    def _fill(self, table: "array.array[int]", data: Ints, box: Ints, group: Ints) -> None:
+        """Puts each `group[i]` in the list of `data[box[i]]`."""
+        counts = np.bincount(box, minlength=len(data))
+        starts = len(self.lists) + (counts + 1).cumsum() - (counts + 1)
+        np.frombuffer(table, np.int32)[data] = np.where(counts > 0, starts, 0)
+        pairs = np.sort(box << 32 | group)  # far quicker than an argsort
+        lists = np.full(len(box) + len(data), -1, np.int32)
+        lists[np.arange(len(box)) + (pairs >> 32)] = pairs & 0xFFFF_FFFF
+        self.lists.frombytes(lists.tobytes())
 
 
 def _clusters(regions: dict[Region, int]) -> Iterator[list[Region]]:
     """Sets of two or more regions whose address ranges are connected. Bands of tiles that abut stay together."""
-    ordered = sorted(regions, key=lambda region: region.start)
+    ordered = sorted(regions, key=attrgetter("start"))
     begin = reach = 0
     for i, region in enumerate(ordered):
         if region.start > reach or (region.start == reach and not region.steps):

@@ -4,6 +4,7 @@ An operator's value is the array that it was given to write, so a use of that Ta
 value doesn't exist yet, and is named by a `Part`.
 """
 
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from taskgraph.graph.arguments import ATOMS, contents, view_of
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
 from taskgraph.graph.table import Table
+
+IN_BULK_FROM = 200  # operands; for fewer, NumPy's fixed costs outweigh its speed
+_ATOM, _ARRAY, _OTHER = range(3)
+_SORTS = dict.fromkeys(ATOMS, _ATOM) | {np.ndarray: _ARRAY}
 
 
 class Uses:
@@ -56,33 +61,51 @@ class Uses:
     def columns(self) -> tuple[list[int], list[Any], list[int]]:
         """Every use that may order tasks: its task (a group's first), its target and its access."""
         table = self._table
-        operands, constants, marks, bounds = table.operands, table.constants, table.marks, table.operand_bounds
+        bounds = table.operand_bounds[: self._call_count + 1]
+        if bounds[-1] >= IN_BULK_FROM:
+            return self._columns_in_bulk(bounds)
         relevant = self._written_values()
-        extra_after = {group.call: group.size - 1 for group in table.groups}
         tasks: list[int] = []
         targets: list[Any] = []
         accesses: list[int] = []
-        task = 0
         for call in range(self._call_count):
+            task = table.tasks_of(call)[0] if table.groups else call
             for position in range(bounds[call], bounds[call + 1]):
-                operand = operands[position]
-                if operand < 0:
-                    constant = constants[~operand]
-                    if type(constant) is np.ndarray:
+                if (operand := table.operands[position]) < 0 or operand in relevant:
+                    for target in self.targets(position):
                         tasks.append(task)
-                        targets.append(constant)
-                        accesses.append(marks.get(position, 0))
-                        continue
-                    if type(constant) in ATOMS:
-                        continue
-                elif operand not in relevant:
-                    continue
-                found = self.targets(position)
-                tasks += [task] * len(found)
-                targets += found
-                accesses += [marks.get(position, 0)] * len(found)
-            task += 1 + extra_after.get(call, 0) if extra_after else 1
+                        targets.append(target)
+                        accesses.append(table.marks.get(position, 0))
         return tasks, targets, accesses
+
+    def _columns_in_bulk(self, bounds: list[int]) -> tuple[list[int], list[Any], list[int]]:
+        """Only the operands that are neither arrays nor atoms are looked at one by one."""
+        table = self._table
+        operands = np.fromiter(table.operands, np.int64, bounds[-1])
+        of_constants = np.flatnonzero(operands < 0)  # each constant has one operand, and they are in the same order
+        constants = table.constants[: len(of_constants)]
+        sorts = np.frombuffer(bytes(map(_SORTS.get, map(type, constants), repeat(_OTHER))), np.uint8)
+        positions, targets = of_constants[sorts == _ARRAY], list(compress(constants, (sorts == _ARRAY).tobytes()))
+
+        of_values = np.flatnonzero(np.isin(operands, list(self._written_values())))
+        others: list[int] = []
+        for position in np.concatenate((of_constants[sorts == _OTHER], of_values)).tolist():
+            found = self.targets(position)
+            targets += found
+            others += [position] * len(found)
+        if others:
+            positions = np.concatenate((positions, others))
+            order = positions.argsort(kind="stable")
+            positions, targets = positions[order], list(map(targets.__getitem__, order.tolist()))
+
+        marks = table.marks.copy()
+        accesses = np.zeros(len(table.operands) + 1, np.uint8)
+        accesses[np.fromiter(marks, np.int64, len(marks))] = np.frombuffer(bytes(marks.values()), np.uint8)
+        sizes = np.ones(self._call_count, np.int64)
+        for group in table.groups:
+            sizes[group.call : group.call + 1] = group.size
+        tasks = np.repeat(sizes.cumsum() - sizes, np.diff(np.fromiter(bounds, np.int64, len(bounds))))
+        return tasks[positions].tolist(), targets, accesses[positions].tolist()
 
     def _written_values(self) -> set[int]:
         """The tasks whose values are written, or may stand for data that is."""

@@ -2,6 +2,7 @@ import array
 import graphlib
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from taskgraph.access import Access
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
+from taskgraph.planning import inference
 from taskgraph.planning.inference import infer
 from tests.graph.views import random_base, random_key, random_view, touched
 
@@ -18,7 +20,12 @@ READ, WRITE, UPDATE, ACCUMULATE = Access
 def inferred(tasks):
     """Each task is a list of (target, access)."""
     rows = [(node, target, access) for node, uses in enumerate(tasks) for target, access in uses]
-    return infer(*zip(*rows, strict=True), len(tasks))
+    results = []
+    for compiled_from in (len(rows) + 1, 0):  # as Python first, which checks every index
+        with mock.patch.object(inference, "COMPILED_FROM", compiled_from):
+            results.append(infer(*zip(*rows, strict=True), len(tasks)))
+    assert results[0] == results[1]
+    return results[0]
 
 
 def closure(count, edges):
