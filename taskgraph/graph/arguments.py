@@ -24,12 +24,10 @@ ATOMS = frozenset(
     | {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 )
 _REFERENCES = (Task, Item, Mark, TaskGroup)
+PLAIN = ATOMS | {np.ndarray}  # each is one operand, as it stands
 
-
-class Operand(NamedTuple):
-    value: Any  # a Task, or a constant
-    access: Access = Access.READ
-    keys: tuple[Any, ...] = ()  # for task[key]
+# A Task or a constant, how it is used, and the keys of task[key]. A named tuple would take ten times as long to make.
+Operand = tuple[Any, Access, tuple[Any, ...]]
 
 
 class Nest(NamedTuple):
@@ -80,10 +78,13 @@ def flatten(value: Any, operands: list[Operand], access: Access = Access.READ, d
     """Appends the operands of one argument. A mark on a container applies to all that it holds."""
     if isinstance(value, Mark):
         value, access = value.target, value.access
-    if isinstance(value, TaskGroup):
+    if type(value) in PLAIN or type(value) is Task:
+        operands.append((value, access, ()))
+        return None
+    if type(value) is TaskGroup:
         value = list(value)
     if isinstance(value, Item):
-        operands.append(Operand(value._task, access, value._keys))
+        operands.append((value._task, access, value._keys))
     elif isinstance(value, CONTAINERS) and any(isinstance(held, _REFERENCES) for held in contents(value)):
         if depth == MAX_NESTING:
             raise GraphError(
@@ -91,7 +92,7 @@ def flatten(value: Any, operands: list[Operand], access: Access = Access.READ, d
             )
         return Nest(_rebuilder(value), [flatten(item, operands, access, depth + 1) for item in _items(value)])
     else:
-        operands.append(Operand(value, access))
+        operands.append((value, access, ()))
     return None
 
 

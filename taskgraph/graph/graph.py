@@ -6,12 +6,12 @@ from sys import _getframe
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from taskgraph.errors import GraphError
 from taskgraph.graph import recording
-from taskgraph.graph.arguments import ATOMS
+from taskgraph.graph.arguments import PLAIN
 from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
     import networkx
 
-_PLAIN = ATOMS | {np.ndarray}
 _NO_TASKS = ()
 
 
@@ -75,14 +74,15 @@ class Graph:
                         if kind is Task and arg._graph is self:
                             operands.append(arg._index)
                             continue
-                        if kind is Mark and type(arg.target) is np.ndarray and arg.target.flags.writeable:
+                        if kind not in PLAIN:
+                            if kind is not Mark or type(arg.target) is not ndarray or not arg.target.flags.writeable:
+                                break
                             if arg.access:
                                 table.marks[len(operands)] = arg.access
                             arg = arg.target
-                        elif kind not in _PLAIN:
-                            break
-                        table.constants.append(arg)
-                        operands.append(-len(table.constants))
+                        constants = table.constants
+                        constants.append(arg)
+                        operands.append(-len(constants))
                     else:
                         self._plan = None
                         task = Task()
@@ -101,8 +101,8 @@ class Graph:
                     table.discard_partial_call()
         else:
             options = checked_options(on, priority, cost, keep, retries, needs)
-        call = recording.parse_call(self, fn, args, kwargs, options)
-        return recording.record_task(self, call, _site(_getframe(1)), name, after)
+        call, caller = recording.parse_call(self, fn, args, kwargs, options), _getframe(1)
+        return recording.record_task(self, call, (caller.f_code, caller.f_lasti), name, after)
 
     def add_many(
         self, fn: Callable[..., Any], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None

@@ -100,11 +100,11 @@ def check_input_names(graph_name: str, expected: Mapping[str, Any], given: Mappi
 
 def _copy_call(graph: "Graph", source: Table, call: int, copies: list[int]) -> recording.Call:
     positions = source.positions(call)
-    operands = []
+    operands: list[Operand] = []
     for position in positions:
         operand = source.operands[position]
         value = task_of(graph, copies[operand]) if operand >= 0 else source.constants[~operand]
-        operands.append(Operand(value, source.marks.get(position, Access.READ), source.keys.get(position, ())))
+        operands.append((value, source.marks.get(position, Access.READ), source.keys.get(position, ())))
     aliases = tuple(None if at is None else at - positions.start for at in source.aliases.get(len(copies), ()))
     options = source.options.get(call, DEFAULTS)
     return recording.Call(source.functions[call], operands, source.layouts.get(call), options, aliases)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from taskgraph.access import Access
 from taskgraph.errors import GraphError
@@ -12,13 +13,11 @@ _READ, _WRITE, _UPDATE, _ACCUMULATE = Access
 
 
 class Mark:
-    __slots__ = ("access", "target")
+    """Made by the four functions below. They fill it in themselves, as a constructor would double their cost."""
 
-    def __init__(self, target: Any, access: Access) -> None:
-        if type(target) is not np.ndarray:
-            _check_target(target, access)
-        self.target = target
-        self.access = access
+    __slots__ = ("access", "target")
+    target: Any
+    access: Access
 
     def __repr__(self) -> str:
         return f"{self.access.name.lower()}({self.target!r})"
@@ -34,19 +33,35 @@ def _check_target(target: Any, access: Access) -> None:
 
 def read(x: Any) -> Mark:
     """The task only reads `x`. This is what an unmarked argument means."""
-    return Mark(x, _READ)
+    if type(x) is not ndarray:
+        _check_target(x, _READ)
+    mark = Mark()
+    mark.target, mark.access = x, _READ
+    return mark
 
 
 def write(x: Any) -> Mark:
     """The task overwrites every element of `x`, and doesn't read what was there."""
-    return Mark(x, _WRITE)
+    if type(x) is not ndarray:
+        _check_target(x, _WRITE)
+    mark = Mark()
+    mark.target, mark.access = x, _WRITE
+    return mark
 
 
 def update(x: Any) -> Mark:
     """The task reads and changes `x`."""
-    return Mark(x, _UPDATE)
+    if type(x) is not ndarray:
+        _check_target(x, _UPDATE)
+    mark = Mark()
+    mark.target, mark.access = x, _UPDATE
+    return mark
 
 
 def accumulate(x: Any) -> Mark:
     """The task updates `x`, and may do so before or after its neighbours that also accumulate, but never with them."""
-    return Mark(x, _ACCUMULATE)
+    if type(x) is not ndarray:
+        _check_target(x, _ACCUMULATE)
+    mark = Mark()
+    mark.target, mark.access = x, _ACCUMULATE
+    return mark

@@ -1,5 +1,6 @@
 """The keywords of `Graph.add` that steer the scheduler, checked and put in one form."""
 
+import functools
 import math
 import operator
 import re
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from taskgraph.errors import GraphError
 
 _DEVICE = re.compile(r"[A-Za-z_][\w-]*(:[0-9]+)?")
+_REAL = (int, float, Real)  # the abstract class is slow to ask
 
 
 class Options(NamedTuple):
@@ -25,9 +27,18 @@ DEFAULTS = Options()
 
 
 def checked_options(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: Any) -> Options:
-    if not isinstance(priority, Real) or not math.isfinite(priority):
+    if cost is None and needs is None and type(priority) is type(retries) is int and (on is None or type(on) is str):
+        return _remembered(on, priority, None, bool(keep), retries, None)  # most graphs repeat a few such sets
+    return _checked(on, priority, cost, keep, retries, needs)
+
+
+def _checked(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: Any) -> Options:
+    if not isinstance(priority, _REAL) or not math.isfinite(priority):
         raise GraphError(f"priority must be a finite number, not {priority!r}")
     return Options(_devices(on), priority, _cost(cost), bool(keep), count("retries", retries), _needs(needs))  # type: ignore[arg-type]
+
+
+_remembered = functools.lru_cache(maxsize=256)(_checked)
 
 
 def count(what: str, value: Any) -> int:
@@ -55,7 +66,7 @@ def _cost(cost: Any) -> float | dict[str, float] | None:
 
 
 def _seconds(cost: Any) -> float:
-    if not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
+    if not isinstance(cost, _REAL) or not 0 <= float(cost) < math.inf:
         raise GraphError(f"cost must be seconds (0 or more), or a dict of them by kind of device, not {cost!r}")
     return float(cost)
 

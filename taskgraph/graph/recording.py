@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from taskgraph.graph.graph import Graph
 
 Site = tuple[CodeType, int]  # the code that added a task, and the offset in it
+_READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
 
 
 class Call(NamedTuple):
@@ -33,54 +34,52 @@ class Call(NamedTuple):
 def parse_call(graph: "Graph", fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> Call:
     if not callable(fn):
         raise GraphError(f"a task's function must be callable, and a {type(fn).__name__} is not")
-    if kwargs is None:
-        kwargs = {}
-    elif not isinstance(kwargs, Mapping) or not all(isinstance(keyword, str) for keyword in kwargs):
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise GraphError("kwargs must be a dict whose keys are strings")
 
     operands: list[Operand] = []
+    keywords: tuple[str, ...] = ()
     if isinstance(fn, Op):
         nests, aliases = _flatten_for_op(fn, fn.arrange(args, kwargs), operands)
-        keywords: tuple[str, ...] = ()
     else:
-        nests, aliases = [flatten(arg, operands) for arg in (*args, *kwargs.values())], ()
-        keywords = tuple(kwargs)
-    call = Call(fn, operands, Layout(nests, keywords) if keywords or any(nests) else None, options, aliases)
-    check_operands(graph, call)
-    return call
+        if kwargs:
+            args, keywords = (*args, *kwargs.values()), tuple(kwargs)
+        nests, aliases = [], ()
+        for arg in args:
+            nests.append(flatten(arg, operands))
+    layout = Layout(nests, keywords) if keywords or any(nests) else None
+    for value, access, _ in operands:
+        if isinstance(value, Task):
+            if value._graph is not graph:
+                graph._index_of(value)  # raises
+        elif access and not (type(value) is np.ndarray and value.flags.writeable):
+            check_writable(value, f"task {function_name(fn)!r}")
+        if access and options.retries and access.reads:
+            raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
+    return tuple.__new__(Call, (fn, operands, layout, options, aliases))
 
 
 def _flatten_for_op(
     op: Op, arguments: Sequence[Any], operands: list[Operand]
 ) -> tuple[list[Nest | None], tuple[int | None, ...]]:
     """An operator's annotations are its marks."""
-    nests, starts = [], []
-    for argument, parameter in zip(arguments, op.parameters, strict=True):
-        access = Access.READ if parameter.access is None or argument is None else parameter.access
+    nests: list[Nest | None] = []
+    starts: list[int | None] = []
+    for argument, access in zip(arguments, op.accesses):  # noqa: B905  (`arrange` made them equal, and strict is slow)
+        if access is None or argument is None:
+            access = _READ
         if isinstance(argument, Mark):
             if argument.access.writes != access.writes:
                 use = "writes" if access.writes else "only reads"
-                mark = argument.access.name.lower()
-                raise GraphError(
-                    f"{op.name} {use} {parameter.name!r}, so it can't be marked {mark}; leave the mark off"
-                )
+                mark, name = argument.access.name.lower(), op.parameters[len(nests)].name
+                raise GraphError(f"{op.name} {use} {name!r}, so it can't be marked {mark}; leave the mark off")
             if argument.access is Access.ACCUMULATE and access is Access.UPDATE:
                 access = Access.ACCUMULATE
             argument = argument.target
-        starts.append(len(operands))
+        starts.append(None if arguments[len(nests)] is None else len(operands))
         nests.append(flatten(argument, operands, access))
-    aliases = tuple(None if arguments[i] is None else starts[i] for i in op.value_positions)
-    return nests, aliases if any(alias is not None for alias in aliases) else ()
-
-
-def check_operands(graph: "Graph", call: Call) -> None:
-    for value, access, _ in call.operands:
-        if isinstance(value, Task):
-            graph._index_of(value)
-        elif access.writes:
-            check_writable(value, f"task {function_name(call.function)!r}")
-        if call.options.retries and access.writes and access.reads:
-            raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
+    aliases = tuple([starts[position] for position in op.value_positions])
+    return nests, aliases if aliases.count(None) < len(aliases) else ()
 
 
 def check_writable(value: Any, writer: str) -> None:
@@ -92,20 +91,21 @@ def check_writable(value: Any, writer: str) -> None:
 def record_task(graph: "Graph", call: Call, site: Site, name: Any = None, after: Any = ()) -> Task:
     table = graph._table
     task = len(table)
-    check_room(table, 1)
+    if task >= MAX_TASKS:
+        check_room(table, 1)
     if name is not None:
         if not isinstance(name, str) or not name:
             raise GraphError(f"a task's name must be a non-empty string, not {name!r}")
         if table.find(name) is not None:
             raise GraphError(f"graph {graph.name!r} already has a task named {name!r}")
-    if isinstance(after, Task | Item) or not isinstance(after, Iterable):
+    if type(after) is not tuple and (isinstance(after, Task | Item) or not isinstance(after, Iterable)):
         after = (after,)
-    predecessors = [graph._index_of(before) for before in after]
+    predecessors = () if type(after) is tuple and not after else [graph._index_of(before) for before in after]
 
     start = len(table.operands)
     _record_call(graph, call, site)
     if call.aliases:
-        table.aliases[task] = tuple(None if alias is None else start + alias for alias in call.aliases)
+        table.aliases[task] = tuple([None if alias is None else start + alias for alias in call.aliases])
     if name is not None:
         table.names[task] = name
         table.named[name] = task
@@ -145,7 +145,7 @@ def _record_call(graph: "Graph", call: Call, site: Site) -> None:
     graph._plan = None
     try:
         for value, access, keys in call.operands:
-            if access.writes:
+            if access:
                 table.marks[len(table.operands)] = access
             if keys:
                 table.keys[len(table.operands)] = keys

@@ -135,6 +135,8 @@ class Table:
         """The task with this name, given or made up."""
         if name in self.named:
             return self.named[name]
+        if "#" not in name:
+            return None
         number = name.rpartition("#")[2].rstrip("'")
         if number.isdecimal() and len(number) < 11 and int(number) < len(self) and self.name(int(number)) == name:
             return int(number)
