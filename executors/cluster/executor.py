@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import traceback
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -64,3 +65,8 @@ async def _result(future: Any) -> Any:
         return await future
     except FutureCancelledError as error:
         raise DeviceError(f"the cluster dropped this task: {error}") from error
+    except Exception as error:
+        # The client keeps the error while the future lives, so its frames mustn't keep the future.
+        del future
+        traceback.clear_frames(error.__traceback__)
+        raise

@@ -41,6 +41,10 @@ def dask_get(
     from dask.local import nested_get
     from dask.order import order
 
+    if not isinstance(runtime, Runtime | None):
+        raise TypeError(f"runtime must be a tg.Runtime, not a {type(runtime).__name__}")
+    if not (on_run is None or callable(on_run)):
+        raise TypeError(f"on_run must be a function that takes a Run, not a {type(on_run).__name__}")
     if runtime is None:
         threads = num_workers or config.get("num_workers", None)
         runtime = _runtime_with(threads, os.getpid()) if threads else default_runtime()
@@ -143,6 +147,9 @@ def _run(
         run = runtime.run(graph)
     except RunError as failure:
         run = failure.run
+    except BaseException as interruption:
+        _as_raised(interruption)
+        raise
     if on_run is not None:
         on_run(run)
     if isinstance(run.error, RunError):

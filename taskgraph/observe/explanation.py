@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from taskgraph.device.cluster import prefers_cluster
 from taskgraph.observe.schedule import COPIES, Intervals, Schedule
 
 if TYPE_CHECKING:
@@ -28,8 +29,10 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
     route = execution.routing.routes.get(task) if execution.routing is not None else None
     site = "cpu:0"
     quotes: Any = ()
-    if route is not None and len(route.candidates) > 1 and task in execution.decisions:
+    if (route is None or len(route.candidates) > 1) and task in getattr(execution, "decisions", ()):
         site, reason, quotes = execution.decisions[task]
+    elif route is None and execution.pool.cluster is not None and prefers_cluster(on):
+        reason = "it writes to something that can't be copied back from the cluster"
     elif on is not None:
         reason = f"its on= is {', '.join(map(repr, on))}"
         site = site if route is None else route.candidates[0].name

@@ -65,6 +65,18 @@ def test_the_original_exception_arrives_unchanged():
     assert caught.traceback[-1].name == "throw"
 
 
+def test_an_exit_arrives_unchanged_too():
+    with pytest.raises(SystemExit) as caught:
+        dask.delayed(sys.exit)(3).compute()
+    assert caught.value.code == 3 and not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.parametrize("keyword", ["runtime", "on_run"])
+def test_a_wrong_keyword_is_refused_before_any_work(keyword):
+    with pytest.raises(TypeError, match=f"{keyword} must be"):
+        dask.delayed(throw)(OSError).compute(**{keyword: "fast"})
+
+
 def test_callbacks_see_what_they_see_under_dask():
     class Log(dask.callbacks.Callback):
         def _start_state(self, graph, state):

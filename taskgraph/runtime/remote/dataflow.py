@@ -59,6 +59,10 @@ def can_copy_back(array: Any) -> bool:
     return type(array) is np.ndarray and not array.dtype.hasobject
 
 
+def _order(array: Any) -> str:
+    return "F" if array.flags.fnc else "C"
+
+
 class Dataflow:
     """`gated` says, by task, whether its data may be on a local device. The value of `result` is wanted here."""
 
@@ -139,7 +143,8 @@ class Dataflow:
             elif type(source) is np.ndarray and not source.nbytes:
                 access = Access.READ  # it orders nothing, so it can't have versions
             elif type(source) is np.ndarray:
-                array, source = source, self._read(step, source) if access.reads else (source.shape, source.dtype)
+                array = source
+                source = self._read(step, array) if access.reads else (array.shape, array.dtype, _order(array))
                 if access.writes:
                     step.results.append(Version(task, len(step.results), array))
                     self._write(step.results[-1])

@@ -15,7 +15,7 @@ from taskgraph.device.cluster import NAMES, prefers_cluster
 from taskgraph.errors import GraphError
 from taskgraph.graph.inclusion import bound_input
 from taskgraph.runtime.remote.packing import pickled, with_overlaps_kept
-from taskgraph.runtime.remote.remote_run import DEVICE, RemoteRun, resolved_operands
+from taskgraph.runtime.remote.remote_run import DEVICE, RemoteRun, caused, resolved_operands
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -59,6 +59,8 @@ class Driver:
                         "its own, which can't be copied back; allow 'cpu' in on="
                     )
                 return False
+        reason = "tasks with no on= prefer the cluster" if on is None else f"its on= is {', '.join(map(repr, on))}"
+        vars(execution).setdefault("decisions", {})[task] = DEVICE, reason, ()
         if execution.pool.announcer is not None:
             execution.pool.announcer.started(execution, task, DEVICE)
         self._messages.put(partial(run.arrive, task, packed))
@@ -98,11 +100,17 @@ class Driver:
                 run.dismiss_if_stopped()
             while self._batch or self._asked:
                 self._send()
-            if self._awaited and (outage := self._cluster.outage()) is not None:
+            if self._awaited and (outage := self._outage()) is not None:
                 for call in list(self._awaited):
                     if (awaited := self._awaited.get(call)) is not None:
                         self.forget(call)
                         awaited[0](None, DeviceError(outage))
+
+    def _outage(self) -> str | None:
+        try:
+            return self._cluster.outage()
+        except Exception as error:
+            return f"the cluster doesn't answer: {error!r}"
 
     def _handle_messages(self) -> bool:
         try:
@@ -118,7 +126,7 @@ class Driver:
         batch, self._batch = self._batch, []
         asked, self._asked = self._asked, {}
         try:
-            if (outage := self._cluster.outage()) is not None:
+            if (outage := self._outage()) is not None:
                 raise DeviceError(outage)
             self._cluster.submit(batch)
             for call, reply in list(asked.items()):
@@ -126,11 +134,9 @@ class Driver:
                 self._awaited[call] = reply, answer
                 del asked[call]
                 answer.add_done_callback(partial(self._post_answer, call))
-        except Exception as cause:
+        except BaseException as cause:
             for reply in asked.values():
-                error = DeviceError(f"it could not be submitted to the cluster: {cause}")
-                error.__cause__ = cause
-                reply(None, error)
+                reply(None, caused("it could not be submitted to the cluster", cause))
 
     def _post_answer(self, call: RemoteCall, answer: Future[Any]) -> None:
         self._messages.put(partial(self._answer, call))
@@ -139,9 +145,5 @@ class Driver:
         if (awaited := self._awaited.pop(call, None)) is None:
             return
         reply, answer = awaited
-        error = (
-            DeviceError(self._cluster.outage() or "the cluster dropped it")
-            if answer.cancelled()
-            else answer.exception()
-        )
+        error = DeviceError(self._outage() or "the cluster dropped it") if answer.cancelled() else answer.exception()
         reply(answer.result() if error is None else None, error)

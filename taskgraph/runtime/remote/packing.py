@@ -1,9 +1,10 @@
 """Pickling what a remote task needs. It is done here, task by task, so that one that can't travel fails alone."""
 
 import io
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -30,13 +31,30 @@ def _rebuild_op(function: Any, rule: Any, implementations: dict[str, tuple[Any, 
     return op
 
 
-def pickled(value: Any, what: str) -> bytes:
+def pickled(value: Any, what: str, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
     stream = io.BytesIO()
     try:
-        _Pickler(stream).dump(value)
+        _Pickler(stream, buffer_callback=take_buffer).dump(value)
     except Exception as error:
         raise DeviceError(f"{what} can't be pickled for the cluster ({error}); add the task with on='cpu'") from error
     return stream.getvalue()
+
+
+class _Sealed(NamedTuple):
+    pickle: bytes
+    buffers: list[Any]  # those of its arrays, uncopied
+
+
+def sealed(value: Any) -> Any:
+    """A result in a form that is sure to travel: Dask retries for ever to move one that can't between workers."""
+    if value is None or can_copy_back(value):
+        return value
+    buffers: list[Any] = []
+    return _Sealed(pickled(value, "its result", lambda raw: buffers.append(np.asarray(raw.raw()))), buffers)
+
+
+def opened(result: Any) -> Any:
+    return pickle.loads(result.pickle, buffers=result.buffers) if type(result) is _Sealed else result
 
 
 class _Window:

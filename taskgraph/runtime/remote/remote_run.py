@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from taskgraph.graph.arguments import pick
 from taskgraph.graph.table import function_name
 from taskgraph.runtime.remote import worker
 from taskgraph.runtime.remote.dataflow import Dataflow, Step, Version, view_key
-from taskgraph.runtime.remote.packing import pickled
+from taskgraph.runtime.remote.packing import opened, pickled
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -43,6 +43,19 @@ class _Flight:
     destinations: Sequence[Any] = ()  # an operator's outputs on the host; None for one that it makes
 
 
+def _guarded(method: Callable[..., None]) -> Callable[..., None]:
+    """For all that the driver calls: its thread must go on, and the run must end."""
+
+    @wraps(method)
+    def guarded(run: RemoteRun, *arguments: Any) -> None:
+        try:
+            method(run, *arguments)
+        except BaseException as fault:
+            run._give_up(fault)
+
+    return guarded
+
+
 class RemoteRun:
     """Belongs to the driver's thread."""
 
@@ -58,9 +71,17 @@ class RemoteRun:
         self._unmet: dict[int, list[int]] = {}  # what each task waits for before it may be submitted
         self._unsaved: dict[Any, tuple[Version, RemoteCall]] = {}  # finished tasks' versions that aren't at home
         self._saving = 0
+        self._owed: set[int] = set()  # tasks that have arrived, and that only this can end
+        self._done: Callable[[], None] | None = None  # from `end`, until it is called
+        self._fault: BaseException | None = None
 
+    @_guarded
     def arrive(self, task: int, operands: Sequence[Any] | None) -> None:
         """The task is ready here. Unless it is chained, it comes with its operands."""
+        self._owed.add(task)
+        if self._fault is not None:
+            self._give_up(self._fault)
+            return
         if task not in self._flights:
             if operands is None:
                 self._launch_chained(task, ())
@@ -165,6 +186,7 @@ class RemoteRun:
         for version in flight.results:
             version.call = flight.call if version.readers else None
 
+    @_guarded
     def _answered(self, task: int, outcome: Any, error: BaseException | None) -> None:
         if (flight := self._flights.get(task)) is not None:
             flight.outcome, flight.error = outcome, error
@@ -175,21 +197,22 @@ class RemoteRun:
         if not flight.ready or (flight.outcome is None and flight.error is None):
             return
         del self._flights[task]
-        if flight.outcome is None or flight.call is None:
-            error = flight.error or DeviceError("it has no result")
-            execution.fail(task, error.args[0] if isinstance(error, worker.Interrupted) else error, DEVICE)
-            return
-        try:
-            self._commit(task, flight, flight.call, flight.outcome)
-        except Exception as error:
-            execution.fail(task, error, DEVICE)
-        else:
+        error = flight.error
+        if error is None and flight.outcome is not None and flight.call is not None:
+            try:
+                self._commit(task, flight, flight.call, flight.outcome)
+            except Exception as failure:
+                error = failure
+        self._owed.remove(task)
+        if error is None:
             execution.finish(task)
+        else:
+            execution.fail(task, error.args[0] if isinstance(error, worker.Carrier) else error, DEVICE)
 
     def _commit(self, task: int, flight: _Flight, call: RemoteCall, outcome: worker.Outcome) -> None:
         execution = self.execution
         downloads = iter(outcome.results)
-        value = next(downloads) if flight.results[0].download else None
+        value = opened(next(downloads)) if flight.results[0].download else None
         for version in flight.results[1:]:
             self._unsaved.pop(view_key(version.array), None)
             if version.download:
@@ -205,25 +228,27 @@ class RemoteRun:
             execution.pool.announcer.job_ended(execution, task, DEVICE, "compute", outcome.end_ns - outcome.start_ns, 0)
         if execution.tracing:
             shift = time.perf_counter_ns() - time.time_ns()
-            span = Span(
-                self._plan.name(task), "compute", DEVICE, outcome.lane, outcome.start_ns + shift, outcome.end_ns + shift
-            )
-            execution.spans.append(span)
+            place = DEVICE, outcome.lane, outcome.start_ns + shift, outcome.end_ns + shift
+            execution.spans.append(Span(self._plan.name(task), "compute", *place, task=execution.first_task + task))
 
+    @_guarded
     def dismiss_if_stopped(self) -> None:
         """Nothing remote has changed anything here, so a stopped run needn't wait for it."""
         if self.execution.stopped:
             for task, flight in list(self._flights.items()):
                 if flight.ready:
                     self._drop(task)
+                    self._owed.remove(task)
                     self.execution.dismiss(task)
 
     def _drop(self, task: int) -> None:
         if (receipt := self._flights.pop(task).receipt) is not None:
             self._driver.forget(receipt)
 
+    @_guarded
     def end(self, done: Callable[[], None]) -> None:
         """After a failure or a cancel, fetches the versions that were to be overwritten before anyone looked."""
+        self._done = done
         for task in list(self._flights):
             self._drop(task)
         self._joins.clear()
@@ -232,11 +257,14 @@ class RemoteRun:
         self._saving = len(unsaved)
         for version, call in unsaved.values():
             request = self._driver.add(RemoteCall("receipt", worker.receipt, call, (version.index,)))
-            self._driver.fetch(request, partial(self._saved, version, done))
+            self._driver.fetch(request, partial(self._saved, version))
         if not unsaved:
-            done()
+            self._leave()
 
-    def _saved(self, version: Version, done: Callable[[], None], outcome: Any, error: BaseException | None) -> None:
+    @_guarded
+    def _saved(self, version: Version, outcome: Any, error: BaseException | None) -> None:
+        if self._done is None:  # it has given up, and the array is the user's again
+            return
         array = version.array
         if error is None:
             np.copyto(array, outcome.results[0])
@@ -250,7 +278,29 @@ class RemoteRun:
             )
         self._saving -= 1
         if not self._saving:
+            self._leave()
+
+    def _leave(self) -> None:
+        done, self._done = self._done, None
+        if done is not None:
             done()
+
+    def _give_up(self, fault: BaseException) -> None:
+        """What is known of the calls in flight can't be trusted, so this run sends no more."""
+        self._fault = fault
+        for task in list(self._flights):
+            self._drop(task)
+        while self._owed:
+            self.execution.fail(self._owed.pop(), caused("the run's work on the cluster was abandoned", fault), DEVICE)
+        if self._done is not None:
+            self.execution.report(caused(f"arrays that were written on {DEVICE} could not be copied back", fault))
+            self._leave()
+
+
+def caused(message: str, cause: BaseException) -> DeviceError:
+    error = DeviceError(f"{message}: {cause if isinstance(cause, DeviceError) else repr(cause)}")
+    error.__cause__ = cause
+    return error
 
 
 def resolved_operands(execution: Execution, task: int) -> tuple[list[Any], list[Access]]:

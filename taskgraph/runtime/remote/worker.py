@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from taskgraph.graph.arguments import Layout, pick
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
+from taskgraph.runtime.remote.packing import opened, sealed
 
 
 class Result(NamedTuple):
@@ -41,12 +43,12 @@ class Outcome(NamedTuple):
     end_ns: int = 0
 
 
-class Interrupted(Exception):
-    """Carries a SystemExit or the like, which would end the worker."""
+class Carrier(Exception):
+    """Holds an exception that would end the worker, such as SystemExit, or that asyncio would take for its own."""
 
 
 def upload(pickled: bytes) -> Outcome:
-    return Outcome([pickle.loads(pickled)])
+    return Outcome([sealed(pickle.loads(pickled))])
 
 
 def join(*predecessors: Any) -> None:
@@ -63,14 +65,15 @@ def perform(function: bytes, job: bytes, runtime: bytes, retries: int, *given: A
         try:
             results = _attempt(_loaded(function), pickle.loads(job), runtime, given)
             break
-        except Exception:
-            if not retries:
-                raise
-            retries -= 1
         except BaseException as error:
-            raise Interrupted(error) from None
+            if retries and isinstance(error, Exception):
+                retries -= 1
+            elif isinstance(error, StopIteration | CancelledError) or not isinstance(error, Exception):
+                raise Carrier(error) from None
+            else:
+                raise
     lane = f"{socket.gethostname()} {os.getpid()} {threading.current_thread().name}"
-    return Outcome(results, lane, start_ns, time.time_ns())
+    return Outcome([*map(sealed, results)], lane, start_ns, time.time_ns())
 
 
 _loaded = functools.lru_cache(maxsize=256)(pickle.loads)  # so that an @njit function compiles once
@@ -80,11 +83,12 @@ _starting = threading.Lock()
 
 def _attempt(function: Any, job: Job, runtime: bytes, given: Sequence[Any]) -> list[Any]:
     operands, written = [], []
+    result = functools.cache(lambda place: opened(given[place.call].results[place.position]))
     for operand, keys, access in job.operands:
         if type(operand) is Result:
-            operand = pick(given[operand.call].results[operand.position], keys)
+            operand = pick(result(operand), keys)
             if access.writes:
-                operand = operand.copy()
+                operand = operand.copy("K")  # LAPACK works in place only on Fortran's order
         elif access.writes and type(operand) is tuple:
             operand = np.empty(*operand)
         operands.append(operand)

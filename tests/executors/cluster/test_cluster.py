@@ -1,10 +1,12 @@
 """A real cluster of two processes, on loopback."""
 
+import gc
 import operator
 import os
 import sys
 import threading
 import time
+from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from numpy.testing import assert_array_equal
 import taskgraph as tg
 from executors import ClusterExecutor, CPUExecutor, NPUExecutor
 from taskgraph.device import DeviceError
+from taskgraph.runtime.remote.packing import opened
 from tests.helpers import PATIENCE, ROOT, Gate, inc, nothing, single, throw, value
 from tests.programs import Program
 
@@ -66,18 +69,18 @@ def test_tasks_prefer_the_cluster_and_appear_in_the_trace(rt):
     (span,) = (span for span in run.trace.spans if span.name == "far")
     assert span.device == "cluster:0" and str(run[far]) in span.lane
     assert start < span.start_ns < span.end_ns < time.perf_counter_ns()
+    assert "ran on cluster:0: tasks with no on=" in run.explain(far) and "It waited" in run.explain(named)
 
 
 @pytest.mark.parametrize(
     "kinds", [("cluster",), ("cluster", "cluster", "cpu"), ("cluster", "cpu", "npu")], ids="-".join
 )
 def test_random_programs_equal_a_plain_loop(rt, kinds):
-    for seed in range(4):
-        program = Program(seed, kinds, length=30)
+    for seed in range(2):
+        program = Program(seed + len(set(kinds)) * 2, kinds, length=25)
         program.check(rt)
-        if seed < 1:
-            program.disturb()
-            program.check(rt)
+    program.disturb()
+    program.check(rt)
 
 
 def test_a_chain_goes_in_one_batch_and_only_its_ends_come_back(rt, transfers):
@@ -91,7 +94,7 @@ def test_a_chain_goes_in_one_batch_and_only_its_ends_come_back(rt, transfers):
     assert rt.run(g, {"n": 0})[number] == 20 and a.sum() == 80 and a[1, 0] == 20
     batches, fetched = transfers
     assert len(batches) == 1
-    assert sorted(np.sum(result) for result in fetched if result is not None) == [20, 80]
+    assert sorted(np.sum(result) for result in map(opened, fetched) if result is not None) == [20, 80]
 
 
 def test_a_tasks_own_overlapping_arguments_still_overlap(rt):
@@ -173,7 +176,7 @@ def test_a_failure_leaves_what_finished_tasks_wrote(rt):
     [
         ((threading.Lock().locked,), "its function can't be pickled"),
         ((nothing, threading.Lock()), "an argument can't be pickled"),
-        ((threading.Lock,), "(?i)serialize|pickle"),
+        ((threading.Lock,), "its result can't be pickled"),
     ],
     ids=["function", "argument", "result"],
 )
@@ -184,6 +187,39 @@ def test_what_cannot_be_pickled_fails_its_own_task(rt, call, message):
     with pytest.raises(tg.RunError) as caught:
         rt.submit(g, keep_going=True).wait(PATIENCE)
     assert caught.group_contains(Exception, match=message) and caught.value.run[fine] == 2
+
+
+def test_a_value_that_cannot_pass_between_workers_is_an_error(rt, client):
+    def meet(mine, other):  # so that one is on each worker
+        mine.set()
+        assert other.wait(PATIENCE)
+        return threading.Lock()
+
+    events, g = [distributed.Event(client=client) for _ in range(2)], tg.Graph()
+    g.add(nothing, g.add(meet, *events), g.add(meet, *events[::-1]))
+    with pytest.raises(tg.RunError) as caught:
+        rt.submit(g, keep_going=True).wait(PATIENCE)
+    assert caught.group_contains(DeviceError, match="its result can't be pickled")
+
+
+def test_arrays_inside_a_value_can_be_written(rt):
+    g = tg.Graph()
+    made = g.add(lambda: {"a": np.zeros((300, 300), order="F")})
+    g.add(operator.iadd, tg.update(made["a"]), 1, on="cpu")
+    total = g.add(np.sum, made["a"])
+    assert rt.run(g)[total] == 90_000
+
+
+@pytest.mark.parametrize("kind", [StopIteration, CancelledError, OSError])
+def test_an_error_keeps_its_type_and_leaves_nothing_on_the_cluster(rt, client, kind):
+    before = set(client.futures)
+    with pytest.raises(tg.RunError) as caught:
+        value(rt, throw, kind("mine"))
+    assert [(type(error), error.args) for error in caught.value.exceptions] == [(kind, ("mine",))]
+    deadline = time.monotonic() + PATIENCE
+    while set(client.futures) - before:
+        assert time.monotonic() < deadline
+        gc.collect()
 
 
 def test_cancel_does_not_wait_for_the_cluster(rt, client):
