@@ -1,4 +1,4 @@
-"""Every Python snippet in the docs runs. A page's snippets share their names, as in one session."""
+"""Every Python snippet in the docs runs, and every link leads somewhere. A page's snippets share their names."""
 
 import re
 import sys
@@ -10,6 +10,9 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
+UNWRITTEN = {
+    f"performance.md#{name}" for name in ("dask-collections", "planning", "placement", "continuations-and-streams")
+}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=lambda page: page.name)
@@ -24,3 +27,28 @@ def test_the_snippets_run(page, request, tmp_path, monkeypatch):
     script.write_text(source, "utf-8")
     monkeypatch.setitem(sys.modules, "page", module)
     exec(compile(source, script, "exec"), vars(module))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{names[:i].count(name)}" if name in names[:i] else name for i, name in enumerate(names)}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_resolve(page):
+    links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose(page)))
+    files = re.findall(r"`((?:examples|tests|benchmarks)/[\w/.]+)`", prose(page))
+    assert [link for link in links if not resolves(page, link) and link.removeprefix("docs/") not in UNWRITTEN] == []
+    assert [file for file in files if not (ROOT / file).exists()] == []
