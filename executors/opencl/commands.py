@@ -29,6 +29,7 @@ INLINE_BYTES = 128 << 10  # up to here, copying on the spot is quicker than waki
 # pyopencl's enqueue_copy spends twice as long on working out which kind of copy was meant as these do on the copy.
 _driver = cl._cl
 _ORIGIN = 0, 0, 0
+STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
 class Command(Job):
@@ -58,6 +59,10 @@ class Command(Job):
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
         raise NotImplementedError
+
+    def status(self) -> int:
+        """OpenCL's: positive until it ends, and negative if it failed."""
+        return self.event.get_info(STATUS)  # type: ignore[no-any-return]
 
     def afterwards(self, queues: "Queues") -> bool:
         return True

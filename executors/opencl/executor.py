@@ -16,6 +16,7 @@ from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.launch import Launch, Library
 from executors.opencl.layout import address_of, bytes_at
 from executors.opencl.queues import Queues
+from executors.opencl.replay import Replay, Script
 from taskgraph.device import DeviceArray, DeviceError, DeviceInfo, Doorbell, Executor, Job, Operator, Patch, Unsupported
 
 _KIND = "gpu"
@@ -156,6 +157,8 @@ class OpenCLExecutor(Executor):
         return self._queues.submit(Download(target, source.buffer, after))
 
     def launch(self, kernel: Any, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
+        if type(kernel) is Script:
+            return self._queues.submit(Replay(kernel, arguments, after))
         if type(kernel) is Call or (self._misaligned and kernel.needs_alignment):
             batch = Batch(kernel, arguments, self._misaligned, after)
             if type(kernel) is Call or batch.misaligned:
@@ -185,6 +188,11 @@ class OpenCLExecutor(Executor):
 
     def poll(self) -> Sequence[Job]:
         return self._queues.poll() if hasattr(self, "_queues") else ()
+
+    def _chain(self, launches: Sequence[tuple[Any, Sequence[Any]]]) -> Script:
+        if any(type(kernel) is Call or (kernel.needs_alignment and self._info.shares_memory) for kernel, _ in launches):
+            raise Unsupported("a launch that may be several commands can't be in a chain")
+        return Script(launches)
 
     def _candidates(self, op: Operator, arguments: Sequence[Any]) -> Iterator[Any]:
         yield from op.implementations(_KIND)

@@ -36,9 +36,17 @@ class Entry:
         self.required_group = tuple(self.handle.get_work_group_info(about.COMPILE_WORK_GROUP_SIZE, device.handle))
         declared = self.handle.get_work_group_info(about.LOCAL_MEM_SIZE, device.handle)
         self.spare_local = device.handle.local_mem_size - declared
-        self.binding: _Binding | None = None  # whose constants it holds
+        self.binding: Binding | None = None  # whose constants it holds
         # set_arg recognises bytes only after throwing C++ exceptions, which makes it fifty times slower.
         self.set_bytes = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
+
+    def take_constants(self, binding: "Binding") -> None:
+        self.binding = None
+        for index, data in binding.constants:
+            self.set_bytes(index, data)
+        for index, memory in binding.scratch:
+            self.handle.set_arg(index, memory)
+        self.binding = binding
 
 
 class Library:
@@ -60,7 +68,7 @@ class Library:
         return self._entries[key]
 
 
-class _Binding(NamedTuple):
+class Binding(NamedTuple):
     """Where each of a kernel's parameters, by index, gets its value."""
 
     buffers: list[tuple[int, int]]  # from the operator's argument at this position
@@ -73,7 +81,7 @@ class Launch:
     """Raises `Unsupported` if the kernel doesn't fit the arguments."""
 
     def __init__(self, entry: Entry, kernel: Kernel, op: Operator, arguments: Sequence[Any]) -> None:
-        self._entry = entry
+        self.entry = entry
         self._kernel = kernel
         self.parameters = op.parameters
         # Borrowed memory is aligned as NumPy left it. The built-in kernels reach vectors through vloadn and vstoren.
@@ -100,6 +108,20 @@ class Launch:
         self._sizes = self._size(visible)
 
     def enqueue(self, queue: Any, arguments: Sequence[Any], wait_for: list[Any] | None) -> Any:
+        binding, grid, group = self.fitted(arguments)
+        if 0 in grid:  # an error before OpenCL 2.1
+            return cl.enqueue_marker(queue, wait_for)
+        entry = self.entry
+        if entry.binding is not binding:
+            entry.take_constants(binding)
+        for index, position in binding.buffers:
+            entry.handle.set_arg(index, arguments[position].buffer)
+        for index, position, pack in binding.scalars:
+            entry.set_bytes(index, self.packed(index, pack, arguments[position]))
+        return cl.enqueue_nd_range_kernel(queue, entry.handle, grid, group, None, wait_for)
+
+    def fitted(self, arguments: Sequence[Any]) -> tuple[Binding, _Sizes, _Sizes | None]:
+        """The binding, grid and group for these scalars."""
         binding, (grid, group) = self._binding, self._sizes
         if self._rebind or self._resize:
             visible = self._visible(arguments)
@@ -107,36 +129,20 @@ class Launch:
                 binding = self._bind(visible)
             if self._resize:
                 grid, group = self._size(visible)
-        if 0 in grid:  # an error before OpenCL 2.1
-            return cl.enqueue_marker(queue, wait_for)
-        entry = self._entry
-        handle, set_bytes = entry.handle, entry.set_bytes
-        buffers, scalars, constants, scratch = binding
-        if entry.binding is not binding:
-            entry.binding = None
-            for index, data in constants:
-                set_bytes(index, data)
-            for index, memory in scratch:
-                handle.set_arg(index, memory)
-            entry.binding = binding
-        for index, position in buffers:
-            handle.set_arg(index, arguments[position].buffer)
-        for index, position, pack in scalars:
-            set_bytes(index, self._packed(index, pack, arguments[position]))
-        return cl.enqueue_nd_range_kernel(queue, handle, grid, group, None, wait_for)
+        return binding, grid, group
 
     def _visible(self, arguments: Sequence[Any]) -> list[Any]:
         return [stand_in or value for stand_in, value in zip(self._stand_ins, arguments, strict=True)]
 
-    def _bind(self, arguments: list[Any]) -> _Binding:
-        entry, args = self._entry, self._kernel.args
+    def _bind(self, arguments: list[Any]) -> Binding:
+        entry, args = self.entry, self._kernel.args
         values = self._names if args is None else args(*arguments) if callable(args) else args
         if isinstance(values, DeviceArray) or not isinstance(values, tuple | list):
             raise TypeError(f"args of kernel {entry.name} must return a tuple, not {type(values).__name__}")
         if len(values) != len(entry.slots):
             declared = ", ".join(map(str, entry.slots))
             raise Unsupported(f"kernel {entry.name} takes {len(entry.slots)} arguments ({declared}), not {len(values)}")
-        binding = _Binding([], [], [], [])
+        binding = Binding([], [], [], [])
         local_bytes = 0
         for index, (slot, value) in enumerate(zip(entry.slots, values, strict=True)):
             position = None
@@ -155,7 +161,7 @@ class Launch:
             elif (pack := slot.packer(value)) is None:
                 raise self._misfit(slot, f"the {type(value).__name__} {value!r}")
             elif position is None:
-                binding.constants.append((index, self._packed(index, pack, value)))
+                binding.constants.append((index, self.packed(index, pack, value)))
             else:
                 binding.scalars.append((index, position, pack))
         if local_bytes > entry.spare_local:  # some drivers abort the process instead of refusing
@@ -163,18 +169,18 @@ class Launch:
             raise Unsupported(f"kernel {entry.name} asks for {local_bytes:,} bytes of local memory, and {room}")
         return binding
 
-    def _packed(self, index: int, pack: Callable[[Any], bytes], value: Any) -> bytes:
+    def packed(self, index: int, pack: Callable[[Any], bytes], value: Any) -> bytes:
         try:
             return pack(value)
         except (struct.error, OverflowError):
-            raise self._misfit(self._entry.slots[index], f"{value!r}, which is out of its range") from None
+            raise self._misfit(self.entry.slots[index], f"{value!r}, which is out of its range") from None
 
     def _misfit(self, slot: Slot, given: str) -> Unsupported:
         meaning = "" if slot.dtype is None else f" ({slot.dtype})"
-        return Unsupported(f"kernel {self._entry.name} takes {slot}{meaning}, but was given {given}")
+        return Unsupported(f"kernel {self.entry.name} takes {slot}{meaning}, but was given {given}")
 
     def _size(self, arguments: list[Any]) -> tuple[_Sizes, _Sizes | None]:
-        entry, grid, group = self._entry, self._kernel.grid, self._kernel.group
+        entry, grid, group = self.entry, self._kernel.grid, self._kernel.group
         if callable(grid):
             grid = extent("grid", grid(*arguments))
         elif grid is None:

@@ -26,7 +26,6 @@ from executors.opencl.staging import Block, Staging
 from executors.opencl.threads import Finished, Threads
 from taskgraph.device import DeviceError, Doorbell
 
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _RUNNING = cl.command_execution_status.RUNNING
 _PATIENCE_NS = 1_000_000_000  # for a command to start or end, after another has failed
 
@@ -179,7 +178,7 @@ class Queues:
                 if earlier.error is not None:
                     command.error = earlier.error
             try:
-                status = command.event.get_info(_STATUS)
+                status = command.status()
             except cl.Error as error:
                 status = error.code
             if status > 0:

@@ -159,7 +159,7 @@ def finish_task(pool: Pool, run: Run, task: int, outcome: int) -> bool:
     """Drops the values that the task was the last to use, and readies its successors. Returns whether the run ended."""
     program = run.program
     if program.kinds[task] >= PYTHON:
-        _release_operands(pool, run, program.call_of[task])
+        release_operands(pool, run, program.call_of[task])
     run.progress[task].store(outcome, RELEASE)
     first, position = program.successor_bounds[task], program.successor_bounds[task + 1]
     while position > first:  # backwards, so that they start in the order they were added
@@ -177,7 +177,7 @@ def finish_task(pool: Pool, run: Run, task: int, outcome: int) -> bool:
 
 
 @inlined
-def _release_operands(pool: Pool, run: Run, call: int) -> None:
+def release_operands(pool: Pool, run: Run, call: int) -> None:
     program = run.program
     position, end = program.operand_bounds[call], program.operand_bounds[call + 1]
     while position < end:

@@ -203,6 +203,11 @@ class Executor(ABC):
         buffer, and nothing else is asked of it until this job has ended."""
         raise NotImplementedError
 
+    def _chain(self, launches: Sequence[tuple[Any, Sequence[Any]]]) -> Any:
+        """A kernel for `launch` that runs these prepared kernels in turn, or `Unsupported`. Each has its arguments, in
+        which an array's buffer is a position among the arguments of that `launch`. Not yet part of the contract."""
+        raise NotImplementedError
+
 
 class HostExecutor(ABC):
     """The CPU. The runtime's own workers run its tasks on host memory, so it only has settings and kernels."""

@@ -153,6 +153,11 @@ class Plan:
     def options(self, task: int) -> Options:
         return self.table.options_of(task)
 
+    @property
+    def has_run(self) -> bool:
+        """Whether a run that timed its tasks has ended."""
+        return "timings" in vars(self)
+
     def is_kept(self, task: int) -> bool:
         return self.consumers[task] == 0 or self.options(task).keep
 

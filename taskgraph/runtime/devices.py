@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 from taskgraph.device import Executor
 from taskgraph.memory.views import Hold, Views
 from taskgraph.runtime.coordination.catalogue import Catalogue
+from taskgraph.runtime.coordination.chains import chains_of
 from taskgraph.runtime.coordination.coordinator import Coordinator, Request
 from taskgraph.runtime.coordination.learning import Learner
 from taskgraph.runtime.coordination.placement import Eager, Placement
-from taskgraph.runtime.coordination.routing import Routing, route
+from taskgraph.runtime.coordination.routing import Route, Routing, route
 from taskgraph.runtime.coordination.sites import Host
 
 if TYPE_CHECKING:
@@ -64,6 +65,9 @@ class Devices:
         if routing is not None and not self._placing().prepare(plan, routing) and not holds:
             return None
         return routing
+
+    def chains(self, plan: Plan, routing: Routing) -> dict[int, Route]:
+        return chains_of(plan, routing)
 
     def begin(self, execution: Execution) -> None:
         """Call before the first task of a routed execution becomes ready."""

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import struct as binary
 from array import array
+from collections.abc import Mapping
 from ctypes import addressof
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -24,7 +26,7 @@ from taskgraph.runtime import operands
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
     from taskgraph.runtime.continuation import Continuation
-    from taskgraph.runtime.coordination.routing import Routing
+    from taskgraph.runtime.coordination.routing import Route, Routing
     from taskgraph.runtime.submission import Submission
 
 _NO_SCALAR = array("q", [0])
@@ -40,6 +42,7 @@ class Execution:
     first_task = 0  # in a traced run: what to add to a task's number, for its number in the whole run
     spawner = -1  # that number of the task that continued as this graph
     decisions: dict[int, tuple[str, str, Any]]  # with devices, by task: its site, why, and what each was quoted
+    chains: Mapping[int, Route] = MappingProxyType({})  # by their first tasks
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
@@ -181,6 +184,10 @@ class Execution:
         if self.pool.announcer is not None:
             self.pool.announcer.finished(self, task)
         self._settle(task, DONE)
+
+    def finish_all_but_last(self, chain: array[int]) -> None:
+        """Of a chain whose first task is ready. The caller must then finish the last."""
+        self.pool.finish_all_but_last(self.address, chain)
 
     def fail(self, task: int, error: BaseException, device: str) -> None:
         self.note_failure(task, error, device)

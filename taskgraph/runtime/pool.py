@@ -216,3 +216,6 @@ class WorkerPool:
         """Some of the queue's oldest tasks; none only if it is empty."""
         count = self._device_entry.take_items(self.address, queue - 1, self._taken.buffer_info()[0], _BATCH)
         return [(self.executions[item >> 32], item & state.ROOTS) for item in self._taken[:count]]
+
+    def finish_all_but_last(self, run: int, chain: array[int]) -> None:
+        self._device_entry.finish_all_but_last(self.address, run, *chain.buffer_info())

@@ -214,6 +214,8 @@ class Runtime:
 
         execution = Execution(submission, plan, program, routing, callers[0][0].struct.depth + 1 if callers else 0)
         try:
+            if routing is not None and not (self._trace or self._checker or self._pool.announcer or self._pool.cluster):
+                execution.chains = submission.devices.chains(plan, routing)  # nothing wants to see each task
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
             if self._flights.admit(submission, execution):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.device import DeviceArray, Unsupported
+from taskgraph.runtime.coordination.chain import Chain
 from taskgraph.runtime.coordination.work import Operand, Work
 
 
@@ -16,6 +17,9 @@ def arrays_as_numbers(work: Work, given: Sequence[Any]) -> list[Any]:
 
 def bind(work: Work, given: Sequence[Any]) -> None:
     """Reads the contents of no other array. Raises what the operator raises for wrong arguments."""
+    if work.route.chain is not None:
+        _bind_chain(work, work.route.chain, given)
+        return
     op = work.route.op
     arguments, work.value = op.bind(given)
     signature: list[Any] = [op, op.revision]
@@ -30,6 +34,15 @@ def bind(work: Work, given: Sequence[Any]) -> None:
     work.arguments, work.operands, work.signature = arguments, operands, tuple(signature)
 
 
+def _bind_chain(work: Work, chain: Chain, given: Sequence[Any]) -> None:
+    arrays = chain.arrays(given)
+    work.operands = [
+        Operand(position, array, access, fresh=access is None or (position == 0 and chain.target is None))
+        for position, (array, access) in enumerate(arrays)
+    ]
+    work.arguments, work.value, work.signature = [array for array, _ in arrays], arrays[0][0], (chain.script,)
+
+
 def outlines(work: Work) -> list[Any]:
     """The arguments as `Executor.prepare` takes them."""
     arguments = list(work.arguments or ())
@@ -41,6 +54,8 @@ def outlines(work: Work) -> list[Any]:
 def check_portable(work: Work) -> None:
     """Raises `Unsupported` unless dense copies of the operands mean what the operands do."""
     assert work.arguments is not None
+    if work.route.chain is not None:  # binding it saw to this
+        return
     parameters = work.route.op.parameters
     for (name, access), argument in zip(parameters, work.arguments, strict=True):
         if access is None:

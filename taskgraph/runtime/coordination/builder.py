@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from taskgraph.device import Doorbell, Executor, Unsupported
 from taskgraph.runtime.coordination.binding import outlines
+from taskgraph.runtime.coordination.chain import Script
 from taskgraph.runtime.coordination.work import Work, echo
 
 MAX_KERNELS = 1024
@@ -83,7 +84,8 @@ class Builder:
             if not self.opened:
                 self._executor.start(self._doorbell, True)  # timed, for the learned costs
                 self.opened = True
-            kernel = self._executor.prepare(signature[0], arguments)
+            what = signature[0]
+            kernel = what.prepare(self._executor) if type(what) is Script else self._executor.prepare(what, arguments)
         except BaseException as raised:
             error = raised
         self._post(partial(self._built, signature, kernel, error))

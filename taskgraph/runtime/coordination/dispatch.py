@@ -53,7 +53,7 @@ class Dispatcher:
 
     def arrive(self, run: RunState, task: int) -> None:
         """A task has come out of its queue."""
-        route = run.routing.routes.get(task)
+        route = run.route(task)
         if route is None:
             (self.throttle.hold if task in run.routing.loaders else self.gates.admit)(run, task)
             return
@@ -240,14 +240,14 @@ class Dispatcher:
 
     def _launched(self, work: Work, device: Device) -> None:
         run, execution = work.run, work.run.execution
-        execution.set_value(work.task, work.value)
+        execution.set_value(work.last_task, work.value)
         if work.ready:
             execution.mark_running(work.task, device.name)
         for task, edges in work.route.followers.items():
             leaders = run.leaders.setdefault(task, Leaders())
             leaders.works[work] = None
             leaders.edges += edges
-            route = run.routing.routes[task]
+            route = run.execution.chains.get(task) or run.routing.routes[task]
             if leaders.edges != execution.waiting_on(task) or task in run.early or device not in route.candidates:
                 continue
             if all(leader.device is device for leader in leaders.works):
@@ -268,10 +268,10 @@ class Dispatcher:
             leaders.edges -= edges
         work.forget()
         if error is None and not work.doomed:
-            run.finish(task)
+            run.finish(work)
             return
         failed, work.doomed = not work.doomed, True  # so its followers are withdrawn
-        run.execution.set_value(task, None)
+        run.execution.set_value(work.last_task, None)
         if failed and error is not None:
             self._fail(work, error)
         else:
@@ -290,7 +290,9 @@ class Dispatcher:
 
     def _fail(self, work: Work, error: BaseException) -> None:
         execution = work.run.execution
-        if isinstance(error, Exception) and work.route.retries and execution.may_retry(work.task):
+        if work.route.chain is not None:  # its tasks go one by one instead
+            self._line_up(Work(work.run, work.task, work.run.routing.routes[work.task], ready=True))
+        elif isinstance(error, Exception) and work.route.retries and execution.may_retry(work.task):
             self._line_up(Work(work.run, work.task, work.route, ready=True))
         else:
             work.run.fail(work.task, error, (work.device or self._host).name)

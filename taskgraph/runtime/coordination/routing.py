@@ -24,6 +24,7 @@ from taskgraph.runtime.coordination.usage import Candidates, gated_tasks, later_
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
+    from taskgraph.runtime.coordination.chain import Chain
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Route:
     contends: bool  # it must acquire resources, or its turn to accumulate
     followers: dict[int, int]  # the successors that may be enqueued behind it, and how many edges lead to each
     readers: frozenset[Candidates]  # where its results will be wanted
+    chain: Chain | None = None  # the task goes with those after it; `followers` and `readers` are then the last one's
 
     def goes_home(self, device: Device) -> bool:
         """Whether results made on `device` will be wanted where they can only get to through the host."""

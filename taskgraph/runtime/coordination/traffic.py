@@ -144,7 +144,7 @@ def account(work: Work, device: Device, kind: str, job: Job, nbytes: int = 0) ->
     run, execution, shown = work.run, work.run.execution, "d2d" if kind == "local" else kind
     if execution.pool.announcer is not None:
         execution.pool.announcer.job_ended(execution, work.task, device.name, shown, job.end_ns - job.start_ns, nbytes)
-    if device.on_job is not None:
+    if device.on_job is not None and work.route.chain is None:  # a chain's time is no one task's
         device.on_job(work, device, kind, job, nbytes)
     if kind != "compute":
         use = run.use(device)

@@ -74,9 +74,15 @@ class RunState:
     def keeps_resident(self, replica: Replica) -> bool:
         return any(hold.live and hold.cover(replica) for hold in self.holds)
 
-    def finish(self, task: int) -> None:
-        self.in_hand.remove(task)
-        self.execution.finish(task)
+    def route(self, task: int) -> Route | None:
+        """None for a CPU task."""
+        return self.execution.chains.get(task) or self.routing.routes.get(task)
+
+    def finish(self, work: Work) -> None:
+        self.in_hand.remove(work.task)
+        if work.route.chain is not None:
+            self.execution.finish_all_but_last(work.route.chain.tasks)
+        self.execution.finish(work.last_task)
 
     def fail(self, task: int, error: BaseException, site: str) -> None:
         self.in_hand.remove(task)
@@ -100,13 +106,14 @@ class Operand:
 
     __slots__ = ("array", "fresh", "layout", "position", "private", "reads", "recipe", "region", "replica", "writes")
 
-    def __init__(self, position: int, array: NDArray[Any], access: Access, fresh: bool) -> None:
+    def __init__(self, position: int, array: NDArray[Any], access: Access | None, fresh: bool) -> None:
+        """With no access it is scratch: only a block on the device, whose contents mean nothing before or after."""
         self.position = position
         self.array = array
         self.layout = layout_of(array)
         self.region = Region.of(array)
-        self.reads = access is not Access.WRITE or (not fresh and has_gaps(array.dtype))
-        self.writes = access is not Access.READ
+        self.reads = access is not None and (access is not Access.WRITE or (not fresh and has_gaps(array.dtype)))
+        self.writes = access is not None and access is not Access.READ
         self.fresh = fresh  # allocated for this task, so nothing overlaps it
         self.private = False  # an input that is also updated: it needs a second copy, which stays as it was
         self.replica: Replica | None = None
@@ -120,7 +127,7 @@ class Operand:
 
 
 class Work:
-    """One attempt at an operator's task."""
+    """One attempt at an operator's task, or at a chain that starts with it."""
 
     __slots__ = (
         "arguments",
@@ -183,6 +190,11 @@ class Work:
     @property
     def name(self) -> str:
         return self.run.execution.plan.name(self.task)
+
+    @property
+    def last_task(self) -> int:
+        """The one that takes its value."""
+        return self.task if self.route.chain is None else self.route.chain.tasks[-1]
 
     def forget(self) -> None:
         """Lets go of the arrays, so that they die with their last use, and of the chain of earlier launches."""
