@@ -117,22 +117,27 @@ class Run:
 
     def __getitem__(self, task: Task | Item | str | Sequence[Task]) -> Any:
         """A task's value, once the run has ended. Raises `LookupError` if it has none, or if that was freed."""
-        if isinstance(task, Item):
-            return pick(self[task._task], task._keys)
-        if isinstance(task, TaskGroup):
-            return [self[member] for member in task]
-        execution, index = self._execution, self._index_of(task)
-        self._submission.wait()
+        execution, submission = self._execution, self._submission
         plan = execution.plan
+        if type(task) is Task and task._graph._table is plan.table and task._index < plan.task_count:
+            index = task._index  # the usual case, with no call: a graph may have a result for each task
+        elif isinstance(task, Item):
+            return pick(self[task._task], task._keys)
+        elif isinstance(task, TaskGroup):
+            return [self[member] for member in task]
+        else:
+            index = self._index_of(task)
+        if not submission.ended:
+            submission.wait()
         if execution.progress[index] != state.DONE:
             raise LookupError(
                 f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
-        if not plan.is_kept(index):
+        if plan.consumers[index] and not plan.is_kept(index):
             raise LookupError(
                 f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
             )
-        if self._submission.lost_data and index in plan.op_tasks:
+        if submission.lost_data and index in plan.op_tasks:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} may have been lost with its device"
             ) from self.error
