@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from taskgraph import ops
 from taskgraph.errors import Cancelled, CycleError, GraphError, RaceError, RunError
-from taskgraph.formats.networkx import from_networkx
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.marks import accumulate, read, update, write
 from taskgraph.graph.op import In, InOut, Out, op
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from taskgraph.events.options import EventOptions
     from taskgraph.events.recorder import record_event
     from taskgraph.formats.dask import dask_get
+    from taskgraph.formats.networkx import from_networkx
     from taskgraph.formats.reading import load
     from taskgraph.observe.ranges import span
     from taskgraph.planning.policies import add_policy
@@ -61,18 +61,25 @@ __all__ = [
     "write",
 ]
 
-# These load numba, which a program that only builds a graph can do without.
+# Loaded on first use: a program pays only for what it uses, and one that only builds a graph does without numba.
 _LAZY = {
-    "span": "observe.ranges",
-    "execute": "runtime.operators",
-    "verify": "runtime.operators",
+    "Event": "events.event",
+    "EventOptions": "events.options",
+    "EventType": "events.event",
+    "Machine": "device.machine",
     "Run": "runtime.process",
     "Runtime": "runtime.process",
+    "add_policy": "planning.policies",
+    "dask_get": "formats.dask",
+    "execute": "runtime.operators",
+    "from_networkx": "formats.networkx",
+    "load": "formats.reading",
+    "record_event": "events.recorder",
     "run": "runtime.process",
+    "simulate": "simulation",
+    "span": "observe.ranges",
+    "verify": "runtime.operators",
 }
-_LAZY |= {"Event": "events.event", "EventType": "events.event", "EventOptions": "events.options"}
-_LAZY |= {"record_event": "events.recorder", "dask_get": "formats.dask", "load": "formats.reading"}
-_LAZY |= {"Machine": "device.machine", "add_policy": "planning.policies", "simulate": "simulation"}
 
 
 def __getattr__(name: str) -> Any:

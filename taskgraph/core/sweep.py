@@ -7,9 +7,6 @@ fields of `Sweep`, and loads nothing; a large one runs it compiled. Python alloc
 import functools
 from collections.abc import Callable
 
-from numba.extending import register_jitable
-
-from taskgraph.core.jit import entry
 from taskgraph.core.layout import Array, Int32, Struct
 
 FEW = 4  # this many edges are cheaper than a join
@@ -59,7 +56,6 @@ class Sweep(Struct):
     node_count: int
 
 
-@register_jitable
 def _link(s: Sweep, source: int, node: int) -> None:
     if source != node and s.linked[source] != node:
         s.linked[source] = node
@@ -68,7 +64,6 @@ def _link(s: Sweep, source: int, node: int) -> None:
         s.edge_count += 1
 
 
-@register_jitable
 def _join(s: Sweep, begin: int, end: int) -> None:
     """Puts in `found[begin]` a new join that stands for `found[begin:end]`."""
     join = s.node_count
@@ -83,7 +78,6 @@ def _join(s: Sweep, begin: int, end: int) -> None:
     s.found[begin] = join
 
 
-@register_jitable
 def _log(s: Sweep, log: int) -> None:
     """A task has one entry in a log, however many of its rows belong there."""
     newest = s.newest[log]
@@ -94,7 +88,6 @@ def _log(s: Sweep, log: int) -> None:
     s.entry_row[newest] = s.row
 
 
-@register_jitable
 def _find_entries(s: Sweep, entry: int, since: int, most: int) -> int:
     """Finds the nodes of the rows after `since`, from `entry` back. Returns how many, stopping at `most`."""
     count = 0
@@ -105,7 +98,6 @@ def _find_entries(s: Sweep, entry: int, since: int, most: int) -> int:
     return count
 
 
-@register_jitable
 def _find_stretch(s: Sweep, log: int, since: int) -> None:
     """Finds a few nodes that stand for other tasks' rows in the log after `since`, and perhaps for earlier ones."""
     entry = s.newest[log]
@@ -126,7 +118,6 @@ def _find_stretch(s: Sweep, log: int, since: int) -> None:
     s.found_count += count
 
 
-@register_jitable
 def _find_conflicts(s: Sweep, datum: int, access: int) -> None:
     begin, written, place = s.found_count, s.last_write[datum], s.watches[datum]
     while s.lists[place] >= 0:
@@ -140,7 +131,6 @@ def _find_conflicts(s: Sweep, datum: int, access: int) -> None:
         s.found_count += 1
 
 
-@register_jitable
 def _record(s: Sweep, datum: int, access: int) -> None:
     place = s.member_of[datum]
     while s.lists[place] >= 0:
@@ -150,7 +140,6 @@ def _record(s: Sweep, datum: int, access: int) -> None:
         place += 1
 
 
-@register_jitable
 def _use(s: Sweep, datum: int, access: int) -> None:
     """Leaves on the stack what the use waited for."""
     begin = s.found_count
@@ -168,7 +157,6 @@ def _use(s: Sweep, datum: int, access: int) -> None:
     _record(s, datum, access)
 
 
-@register_jitable
 def _accumulate(s: Sweep, datum: int, access: int) -> None:
     """A series is the accumulations into one datum with no other use of its bytes in between."""
     latest, place = -1, s.watches[datum]
@@ -195,7 +183,6 @@ def _accumulate(s: Sweep, datum: int, access: int) -> None:
         _record(s, datum, access)
 
 
-@register_jitable
 def _use_alone(s: Sweep, datum: int, access: int) -> None:
     """The usual case: the datum overlaps no other, so its log is just its readers since the last write."""
     node, written, reader = s.nodes[s.row], s.last_write[datum], s.newest[datum]
@@ -237,4 +224,11 @@ def sweep(s: Sweep) -> bool:
 @functools.cache
 def compiled_sweep() -> Callable[[int], bool]:
     """Takes the address of a `Sweep`."""
+    from numba.extending import register_jitable
+
+    from taskgraph.core.jit import entry
+
+    callees = _link, _join, _log, _find_entries, _find_stretch, _find_conflicts, _record, _use, _accumulate, _use_alone
+    for callee in callees:
+        register_jitable(callee)
     return entry(sweep)

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from taskgraph.graph.table import Group, Table
-from taskgraph.planning.inference import infer
 from taskgraph.planning.uses import Uses
 
 
@@ -31,6 +30,8 @@ def ordering_of(table: Table, task_count: int, call_count: int) -> Ordering:
     size, locks = task_count, {}
     sources, sinks = array("i"), array("i")
     if table.marks:
+        from taskgraph.planning.inference import infer  # a program without marks starts sooner
+
         sources, sinks, joins, task_locks = infer(*Uses(table, call_count).columns(), task_count)
         size += joins
         locks = {table.call_of(task): held for task, held in task_locks.items()}

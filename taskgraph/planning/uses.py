@@ -104,7 +104,8 @@ class Uses:
         sizes = np.ones(self._call_count, np.int64)
         for group in table.groups:
             sizes[group.call : group.call + 1] = group.size
-        tasks = np.repeat(sizes.cumsum() - sizes, np.diff(np.fromiter(bounds, np.int64, len(bounds))))
+        edges = np.fromiter(bounds, np.int64, len(bounds))
+        tasks = np.repeat(sizes.cumsum() - sizes, edges[1:] - edges[:-1])
         return tasks[positions].tolist(), targets, accesses[positions].tolist()
 
     def _written_values(self) -> set[int]:

@@ -99,7 +99,8 @@ def _call(plan: Plan, route: Route, task: int, history: History) -> _Call | None
     op, table, call = route.op, plan.table, plan.call_of[task]
     if [access for access in op.accesses if access and access.writes] != [Access.WRITE] or call in table.layouts:
         return None
-    given, from_tasks = [], []
+    given: list[Any] = []
+    from_tasks: list[int] = []
     for access, position in zip(op.accesses, table.positions(call), strict=True):
         operand = table.operands[position]
         if operand >= 0:
