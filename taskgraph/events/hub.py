@@ -21,12 +21,12 @@ import numpy as np
 
 from taskgraph.core import entry, event_entry, state
 from taskgraph.core.merge import Cursor, Merge
-from taskgraph.events.batch import NO_BLOBS, SIZE, WORDS, Label, Piece, tokens_in
+from taskgraph.events.batch import NO_BLOBS, WORDS, Label, Piece, tokens_in
 from taskgraph.events.options import EventOptions
+from taskgraph.events.staging import STAGED, Staging
 from taskgraph.events.timings import EVENT
 from taskgraph.events.vocabulary import Filter, Vocabulary
 
-STAGED = 8192  # events moved at once
 NAP_SECONDS = 0.05  # the longest sleep: Ctrl-C must get through, and `core.recording` may miss a sleeper
 
 # The subscription whose handler is running. The tasks of a graph that a handler submits inherit it.
@@ -64,11 +64,10 @@ class Hub:
         self._tokens = itertools.count(-1, -1)
         self._seats = list(range(state.READER_SEATS))
 
-        staged, selected, runs = np.empty(STAGED * SIZE, np.uint8), np.empty(STAGED * SIZE, np.uint8), _words(STAGED)
-        self._staged, self._selected, self._runs = staged.data, selected.data, runs.data
-        self._staged_address, self._selected_address = staged.ctypes.data, selected.ctypes.data
+        self._staged, self._selected, runs = Staging(), Staging(), _words(STAGED)
+        self._runs = runs.data
         self._cursors = _words(Cursor.SIZE // 8 * (entry.MAX_WORKERS + 1))
-        self._merge = Merge.C(self._cursors.ctypes.data, self._staged_address, runs.ctypes.data)
+        self._merge = Merge.C(self._cursors.ctypes.data, self._staged.address, runs.ctypes.data)
         self._merge_address = addressof(self._merge)
         event_entry.open_events(pool, options.ring_size)
         self._relieve = self.relieve
@@ -128,7 +127,7 @@ class Hub:
             return None
         count = event_entry.collect(self.pool, self._merge_address, most, sink._filter.address)
         blobs = self._take_blobs(count) if self._blobs else NO_BLOBS  # another thread may have just added one
-        return Piece(self._staged[: count * SIZE].tobytes(), self._labels(), blobs)
+        return Piece(self._take_staged(count), self._labels(), blobs)
 
     def forget(self, key: int) -> None:
         """A run has had its last event."""
@@ -150,21 +149,27 @@ class Hub:
                     labels[key] = self.labels[key] = label
         return self._recent
 
+    def _take_staged(self, count: int) -> Any:
+        try:
+            return self._staged.take(count)
+        finally:  # not even a Ctrl-C may leave the merge writing to a block that was given away
+            self._merge.target = self._staged.address
+
     def _take_blobs(self, count: int) -> Mapping[int, bytes]:
         if not self._blobs:
             return NO_BLOBS
-        return {token: self._blobs.pop(token) for token in tokens_in(np.frombuffer(self._staged, EVENT, count))}
+        return {token: self._blobs.pop(token) for token in tokens_in(np.frombuffer(self._staged.view, EVENT, count))}
 
     def _distribute(self, count: int) -> None:
         labels, blobs = self._labels(), self._take_blobs(count)
-        everything = None
+        everything, staged = None, self._staged.address  # if the block is given away, `everything` keeps it
         for sink in self.sinks:
-            passed = event_entry.select(sink._filter.address, self._staged_address, count, self._selected_address)
+            passed = event_entry.select(sink._filter.address, staged, count, self._selected.address)
             if passed == count:
-                everything = everything or Piece(self._staged[: count * SIZE].tobytes(), labels, blobs)
+                everything = everything or Piece(self._take_staged(count), labels, blobs)
                 sink._offer(everything)
             elif passed:
-                sink._offer(Piece(self._selected[: passed * SIZE].tobytes(), labels, blobs))
+                sink._offer(Piece(self._selected.take(passed), labels, blobs))
 
     def reconsider(self) -> bool:
         """Returns whether writers should wait."""
@@ -182,6 +187,8 @@ class Hub:
     def remove(self, sink: Sink) -> None:
         self.collect()
         self._set_sinks(tuple(other for other in self.sinks if other is not sink))
+        self._staged.trim()
+        self._selected.trim()
 
     def _set_sinks(self, sinks: tuple[Sink, ...]) -> None:
         self.sinks, wanted = sinks, 0

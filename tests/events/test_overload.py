@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.events import spill, subscriber
+from taskgraph.events import spill, staging, subscriber
 from tests.helpers import PATIENCE, cpu, inc, value
 
 SMALL = tg.EventOptions(ring_size=64)
@@ -167,3 +167,35 @@ def test_every_event_is_counted_once_whatever_the_reader_does(overload, impatien
     assert (reader.dropped > 0) == (overload in ("drop", "sample"))
     if not reader.dropped:
         assert Counter(event.type for event in seen for _ in range(event.occurrences)) == recorded
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_large_batches_keep_their_events_while_their_memory_is_reused(others):
+    count, kept = 20 * staging.STAGED, None
+    with cpu(1) as rt:
+        readers = [rt.events.reader("n", capacity=2 * count) for _ in range(1 + others)]
+        if others:  # so that the first readers' filter has something to take out
+            rt.events.reader(tg.EventType.RUN_STARTED)
+        for _ in range(2):
+            flood(rt, count).wait()
+            for reader in readers:
+                position = 0
+                while batch := reader.poll(staging.STAGED, 0):
+                    assert batch.words[:, 0].tolist()[::97] == list(range(position, position + len(batch), 97))
+                    kept = batch.words[:, 0] if position == 0 else kept
+                    position += len(batch)
+                assert position == count
+        flood(rt, count).wait()
+        assert kept.tolist() == list(range(staging.STAGED))
+
+
+def test_a_block_is_used_again_only_when_its_last_view_has_gone():
+    stage = staging.Staging()
+    first = stage.address
+    words = np.frombuffer(stage.take(staging.STAGED), np.int64)[::8]
+    held = stage.take(staging.STAGED)
+    assert stage.address != first
+    del words
+    stage.take(staging.STAGED)
+    assert stage.address == first
+    assert held.readonly
