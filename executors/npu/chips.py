@@ -4,7 +4,9 @@ Cores, clocks, buffer sizes, the vector unit's width and the 910B's memory bandw
 parameters are fitted to published timings, and are marked so. The rest are assumptions. Times are in cycles.
 """
 
-from dataclasses import dataclass
+import math
+import numbers
+from dataclasses import dataclass, fields
 
 KIB = 1024
 
@@ -37,6 +39,15 @@ class Chip:
     transcendental_latency: int = 48  # exp, log, square root and division
     reduction_latency: int = 64
     cube_latency: int = 32
+
+    def __post_init__(self) -> None:
+        for field in fields(self)[1:]:
+            value, is_whole = getattr(self, field.name), field.type is int
+            may_be_zero = field.name.endswith(("_latency", "_overhead", "_seconds"))
+            is_number = isinstance(value, numbers.Integral if is_whole else numbers.Real)
+            if not (is_number and (0 < value < math.inf or (may_be_zero and value == 0))):
+                wanted = f"a {'whole ' * is_whole}number{', 0 or more' if may_be_zero else ' above 0'}"
+                raise ValueError(f"a chip's {field.name} must be {wanted}, not {value!r}")
 
 
 CHIPS = {

@@ -76,7 +76,8 @@ class NPUExecutor(SimulatedExecutor):
         from executors.npu.kernels import HOSTS, support  # they are written in this package's public names
 
         arrays = [argument for argument in arguments if isinstance(argument, DeviceArray)]
-        if op.name in HOSTS and all(array.size and array.dtype in support.FLOATS for array in arrays):
+        roomy = self.chip.unified_buffer >= support.LEAST_BUFFER
+        if roomy and op.name in HOSTS and all(array.size and array.dtype in support.FLOATS for array in arrays):
             return partial(self._run_built_in, op, HOSTS[op.name])
         return self._on_host(op, arguments)
 

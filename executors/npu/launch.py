@@ -16,11 +16,10 @@ from numpy.typing import DTypeLike
 
 from executors.npu import chips
 from executors.npu.chips import Chip
-from executors.npu.language.buffers import DTYPES
 from executors.npu.language.core import Core, running
 from executors.npu.language.memory import GLOBAL, Array, Memory
-from executors.npu.language.sharing import Sharing
-from executors.npu.language.tensors import GlobalTensor, Lease
+from executors.npu.language.sharing import Sharing, overlapping
+from executors.npu.language.tensors import DTYPES, GlobalTensor, Lease
 from executors.npu.timing import Timing, schedule
 from taskgraph.device import DeviceArray
 
@@ -44,6 +43,8 @@ class Kernel:
     ) -> None:
         if not callable(function):
             raise TypeError(f"a kernel is made from a function, not {type(function).__name__}")
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError("a kernel is a plain function: one with `yield` or `async` would never run its body")
         if block_dim is not None and not callable(block_dim):
             _cores(block_dim)
         self.function = function
@@ -95,18 +96,14 @@ class Kernel:
         names = {
             key: repr(self._names[i]) if i < len(self._names) else f"argument {i}" for key, (i, _) in arrays.items()
         }
-        shared = {
-            key: Sharing(names[key])
-            for key, (_, array) in arrays.items()
-            if checking and block_dim > 1 and array.flags.writeable
-        }
+        groups = [
+            (group, Sharing() if checking and block_dim > 1 and any(a.flags.writeable for a in group) else None)
+            for group in overlapping(array for _, array in arrays.values())
+        ]
         cores = [Core(chip, index, block_dim, checking, local, record) for index in range(block_dim)]
         with np.errstate(all="ignore"):  # hardware doesn't warn of an overflow
             for core in cores:
-                tensors = {
-                    key: GlobalTensor(core, Memory(names[key], GLOBAL, array, shared.get(key)), Lease(), array)
-                    for key, (_, array) in arrays.items()
-                }
+                tensors = _tensors(core, groups, names)
                 token = running.set(core)
                 try:
                     self.function(*[tensors.get(id(value), value) for value in arguments])
@@ -116,8 +113,9 @@ class Kernel:
                     raise
                 finally:
                     running.reset(token)
-        for sharing in shared.values():
-            sharing.check()
+        for _, sharing in groups:
+            if sharing is not None:
+                sharing.check()
         return cores
 
 
@@ -142,6 +140,20 @@ def remember(key: Hashable, timing: Timing) -> Timing:
             del _timings[next(iter(_timings))]
         _timings[key] = timing
     return timing
+
+
+def _tensors(
+    core: Core, groups: Sequence[tuple[list[Array], Sharing | None]], names: dict[int, str]
+) -> dict[int, GlobalTensor]:
+    """By the id of the array, as `names` are."""
+    tensors = {}
+    for group, sharing in groups:
+        for array in group:
+            memory = Memory(names[id(array)], GLOBAL, array, sharing)
+            tensors[id(array)] = GlobalTensor(core, memory, Lease(), array)
+            if array is not group[0]:
+                memory.join(tensors[id(group[0])].memory)
+    return tensors
 
 
 def _cores(block_dim: Any) -> int:

@@ -29,12 +29,13 @@ class Timing:
     @property
     def utilisation(self) -> dict[str, float]:
         """The share of the time for which each pipe in use was busy."""
-        return {pipe: sum(end - start for start, end in busy) / self.seconds for pipe, busy in self.intervals.items()}
+        seconds = self.seconds or 1
+        return {pipe: sum(end - start for start, end in busy) / seconds for pipe, busy in self.intervals.items()}
 
     @property
     def limit(self) -> str:
         """The busiest pipe, or "global memory" if that is busier still."""
-        shares = {"global memory": self.memory_seconds / self.seconds, **self.utilisation}
+        shares = {"global memory": self.memory_seconds / (self.seconds or 1), **self.utilisation}
         return max(shares, key=shares.__getitem__)
 
     def __str__(self) -> str:

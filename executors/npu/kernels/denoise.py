@@ -98,6 +98,8 @@ def denoise(launch: Launcher, image: Array, out: Array) -> bool:
     inner_row = halo_row + (streamed + 3 * FLOAT32.itemsize) * grains(wide)
     room = launch.chip.unified_buffer - 2 * _RADIUS * halo_row - 2 * _SPAN * grains(wide) * _INT32.itemsize
     high = min(height, room // inner_row)
+    if high < 1:
+        return False
     cores = min(launch.chip.vector_cores, ceil_div(height, high) * ceil_div(length, wide))
     launch(bilateral, cores, high, wide, reach, image.reshape(height, length), table, out.reshape(height, length))
     return True

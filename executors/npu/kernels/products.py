@@ -16,6 +16,7 @@ from executors.npu.language.memory import Array
 from executors.npu.replay import Launcher
 
 _SIDE = 128  # of a tile of the result
+_L0_BYTES = 64 << 10
 _MAX_PRODUCTS = 10_000  # of tiles: more would take many seconds to simulate
 
 
@@ -99,7 +100,10 @@ def _as(launch: Launcher, x: Array, out: Array) -> Array:
 
 
 def _l0_length(launch: Launcher, out: Array) -> int:
-    return min(launch.chip.l0a, launch.chip.l0b) // 2 // out.itemsize
+    """Of a tile of an operand; 0 on a chip that has less room than the tilings here count on."""
+    chip = launch.chip
+    fits = min(chip.l0a, chip.l0b) >= _L0_BYTES and chip.l0c >= 2 * _L0_BYTES and chip.l1 >= 8 * _L0_BYTES
+    return _L0_BYTES // 2 // out.itemsize if fits else 0
 
 
 def matmul(launch: Launcher, a: Array, b: Array, out: Array) -> bool:
@@ -109,9 +113,9 @@ def matmul(launch: Launcher, a: Array, b: Array, out: Array) -> bool:
         a, stack = a.reshape(-1, a.shape[-1]), ()
     a, b = (x.reshape((1,) * (len(stack) + 2 - x.ndim) + x.shape) for x in (a, b))
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    if math.prod(stack) > MAX_SCRAPS and inner * max(rows, columns) < 1000:
-        return False
     room = _l0_length(launch, out)
+    if not room or (math.prod(stack) > MAX_SCRAPS and inner * max(rows, columns) < 1000):
+        return False
     longest = min(MAX_REPEATS, max(_SIDE, room // grains(inner)))
     m = min(rows, longest, _SIDE * _SIDE // min(columns, _SIDE))
     n = min(columns, longest, _SIDE * _SIDE // m)

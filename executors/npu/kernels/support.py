@@ -14,6 +14,7 @@ T = TypeVar("T")
 FLOAT32 = np.dtype(np.float32)
 FLOATS = frozenset({np.dtype(np.float16), FLOAT32})
 GRAIN = 16  # elements that fill whole blocks in any of those
+LEAST_BUFFER = 16 << 10  # bytes of unified buffer that the tilings count on
 MAX_SCRAPS = 256  # more pieces than this, each under a thousand elements, would take too long to simulate
 
 

@@ -16,10 +16,9 @@ from executors.npu.language.core import Core, Signal, current
 from executors.npu.language.faults import fault, here, whole
 from executors.npu.language.memory import Memory
 from executors.npu.language.pipes import CUBE, MTE1, MTE2, MTE3, VECTOR
-from executors.npu.language.tensors import Lease, LocalTensor, padded
+from executors.npu.language.tensors import Lease, LocalTensor, on_chip, padded
 
 UB, L1, L0A, L0B, L0C = "the unified buffer", "L1", "L0A", "L0B", "L0C"
-DTYPES = frozenset(map(np.dtype, ("float16", "float32", "int8", "uint8", "int16", "uint16", "int32", "uint32")))
 
 _CAPACITY = {UB: "unified_buffer", L1: "l1", L0A: "l0a", L0B: "l0b", L0C: "l0c"}
 
@@ -78,9 +77,7 @@ def _reserve(core: Core, position: Position, space: str, nbytes: int) -> Memory:
 
 
 def _whole_of(core: Core, memory: Memory, dtype: DTypeLike) -> LocalTensor:
-    if np.dtype(dtype) not in DTYPES:
-        raise fault("bad operand", f"the chip has no {np.dtype(dtype)}; it has {', '.join(sorted(map(str, DTYPES)))}")
-    return LocalTensor(core, memory, Lease(), memory.data.view(dtype))
+    return LocalTensor(core, memory, Lease(), memory.data.view(on_chip(dtype)))
 
 
 class TBuf:
@@ -106,6 +103,8 @@ class TQue:
         )
         self._queued: deque[tuple[LocalTensor, Signal]] = deque()
         self._held: set[Lease] = set()
+        if self._producer != self._consumer:  # otherwise it takes no flag
+            self._core.queues.append(self._queued)
 
     def alloc_tensor(self, dtype: DTypeLike) -> LocalTensor:
         if not self._free:

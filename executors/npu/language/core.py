@@ -66,6 +66,7 @@ class Core:
         self.scalar_cycles = 0  # of the stretch of scalar work that is under way
         self.used: dict[str, int] = {}  # bytes of each local memory
         self.flags: dict[tuple[int, int, int], Signal] = {}
+        self.queues: list[deque[tuple[Any, Signal]]] = []  # what each has been given, and has yet to hand over
         self._clocks = [START] * len(NAMES)
         self._stalled: dict[int, tuple[Signal, Site]] = {}
         self._backlogs: dict[int, deque[tuple[Callable[..., None], tuple[Any, ...]]]] = {}
@@ -93,7 +94,9 @@ class Core:
         """A scalar load or store. A load is over before anything later is issued; a store needs a flag."""
         if self.checking:
             self.scalar_cycles += cycles
-            self._touch(SCALAR, element, writing, here(), remember=writing or bool(self._stalled))
+            self._touch(SCALAR, element, writing, here(), 0, remember=writing or bool(self._stalled))
+            if self._stalled and not writing:  # it may race with a backlog, so what is issued later must be told apart
+                self._end_stretch()
 
     def send(self, signal: Signal) -> None:
         if self.checking:
@@ -126,6 +129,10 @@ class Core:
         for flag in self.flags.values():
             if flag.clock is not None:
                 raise fault("flag left set", f"nothing waits for {flag.name}, so the next kernel would", flag.site)
+        for queue in self.queues:
+            for _, filled in queue:
+                message = f"no deque takes this from {filled.name}, so the next kernel would get its flag"
+                raise fault("flag left set", message, filled.site)
         self._end_stretch()
 
     def _on(self, pipe: int, method: Callable[..., None], *arguments: Any) -> None:
@@ -148,8 +155,8 @@ class Core:
         producer = 0
         for source in sources:
             if source is not target:
-                producer = max(producer, self._touch(pipe, source, False, site))
-        overwritten = self._touch(pipe, target, True, site)
+                producer = max(producer, self._touch(pipe, source, False, site, 0))
+        overwritten = self._touch(pipe, target, True, site, issued[0])
         if target in sources:
             producer = max(producer, overwritten)
         clock = self._clocks[pipe]
@@ -158,11 +165,11 @@ class Core:
         self.steps[pipe].append((*cost, clock, *issued))
         action(*operands)
 
-    def _touch(self, pipe: int, tensor: "Tensor", writing: bool, site: Site, remember: bool = True) -> int:
+    def _touch(self, pipe: int, tensor: "Tensor", writing: bool, site: Site, issued: int, remember: bool = True) -> int:
         memory, view = tensor.memory, tensor.array
-        producer = memory.check(pipe, self._clocks[pipe], view, writing, site)
+        producer = memory.check(pipe, self._clocks[pipe], view, writing, site, issued)
         if memory.sharing is not None:
-            memory.sharing.accesses.append((self.index, writing, view, tensor.offset, site))
+            memory.sharing.accesses.append((self.index, writing, view, memory.start + tensor.offset, site, memory))
         if remember:
             touches = (memory.writes if writing else memory.reads).setdefault(pipe, [])
             if touches and touches[-1][1] is view:

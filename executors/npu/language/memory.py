@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executors.npu.language.faults import KernelError, Site, fault, where
-from executors.npu.language.pipes import NAMES, Clock
+from executors.npu.language.pipes import NAMES, SCALAR, Clock
 
 if TYPE_CHECKING:
     from executors.npu.language.sharing import Sharing
@@ -25,18 +25,27 @@ _LOOK_BACK = 16  # an instruction further back on the same pipe has completed an
 class Memory:
     """A local buffer, or one global array, as one core sees it."""
 
-    __slots__ = ("data", "name", "reads", "sharing", "space", "writes")
+    __slots__ = ("data", "name", "reads", "sharing", "space", "start", "writes")
 
     def __init__(self, name: str, space: str, data: Array, sharing: "Sharing | None" = None) -> None:
         self.name = name
         self.space = space
         self.data = data
         self.sharing = sharing
+        self.start = 0  # bytes after the start of the first array that it overlaps
         self.reads: dict[int, list[Touch]] = {}
         self.writes: dict[int, list[Touch]] = {}
 
-    def check(self, pipe: int, clock: Clock, view: Array, writing: bool, site: Site) -> int:
-        """Raises if the access races. Returns the number of the last instruction on `pipe` that wrote any of it."""
+    def join(self, first: "Memory") -> None:
+        """Shares the records of an array that it overlaps, and that starts no later."""
+        self.start = self.data.ctypes.data - first.data.ctypes.data
+        self.reads, self.writes = first.reads, first.writes
+
+    def check(self, pipe: int, clock: Clock, view: Array, writing: bool, site: Site, issued: int) -> int:
+        """Raises if the access races. Returns the number of the last instruction on `pipe` that wrote any of it.
+
+        `issued` counts the stretches of scalar work before a write was issued: their loads are over.
+        """
         producer = 0
         for other, touches in self.writes.items():
             known = clock[other]
@@ -49,7 +58,8 @@ class Memory:
                 raise self._race(pipe, "uses" if writing else "reads", other, "write", touch, site)
         if writing:
             for other, touches in self.reads.items():
-                if other != pipe and (touch := _overlapping(touches, clock[other], view)):
+                known = max(clock[other], issued) if other == SCALAR else clock[other]
+                if other != pipe and (touch := _overlapping(touches, known, view)):
                     raise self._race(pipe, "overwrites", other, "read", touch, site)
         return producer
 

@@ -5,6 +5,7 @@ others are an instruction's repeats.
 """
 
 import math
+import operator
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from executors.npu.language.faults import Site, fault, where, whole
 from executors.npu.language.memory import GLOBAL, Array, Memory
 
 BLOCK = 32  # bytes
+DTYPES = frozenset(map(np.dtype, ("float16", "float32", "int8", "uint8", "int16", "uint16", "int32", "uint32")))
 
 
 class Lease:
@@ -55,6 +57,12 @@ class Tensor:
     def __iter__(self) -> Any:
         raise fault("bad operand", "a tensor can't be iterated; read its elements with get_value")
 
+    def __bool__(self) -> bool:
+        raise fault("bad operand", f"{self!r} is a view, not a number; read an element with get_value")
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise fault("bad operand", "a tensor can't be assigned to; use set_value, data_copy or duplicate")
+
     def __getitem__(self, key: Any) -> Self:
         """A view. As in Ascend C, `t[i]` on a flat tensor is all of it from element `i` on."""
         array, offset = self.array, self.offset
@@ -65,10 +73,13 @@ class Tensor:
         for part, length, stride in zip(key, array.shape, array.strides, strict=False):
             if type(part) is slice:
                 start, stop = part.start or 0, length if part.stop is None else part.stop
+                if type(start) is not int or type(stop) is not int:
+                    start, stop = _index(start), _index(stop)
                 if part.step is not None:
                     raise fault("bad operand", "a tensor's slice has no step; reshape it into rows instead")
             else:
-                start, stop = part, part + 1
+                start = _index(part)
+                stop = start + 1
             if not 0 <= start <= stop <= length:
                 raise fault("out of bounds", f"[{start}:{stop}] is outside an axis of {length:,} in {self!r}")
             offset += start * stride
@@ -81,7 +92,11 @@ class Tensor:
         array = self.array
         if not array.flags.c_contiguous:
             raise fault("bad operand", f"{self!r} has gaps between its rows, so it can't be reshaped")
-        size = array.size if -1 in shape else math.prod(shape)
+        size = math.prod(map(_index, shape))
+        if size < 0:
+            if array.size % size:
+                raise fault("bad operand", f"{self!r} doesn't divide into shape {shape}")
+            size = array.size
         if size > array.size:
             raise fault("out of bounds", f"shape {shape} needs {size:,} elements, more than {self!r} has")
         return type(self)(self.core, self.memory, self.lease, array.ravel()[:size].reshape(shape), self.offset)
@@ -98,7 +113,7 @@ class Tensor:
 
     def _element(self, index: int, writing: bool) -> Array:
         self.check_usable(writing)
-        array = self.array
+        array, index = self.array, _index(index)
         if not 0 <= index < array.size:
             raise fault("out of bounds", f"there is no element {index} in {self!r}")
         if array.ndim == 1:
@@ -144,7 +159,7 @@ class LocalTensor(Tensor):
     __slots__ = ()
 
     def reinterpret_cast(self, dtype: DTypeLike) -> "LocalTensor":
-        return LocalTensor(self.core, self.memory, self.lease, self.array.view(dtype), self.offset)
+        return LocalTensor(self.core, self.memory, self.lease, self.array.view(on_chip(dtype)), self.offset)
 
     def check_aligned(self, rows: bool = True) -> None:
         if self.offset % BLOCK:
@@ -163,6 +178,20 @@ def check_local(instruction: str, tensor: Any, *spaces: str) -> None:
         shown = repr(tensor) if isinstance(tensor, Tensor) else type(tensor).__name__
         raise fault("bad operand", f"{instruction} needs a tensor in {' or '.join(spaces)} here, not {shown}")
     tensor.check_usable()
+
+
+def on_chip(dtype: DTypeLike) -> np.dtype[Any]:
+    if (found := np.dtype(dtype)) not in DTYPES:
+        raise fault("bad operand", f"the chip has no {found}; it has {', '.join(sorted(map(str, DTYPES)))}")
+    return found
+
+
+def _index(value: Any) -> int:
+    """A Python integer: an offset worked out in one of NumPy's narrow ones would wrap."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise fault("bad operand", f"an index or a length must be a whole number, not {value!r}") from None
 
 
 def padded(count: int, itemsize: int) -> int:

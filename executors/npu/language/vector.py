@@ -5,6 +5,7 @@ many elements of each. Without, it works on all of `dst`, and a source may be on
 is repeated: hardware does that with a stride of 0, or `Brcb`.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -74,10 +75,12 @@ def _cost(name: str, tensor: LocalTensor, slow: bool = False) -> tuple[int, int,
 
 
 def _scalar(name: str, dst: LocalTensor, value: Any) -> Any:
-    try:
-        return dst.array.dtype.type(value + 0)
-    except (TypeError, ValueError, OverflowError):
-        raise fault("bad operand", f"{name} needs a {dst.dtype} number here, not {value!r}") from None
+    dtype = dst.array.dtype
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = dtype.type(value + 0)
+        if isinstance(number, np.generic) and (dtype.kind == "f" or number == value):
+            return number
+    raise fault("bad operand", f"{name} needs a number that {dtype} can hold, not {value!r}")
 
 
 def _named(instruction: Any, name: str, meaning: str) -> None:

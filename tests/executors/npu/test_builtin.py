@@ -1,5 +1,6 @@
 """The built-in operators' kernels. The first launch of each shape goes through every check of the language."""
 
+import dataclasses
 import math
 import weakref
 
@@ -170,3 +171,23 @@ def test_in_a_graph_only_work_on_the_cores_shows_pipes(op, shapes, dtype, pipes)
         run = rt.run(g)
     calls.check(op, arrays, run[task])
     assert {span.lane for span in run.trace.spans if span.kind == "pipe"} == pipes
+
+
+@pytest.mark.parametrize(
+    "change", [{"unified_buffer": 4096}, {"unified_buffer": 16384}, {"l0c": 32768}, {"l1": 65536}, {"l0b": 1 << 18}]
+)
+def test_a_chip_of_ones_own_gives_the_same_answers(change):
+    x = np.random.default_rng(0).random((130, 200), np.float32)
+    g = tg.Graph()
+    cases = {ops.add: (x, x), ops.softmax: (x,), ops.matmul: (x, x.T), ops.conv2d: (x, x[:3, :3]), ops.denoise: (x,)}
+    tasks = {op: g.add(op, *arguments, on="npu") for op, arguments in cases.items()}
+    with tg.Runtime(NPUExecutor(chip=dataclasses.replace(npu.CHIPS["910B1"], **change))) as rt:
+        run = rt.run(g)
+    for op, task in tasks.items():
+        assert_allclose(run[task], op(*cases[op]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("change", [{"clock": 0}, {"vector_cores": 2.5}, {"copy_latency": -1}, {"l1": "1M"}])
+def test_a_chips_bad_parameters_are_named(change):
+    with pytest.raises(ValueError, match=f"chip's {next(iter(change))} must be"):
+        dataclasses.replace(npu.CHIPS["910B1"], **change)

@@ -231,6 +231,39 @@ def a_flag_that_nothing_clears(x, y, fixed):
     copy(x, y)
 
 
+@twin("flag left set")
+def a_pipeline_that_is_not_drained(x, y, fixed):
+    queue = npu.TQue(Position.VECIN, 2, 4 * N)
+    for step in range(3 if fixed else 2):
+        if step < 2:
+            local = queue.alloc_tensor(np.float32)
+            npu.data_copy(local, x)
+            queue.enque(local)  # fault
+        if step > 0:
+            queue.free_tensor(queue.deque())
+    copy(x, y)
+
+
+@twin("missing wait")
+def a_scalar_read_beside_a_stalled_copy(x, y, fixed):
+    local = loaded(x, Pipe.SCALAR)
+    npu.wait_flag(Pipe.VECTOR, Pipe.MTE2)
+    if fixed:
+        local.get_value(0)  # over before the copy is issued
+    npu.data_copy(local, x)  # fault
+    if not fixed:
+        local.get_value(0)
+    npu.set_flag(Pipe.VECTOR, Pipe.MTE2)
+    copy(x, y)
+
+
+@twin("out of bounds")
+def an_offset_read_from_a_narrow_table(x, y, fixed):
+    npu.data_copy(buffer(), x[np.int8(56)], 8 if fixed else 16)  # fault
+    npu.data_copy(y, (local := loaded(x)), npu.DataCopyParams(1, 7))
+    npu.data_copy(y[np.int8(56)], local[np.int8(56)], npu.DataCopyParams(1, 1))
+
+
 @twin("deadlock")
 def two_pipes_that_wait_for_each_other(x, y, fixed):
     local = buffer()
@@ -323,3 +356,46 @@ def test_an_input_cannot_be_written():
     x.flags.writeable = False
     with pytest.raises(npu.KernelError, match="read-only"):
         npu.Kernel(copy).simulate(x.copy(), x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda t: t[1.5], "whole number, not 1.5"),
+        (lambda t: t[: t.size / 2], "whole number, not 32.0"),
+        (lambda t: t[...], "whole number"),
+        (lambda t: t.get_value(2.0), "whole number"),
+        (lambda t: t.reshape((8, 8)), "whole number"),
+        (lambda t: t.reshape(-1, 7), "doesn't divide"),
+        (lambda t: t.__setitem__(0, 1), "set_value"),
+        (lambda t: 1 if t[0] else 0, "get_value"),
+        (lambda t: t.reinterpret_cast(np.float64), "no float64"),
+        (lambda t: npu.muls(*[t.reinterpret_cast(np.int32)] * 2, 0.5), "int32 can hold, not 0.5"),
+        (lambda t: npu.duplicate(t.reinterpret_cast(np.int8), np.int32(300)), "int8 can hold"),
+        (lambda t: npu.adds(t, t, np.ones(N)), "float32 can hold"),
+    ],
+)
+def test_numpy_habits_get_an_explanation(mistake, words):
+    with pytest.raises(npu.KernelError, match=words) as caught:
+        npu.Kernel(lambda: mistake(buffer(N))).simulate()
+    assert (caught.value.fault, caught.value.filename) == ("bad operand", __file__)
+
+
+def test_arguments_that_overlap_are_checked_as_one_memory():
+    def halves(x, y):
+        part = slice(N // 2 * npu.block_idx(), N // 2 * (npu.block_idx() + 1))
+        copy(x[part], y[part])
+
+    def read_back(x, y):
+        npu.data_copy(y, buffer())
+        npu.data_copy(buffer(), x)
+
+    data = np.arange(2 * N, dtype=np.float32)
+    for kernel, fault in (
+        (npu.Kernel(halves, 2), "race between cores: core 1 reads element 32 of 'x'"),
+        (npu.Kernel(read_back), "missing wait"),
+    ):
+        kernel.simulate(data[:N], data[N:])
+        with pytest.raises(npu.KernelError, match=fault):
+            kernel.simulate(data[:N], data[8 : N + 8])
+    npu.Kernel(halves, 2).simulate(data[:N], data[:N])
