@@ -1,5 +1,6 @@
 """`rt.events`: recording, subscribing and reading."""
 
+import inspect
 import math
 import os
 import time
@@ -55,6 +56,8 @@ class Events:
         """
         if not callable(handler):
             raise TypeError(f"the handler must be a function that takes an event, not {handler!r}")
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise TypeError(f"the handler {handler!r} has `yield`, so calling it would never run its body")
         if not isinstance(priority, str) or priority not in DELAYS:
             raise ValueError(f"priority must be 'high', 'normal' or 'low', not {priority!r}")
         wanted, backlog = self._filter(types, device), self._backlog(overload, capacity)

@@ -13,14 +13,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import heapq
-import inspect
 import itertools
 import logging
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.events.backlog import Backlog
@@ -81,7 +80,7 @@ class Subscription(Subscriber):
             event = in_hand.popleft()
             try:
                 result = handler(event)
-                if result is not None and inspect.isawaitable(result):
+                if result is not None and isinstance(result, Coroutine):  # not just any awaitable: a Run is one
                     return event, result
             except BaseException:
                 self._complain(event)

@@ -3,7 +3,7 @@
 import enum
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from ctypes import addressof, c_uint8
 from typing import Any
 
@@ -23,19 +23,21 @@ class Vocabulary:
     def __init__(self) -> None:
         self.types: list[AnyType] = list(EventType)  # by code
         self.devices: list[str | None] = [None, "cpu:0"]  # by ~source
-        self.codes: dict[AnyType, int] = {}  # of the types that users record
+        self.codes: dict[Hashable, int] = {}  # of the types that users record
         self._lock = threading.Lock()
 
     def code_of(self, kind: AnyType) -> int:
         if not isinstance(kind, enum.Enum | str | int) or isinstance(kind, bool):
             raise TypeError(f"an event's type is a string, an integer or a member of an Enum, not {kind!r}")
+        # Members of two IntEnums are equal if their numbers are, and both usually count from 1.
+        key = (type(kind), kind) if isinstance(kind, enum.Enum) and not isinstance(kind, str) else kind
         with self._lock:
-            if kind not in self.codes:
+            if key not in self.codes:
                 if len(self.types) == MAX_TYPES:
                     raise ValueError(f"a runtime has at most {MAX_TYPES:,} types of event; put details in the payload")
                 self.types.append(kind)
-                self.codes[kind] = len(self.types) - 1
-            return self.codes[kind]
+                self.codes[key] = len(self.types) - 1
+            return self.codes[key]
 
 
 class Filter:

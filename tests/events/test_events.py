@@ -1,5 +1,6 @@
 """What is recorded, under which names, and in what order."""
 
+import enum
 import gc
 import random
 import struct
@@ -275,3 +276,13 @@ def test_nothing_is_loaded_until_used_and_the_end_of_the_program_delivers():
         assert os.wait()[1] == 0
     """)
     assert printed == "...."
+
+
+def test_enums_that_share_a_number_are_different_types():
+    door, lamp = enum.IntEnum("Door", "OPEN").OPEN, enum.IntEnum("Lamp", "LIT").LIT
+    with cpu() as rt:
+        lamps, all_ = rt.events.reader(lamp), rt.events.reader()
+        for kind in (door, lamp, 1):
+            rt.events.record(kind)
+    assert [type(event.type) for event in everything(all_)] == [type(door), type(lamp), int]
+    assert len(everything(lamps)) == 1

@@ -170,3 +170,22 @@ def test_handlers_run_on_the_cpus_given():
         rt.events.subscribe(lambda event: seen.append(os.sched_getaffinity(0)))
         rt.events.record("x")
     assert seen == [cpus]
+
+
+def test_a_run_that_a_handler_happens_to_return_is_not_waited_for():
+    both, g = threading.Barrier(2), tg.Graph()
+    arrive = g.add(both.wait, PATIENCE)
+    runs = []
+    with cpu(2) as rt:
+        rt.events.subscribe(lambda event: runs.append(rt.submit(g)) or runs[-1], "go")
+        rt.events.record("go")
+        rt.events.record("go")
+    assert sorted(run[arrive] for run in runs) == [0, 1]
+
+
+def test_a_generator_is_refused_as_a_handler():
+    def handler(event):
+        yield event
+
+    with cpu() as rt, pytest.raises(TypeError, match="yield"):
+        rt.events.subscribe(handler)
