@@ -23,6 +23,7 @@ _DEAREST_CPU_START_NS, _DEAREST_START_NS = 50_000, 1_000_000
 _SMALL_COPY = 64 << 10  # bytes, on a link of unknown speed
 _LONG_NS = 5_000_000  # less than this may be the operating system's doing
 _ONE_CORE = 0.6, 1.25  # under it the tasks sleep or wait for I/O; over it they do run in parallel
+_ASLEEP = 0.2  # cores
 
 
 class Advice(NamedTuple):
@@ -40,7 +41,7 @@ def advise(record: Record) -> list[Advice]:
     found = list(_serial(record))
     for device in record.devices:
         activity = record.schedule.devices[device.name]
-        for rule in _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _gil:
+        for rule in _RULES:
             found += rule(record, device, activity)
     found += _idle(record, explained_ns=sum(a.cost_ns for a in found if a.kind in ("small tasks", "late start")))
     return sorted(found, key=lambda advice: -advice.cost_ns)
@@ -60,7 +61,7 @@ def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> It
         return
     functions = Counter(record.tasks.functions[task] for task in np.array(activity.tasks)[small].tolist())
     remedy = "Give each task more to do" + ("." if on_cpu else ", or leave these on the CPU.")
-    if device.simulated and record.cpu_ns is not None:
+    if _is_played_by_host(record, device):
         remedy += " On a simulated device, starting includes the host's time to simulate the kernel."
     yield Advice(
         "small tasks",
@@ -77,19 +78,27 @@ def _late_start(record: Record, device: DeviceRecord, activity: Activity) -> Ite
     if not activity.tasks or device.name.startswith("cpu:"):
         return
     schedule = record.schedule
-    stalled = (activity.queued > 0) & (activity.running == 0) & (activity.copying == 0)
+    stalled = (activity.queued > 0) & (activity.running + activity.copying + activity.loading == 0)
     start, end = _longest(record, stalled)
     elsewhere = sum(other.copying for other in schedule.devices.values()) > 0  # its data may be on its way
     lost = schedule.total((schedule.moments >= start) & (schedule.moments < end) & ~elsewhere)
     waiting = np.flatnonzero((activity.waits.starts < end) & (activity.waits.ends >= end)).tolist()
     free = [activity.tasks[i] for i in waiting if activity.tasks[i] not in record.tasks.contending]
     if free and lost >= _LONG_NS and _share(record, lost) >= _LARGE:
+        cause = (
+            "Usually the device was being opened or a kernel built, which happens once: measure a second run on the "
+            "same runtime. Otherwise another run had the device."
+        )
+        if _is_played_by_host(record, device):
+            cause = (
+                "The host computes a simulated kernel's results before its span, which can take far longer than the "
+                "device would; so judge it by its busy time, not by the run's. A first run also opens the device."
+            )
         yield Advice(
             "late start",
             f"Work waited for {device.label} while it sat idle",
             f"It did nothing for {_of_run(record, lost)} although {_quoted(record.tasks.names[free[0]])} was ready. "
-            "Usually the device was being opened or a kernel built, which happens once: measure a second run on the "
-            "same runtime. Otherwise another run had the device.",
+            + cause,
             lost,
             (start, end),
         )
@@ -161,6 +170,59 @@ def _spills(record: Record, device: DeviceRecord, activity: Activity) -> Iterato
         )
 
 
+def _loads(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    lost = record.schedule.total(activity.loading > 0)
+    if _share(record, lost) >= _NOTABLE:
+        yield Advice(
+            "loads",
+            f"Bitstreams were loaded on {device.label}",
+            f"{counted(len(activity.loads.starts), 'load')} took {_of_run(record, lost)}, and each emptied the device. "
+            "Put kernels that take turns in one bitstream, or on a card each. A bitstream stays loaded between runs.",
+            lost,
+            _extent(activity.loads),
+        )
+
+
+def _contention(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    schedule, contending = record.schedule, record.tasks.contending
+    if not contending or device.slots < 2:
+        return
+    waiting = activity.waits.where(np.array([task in contending for task in activity.tasks], bool))
+    holding = activity.computing.where(np.array([span.task in contending for span in activity.computes], bool))
+    holding = holding.where(holding.lengths > _DEAREST_CPU_START_NS)  # a shorter one is over before a worker can join
+    stuck = (waiting.open_at(schedule.moments) > 0) & (holding.open_at(schedule.moments) > 0)
+    stuck &= activity.running < device.slots
+    lost = schedule.total(stuck)
+    if lost >= _LONG_NS and _share(record, lost) >= _LARGE:
+        yield Advice(
+            "contention",
+            "Tasks took turns with a resource",
+            f"For {_of_run(record, lost)} a worker was free while tasks with needs= or tg.accumulate were ready and "
+            f"others of them ran, mostly {_busiest(record, stuck)[0]}. Raise the resource's capacity, or move the work "
+            "that doesn't need it into tasks of its own. If there was capacity to spare, they were holding the GIL.",
+            lost,
+            _longest(record, stuck),
+        )
+
+
+def _blocked_workers(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
+    if record.cpu_ns is None or not device.name.startswith("cpu:"):
+        return
+    free = np.array([task not in record.tasks.contending for task in activity.tasks], bool)
+    full = (activity.running >= device.slots) & (activity.waits.where(free).open_at(record.schedule.moments) > 0)
+    lost = record.schedule.total(full)
+    if lost >= 4 * _LONG_NS and _share(record, lost) >= _DOMINANT and record.cpu_ns < _ASLEEP * lost:
+        yield Advice(
+            "blocked workers",
+            "Workers were waiting, not computing",
+            f"For {_of_run(record, lost)} every worker was in a task and more were ready, yet the process used at most "
+            f"{record.cpu_ns / lost:.2f} cores. If {_busiest(record, full)[0]} slept or waited for I/O, give "
+            f"CPUExecutor more than its {counted(device.slots, 'thread')}. Otherwise other programs had the cores.",
+            lost,
+            _longest(record, full),
+        )
+
+
 def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
     """Spans can't show this: a task that waits for the GIL looks busy. The process's CPU time does."""
     if record.cpu_ns is None or device.slots < 2:
@@ -192,6 +254,12 @@ def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[A
         )
 
 
+_RULES = (
+    *(_small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _loads),
+    *(_contention, _blocked_workers, _gil),
+)
+
+
 def _serial(record: Record) -> Iterator[Advice]:
     schedule = record.schedule
     slots = sum(device.slots for device in record.devices)
@@ -216,14 +284,14 @@ def _serial(record: Record) -> Iterator[Advice]:
 def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     """The time that no span covers, unless other advice accounts for most of it."""
     devices = record.schedule.devices
-    idle = np.sum([activity.running + activity.copying for activity in devices.values()], axis=0) == 0
+    idle = np.sum([each.running + each.copying + each.loading for each in devices.values()], axis=0) == 0
     lost = record.schedule.total(idle)
     if lost < _LONG_NS or _share(record, lost) < _DOMINANT or explained_ns > lost / 2:
         return
     causes = ["another run had the workers or devices", "the machine was busy with something else"]
     if record.tasks.contending:
         causes.insert(0, "tasks waited for resources that another run held")
-    if record.cpu_ns is not None and any(d.simulated and devices[d.name].tasks for d in record.devices):
+    if any(_is_played_by_host(record, d) and devices[d.name].tasks for d in record.devices):
         causes.insert(0, "the host was computing a simulated device's results, which is slower than the model")
     yield Advice(
         "idle",
@@ -235,9 +303,16 @@ def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     )
 
 
+def _is_played_by_host(record: Record, device: DeviceRecord) -> bool:
+    """A simulated device in a live run. In virtual time there is no host."""
+    return device.simulated and record.cpu_ns is not None
+
+
 def _gaps(record: Record, activity: Activity) -> Times:
     """By task of the device: for how long before its start it was ready, with nothing else there starting or ending."""
-    ends = np.sort(np.concatenate([[record.start_ns], activity.computing.ends, activity.moving.ends]))
+    ends = np.sort(
+        np.concatenate([[record.start_ns], activity.computing.ends, activity.moving.ends, activity.loads.ends])
+    )
     starts = activity.waits.ends
     since = np.maximum(activity.waits.starts, ends[np.maximum(np.searchsorted(ends, starts, "right") - 1, 0)])
     since[1:] = np.maximum(since[1:], starts[:-1])

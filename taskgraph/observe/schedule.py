@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from taskgraph.observe.record import Record
 
 COPIES = ("h2d", "d2h", "d2d")
-WORK = ("compute", *COPIES)  # a span of any other kind lies within one of these, so it adds no time
+WORK = ("compute", *COPIES, "load")  # a span of any other kind lies within one of these, so it adds no time
 
 Times = NDArray[np.int64]
 
@@ -55,11 +55,12 @@ class Intervals(NamedTuple):
 
 
 class Activity:
-    """One device's share of a run. `running`, `copying` and `queued` are counts, by moment of the `Schedule`."""
+    """One device's share of a run. `running`, `copying`, `loading` and `queued` are counts, by moment."""
 
     def __init__(self, schedule: Schedule, work: list[Span]) -> None:
         self.computes = [span for span in work if span.kind == "compute"]
-        self.copies = [span for span in work if span.kind != "compute"]
+        self.copies = [span for span in work if span.kind in COPIES]
+        self.loads = Intervals.of(span for span in work if span.kind == "load")  # of bitstreams
         self.computing, self.moving = Intervals.of(self.computes), Intervals.of(self.copies)
         firsts = [span for span in self.computes if span.task >= 0 and schedule.first[span.task] is span]
         self.tasks = [span.task for span in firsts]
@@ -76,6 +77,10 @@ class Activity:
     @cached_property
     def copying(self) -> Times:
         return self.moving.open_at(self._schedule.moments)
+
+    @cached_property
+    def loading(self) -> Times:
+        return self.loads.open_at(self._schedule.moments)
 
     @cached_property
     def queued(self) -> Times:
@@ -110,7 +115,7 @@ class Schedule:
         self.devices = {name: Activity(self, spans) for name, spans in work.items()}
         edges = [np.array([record.start_ns, record.end_ns], np.int64)]
         for device in self.devices.values():
-            edges += (*device.computing, *device.moving, *device.waits)
+            edges += (*device.computing, *device.moving, *device.loads, *device.waits)
         times = np.unique(np.concatenate(edges))
         self.moments, self.widths = times[:-1], np.diff(times)
 

@@ -42,6 +42,38 @@ def test_a_late_start_is_not_mistaken_for_small_tasks():
     assert "late start" not in said([npu("t", 0, 200 * MS, "h2d"), npu("t", 200 * MS, 210 * MS)], devices=[NPU])
 
 
+def test_the_hosts_time_to_simulate_is_not_said_to_happen_once():
+    kernel = [npu("t", 200 * MS, 201 * MS)]
+    assert "The host computes a simulated kernel" in said(kernel, devices=[NPU], cpu_ns=0)["late start"]
+    real_one = NPU._replace(simulated=False)
+    assert "happens once" in said(kernel, devices=[real_one], cpu_ns=0)["late start"]
+
+
+def test_bitstream_loads_are_named_and_are_neither_idle_time_nor_copies():
+    def loads(length):
+        return said([npu("t", 0, 50 * MS, "load"), npu("t", 50 * MS, 50 * MS + length)], devices=[NPU], cpu_ns=0)
+
+    assert list(loads(MS)) == ["loads"]
+    assert "1 load took 50 ms (98% of the run)" in loads(MS)["loads"]
+    assert not loads(900 * MS)
+
+
+def test_tasks_that_take_turns_with_a_resource():
+    turns = train(cpu, 10, 10 * MS, 0)
+    assert "For 90 ms (90% of the run) a worker was free" in said(turns, needs={"db": 1})["contention"]
+    assert not said(turns)
+    assert not said(turns, needs={"db": 1}, devices=[CPU._replace(slots=1)])
+    assert not said([*turns, cpu("beside", 0, 100 * MS, 1)], needs={"db": 1})
+
+
+def test_workers_that_sleep_while_more_tasks_are_ready():
+    spans = [*train(cpu, 10, 10 * MS, 0), cpu("beside", 0, 100 * MS, 1)]
+    assert "at most 0.10 cores" in said(spans, cpu_ns=9 * MS)["blocked workers"]
+    assert "more than its 2 threads" in said(spans, cpu_ns=9 * MS)["blocked workers"]
+    assert not said(spans, cpu_ns=190 * MS)
+    assert not said(spans, [(f"t{i}", f"t{i + 1}") for i in range(9)], cpu_ns=9 * MS)  # nothing else was ready
+
+
 def test_idle_time_that_nothing_else_explains():
     kernels = train(npu, 8, MS, 9 * MS)
     assert "For 72 ms (90% of the run) no task ran" in said(kernels, devices=[NPU])["idle"]
@@ -96,7 +128,7 @@ def test_the_gil():
     assert not said([*pair, npu("k", 0, 100 * MS)], devices=[CPU, NPU], cpu_ns=100 * MS)  # the simulator's time
     assert not said(pair, cpu_ns=100 * MS, graphs=[GraphRecord(record(pair).graphs[0].plan)])  # compiled
     assert not said(train(cpu, 100, MS, 0), devices=[CPU._replace(slots=1)], cpu_ns=100 * MS)
-    assert not said(train(cpu, 100, MS, 0), needs={"db": 1}, cpu_ns=100 * MS)
+    assert "gil" not in said(train(cpu, 100, MS, 0), needs={"db": 1}, cpu_ns=100 * MS)
 
 
 def test_a_serial_bottleneck():

@@ -122,8 +122,8 @@ def _advice(record: Record) -> Iterator[str]:
         yield f'<p class="advice"><b>{_text(advice.title)}.</b> {_text(advice.text, 2000)} {show}</p>'
     if not found:
         yield (
-            "<p>Nothing stands out: no large share of the run went on small tasks, copies, the GIL or a serial stretch."
-            " Look at the time by function.</p>"
+            "<p>Nothing stands out: no large share of the run went on small tasks, copies, the GIL, a resource or a "
+            "serial stretch. Look at the time by function.</p>"
         )
 
 
@@ -137,13 +137,15 @@ def _devices(record: Record, stats: Stats) -> Iterator[str]:
 def _critical_path(record: Record) -> Iterator[str]:
     schedule, path = record.schedule, record.schedule.critical_path
     longest = set(sorted(path, key=lambda task: -schedule.duration[task])[:_MOST_ROWS])
-    rows = []
+    labels, rows = {device.name: device.label for device in record.devices}, []
     for task in filter(longest.__contains__, path):
         first, last = schedule.first[task], schedule.last[task]
         assert first is not None
         assert last is not None
         name = _show(record, _text(record.tasks.names[task], 60), first.start_ns, last.end_ns)
-        rows.append([name, _text(last.device), duration(schedule.wait(task)), duration(schedule.duration[task])])
+        rows.append(
+            [name, _text(labels[last.device]), duration(schedule.wait(task)), duration(schedule.duration[task])]
+        )
     yield _table(["Task", "Device", "Waited", "Ran"], rows)
     shown = f" These are the longest {len(rows)}." if len(rows) < len(path) else ""
     yield f'<p class="note">The dependent chain with the most compute time: {counted(len(path), "task")}.{shown}</p>'
@@ -153,10 +155,10 @@ def _functions(record: Record) -> Iterator[str]:
     schedule, functions = record.schedule, record.tasks.functions
     times: Counter[tuple[str, str]] = Counter()
     calls: Counter[tuple[str, str]] = Counter()
-    for device, activity in schedule.devices.items():
-        for task in activity.tasks:
-            times[functions[task], device] += schedule.duration[task]
-            calls[functions[task], device] += 1
+    for device in record.devices:
+        for task in schedule.devices[device.name].tasks:
+            times[functions[task], device.label] += schedule.duration[task]
+            calls[functions[task], device.label] += 1
     rows = (
         [_text(key[0], 60), _text(key[1]), f"{calls[key]:,}", duration(time / calls[key]), duration(time)]
         for key, time in times.most_common(_MOST_ROWS)

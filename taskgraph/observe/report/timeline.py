@@ -20,6 +20,7 @@ _KINDS = {
     "h2d": ("upload", "#f2c14e"),
     "d2h": ("download", "#f29559"),
     "d2d": ("device to device", "#d9a441"),
+    "load": ("bitstream load", "#c98a7d"),
     "range": ("tg.span", "#c3ccd6"),
 }
 _DETAIL = "#b7c9c4"  # any other kind of span
