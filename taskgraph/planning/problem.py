@@ -38,7 +38,8 @@ class Problem:
     """`costs[task, device]` is in seconds, and infinite where the task can't run. `devices` names the columns."""
 
     def __init__(self, plan: Plan, machine: Machine, flow: Flow, costs: Floats, compiled: bool = True) -> None:
-        self.costs = costs
+        self._costs, self.costs = costs, costs.view()
+        self.costs.flags.writeable = False  # a policy's arithmetic mustn't change what it is judged by
         self.devices = [node.name for node in machine._nodes]
         self._plan, self._machine, self._flow, self._compiled = plan, machine, flow, compiled
         self._edges = flow.edges
@@ -67,6 +68,9 @@ class Problem:
 
     def look_ahead(self, costs: Floats | None = None) -> Floats:
         """By task and device: the least time from its end there to the end of the graph, if no lane were ever busy."""
+        costs = self._costs if costs is None else np.array(costs, np.float64)
+        if costs.shape != self.costs.shape:
+            raise ValueError(f"look_ahead takes a table of the shape of costs, {self.costs.shape}, not {costs.shape}")
         edges, links = self._edges, self._links
         table = np.zeros((len(links), 4))
         if self._machine._live:
@@ -75,7 +79,7 @@ class Problem:
         else:
             table[:, 2:] = self._mean_link
         columns = self._flow.forwards[::-1], edges["before"], edges["after"], edges["nbytes"], table
-        arguments = (*columns, self.costs if costs is None else costs, np.zeros_like(self.costs))
+        arguments = (*columns, costs, np.zeros(costs.shape))
         return self._run(paths.look_ahead, paths.compiled_look_ahead, arguments)
 
     def lower_bound(self) -> float:
@@ -122,7 +126,7 @@ class Problem:
 
     @property
     def _model(self) -> tuple[Any, ...]:
-        return self._tasks, self._edges, self._flow.successors, self._links, self.costs, self._resources
+        return self._tasks, self._edges, self._flow.successors, self._links, self._costs, self._resources
 
     def _state(self) -> tuple[Any, ...]:
         count, hops = len(self.costs), 2 if self._machine._live else 1

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from taskgraph.core.state import DONE
 from taskgraph.device.machine import Machine
 from taskgraph.errors import GraphError
 from taskgraph.formats.placeholder import Placeholder
@@ -75,14 +76,22 @@ def _adopt(plan: Plan, run: "Run", seen: dict[int, Any], measured: dict[tuple[in
 
     if not isinstance(run, Run):
         raise TypeError(f"costs= takes a traced run, not a {type(run).__name__}")
+    other, matched = run._execution.plan, False
     for span in run.trace.spans:
         task = plan.table.find(span.name)
-        if span.kind == "compute" and task is not None:
+        # A task that failed stopped early, and a continuation's tasks may have any names.
+        if span.kind == "compute" and task is not None and _is_done(run, span.task):
             measured[task, span.device.partition(":")[0]] = (span.end_ns - span.start_ns) / 1e9
-    other = run._execution.plan
+            matched = True
+    if not matched:
+        raise GraphError(f"no task that finished in the run given as costs= has a namesake in {plan.graph_name!r}")
     for source, value in history_of(other).values.copy().items():
         if (task := plan.table.find(other.name(source))) is not None:
             seen[task] = value
+
+
+def _is_done(run: "Run", task: int) -> bool:
+    return 0 <= task < run._execution.plan.task_count and run._execution.progress[task] == DONE
 
 
 def _input_shapes(plan: Plan, inputs: Mapping[str, Any]) -> dict[int, Any]:

@@ -60,6 +60,19 @@ def test_every_policy_gives_valid_schedules_and_search_is_never_worse(contention
         assert checked(costs, edges, "search", budget=300, **links).makespan <= min(others)
 
 
+@pytest.mark.parametrize("workflow", ["1000genome", "epigenomics", "soykb"])
+def test_search_improves_on_real_workflows(shared_data, workflow):
+    g = tg.load(next((shared_data / "workflows").glob(f"{workflow}-*.json")))
+    stated, machine = g.to_networkx(), tg.Machine({"node": 8}, bandwidth=125e6, contention=False)
+    costs = {name: {"node": cost} for name, cost in stated.nodes(data="cost")}
+    edges = {(before, after): nbytes for before, after, nbytes in stated.edges(data="nbytes")}
+    others = [tg.simulate(g, machine, name) for name in policies.BUILT_IN if name != "search"]
+    found = tg.simulate(g, machine, "search", budget=3000)
+    for simulation in (*others, found):
+        check(simulation, costs, edges, bandwidth=125e6)
+    assert found.makespan < min(simulation.makespan for simulation in others)
+
+
 def test_the_checker_notices_a_wrong_schedule():
     costs, edges = random_problem(30, 3, reach=10)
     simulation = checked(costs, edges, "heft")
@@ -105,6 +118,8 @@ def test_a_policy_can_be_added(monkeypatch):
     [
         ("hefty", ValueError, "no policy called 'hefty'"),
         (lambda p: None, TypeError, "must return problem.schedule"),
+        (lambda p: p.costs.fill(0), ValueError, "read-only"),
+        (lambda p: p.look_ahead([1]), ValueError, "the shape of costs"),
         (lambda p: p.schedule([1]), ValueError, "one for each row"),
         (lambda p: p.schedule(p.upward_ranks() * np.nan), ValueError, "NaN"),
         (lambda p: p.schedule(p.upward_ranks(), p.costs + np.inf), ValueError, "leave task '0' no device"),

@@ -94,6 +94,27 @@ def test_costs_come_from_a_traced_run_of_a_like_graph():
     assert tg.simulate(build(), tg.Machine(PAIR), costs=run).makespan == pytest.approx(measured)
 
 
+def test_costs_come_only_from_namesakes_that_finished():
+    def build(*names):
+        g = tg.Graph()
+        for name in names:
+            g.add(int, "1" if name == "good" else "?", name=name, cost=1000)
+        return g
+
+    with cpu(trace=True) as rt:
+        run = rt.submit(build("good", "bad"), keep_going=True)
+    assert 1000 <= tg.simulate(build("good", "bad"), tg.Machine({"cpu": 1}), costs=run).makespan < 2000
+    with pytest.raises(tg.GraphError, match="namesake"):
+        tg.simulate(build("other"), tg.Machine(PAIR), costs=run)
+
+
+def test_cpop_moves_a_path_that_starts_and_ends_on_the_host():
+    g = tg.Graph()
+    first = g.add(tg.ops.relu, np.ones(4, np.float32), cost={"cpu": 5, "gpu": 1})
+    g.add(nothing, g.add(tg.ops.relu, first, cost={"cpu": 5, "gpu": 1}), cost={"cpu": 1})
+    assert list(places(tg.simulate(g, tg.Machine(PAIR), "cpop")).values()) == ["gpu:0", "gpu:0", "cpu:0"]
+
+
 def test_a_graph_without_any_cost_is_counted_in_steps_with_a_warning():
     g = tg.Graph()
     assert tg.simulate(g, tg.Machine(PAIR), "search").makespan == 0

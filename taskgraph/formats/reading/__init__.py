@@ -1,5 +1,5 @@
 """Graphs from files: DOT and WfFormat. A file is only ever data: nothing in it is imported, evaluated or opened."""
 
-from taskgraph.formats.reading.load import load
+from taskgraph.formats.reading.loader import load
 
 __all__ = ["load"]

@@ -13,6 +13,7 @@ def cpop(problem: Problem) -> Schedule:
     upward = problem.upward_ranks()
     ranks = upward + problem.downward_ranks()
     path = np.array(_critical_path(problem, upward))
+    path = path[np.isfinite(problem.costs[path]).sum(axis=1) > 1]  # one with no choice has no say
     costs = problem.costs[path]
     able = np.isfinite(costs)
     # Where no device can run all of the path, the best of those that run most of it.

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
 
 MOST_HELD = 128  # the rest wait in line, with no outputs allocated
+_MEASURE_ONE_IN = 32  # runs of tiny operators, whose times may depend on their data
 _CAUTION = 1.25  # estimates are rough, so a task leaves its home only for a clear gain
 _UNKNOWN_SECONDS = 1e-3  # how long a task is thought to occupy a site before it has been measured
 
@@ -46,14 +47,14 @@ class Balancer(Placement):
         self._quoter, self._budget = Quoter(learner), Budget()
         self._backlogs: dict[Site, Backlog] = {}
         self._trials: set[tuple[int, Site]] = set()  # held or given: the id of a record, and the site
-        self._numbers = itertools.count()
+        self._numbers, self._tiny_runs = itertools.count(), itertools.count(1)
         self._news = False  # a trial has ended, so the held tasks' quotes are out of date
         self._revision = 0  # of the book, when they were made
         self._decided = 0  # tasks since then
 
     def prepare(self, plan: Plan, routing: Routing) -> bool:
         if self._policy == "auto" and is_all_tiny(plan, routing, self.learner, self._catalogue.host):
-            return False
+            return next(self._tiny_runs) % _MEASURE_ONE_IN == 0
         if self._policy != "auto" and any(len(route.candidates) > 1 for route in routing.routes.values()):
             self._forecast(plan, routing).order(plan, self.learner, self._quoter.guess, self._policy)
         return True

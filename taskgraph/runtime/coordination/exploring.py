@@ -5,8 +5,8 @@ link never is. It gets one trial at a time, and none for the rest of a run in wh
 `ALLOWANCE` and a tenth of its time. A real driver builds the kernel in the background first.
 
 A first time may have been a spike or a compilation, so a loser is tried again: soon, if its only time is recent and the
-retry is cheap or that time looks like compiling; and after that whenever the loss is a small part of what the winner
-has spent since.
+retry is cheap or that time looks like a device compiling; and after that whenever the loss is a small part of what the
+winner has spent since. The CPU gets no such benefit of the doubt: it is the usual loser, and numba's time is left out.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from taskgraph.planning.costs.book import MAX_ENTRIES, Book, Estimate
+from taskgraph.planning.costs.keys import HOST
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -43,7 +44,7 @@ class Record:
 
     def deserves_retry(self, device: str, estimate: Estimate, best: float) -> bool:
         runs, spent = self.tried.get(device, (None, 0))
-        compiled = COMPILE_SECONDS[0] <= estimate.seconds <= COMPILE_SECONDS[1]
+        compiled = device != HOST and COMPILE_SECONDS[0] <= estimate.seconds <= COMPILE_SECONDS[1]
         if estimate.samples == 1 and runs is not None and runs < self.runs and (self.runs == 2 or compiled):
             return estimate.seconds <= COMPILE_SECONDS[1]
         share = RETRY_SHARE * (10 if estimate.samples == 1 else 1)

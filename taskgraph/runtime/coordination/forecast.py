@@ -65,7 +65,7 @@ class Forecast:
     def order(self, plan: Plan, learner: Learner, guess: Guess, policy: str | policies.Policy) -> None:
         """A built-in policy gives no orders for tasks whose costs are still to be found out."""
         problem, unknown = self._problem(plan, learner, guess, *_flow_of(plan), compiled=True)
-        costs = problem.costs
+        costs = problem._costs
         if policy not in policies.BUILT_IN:
             known = np.where(unknown, math.inf, costs).min(axis=1, keepdims=True)
             np.copyto(costs, np.where(np.isinf(known), _UNKNOWN_SECONDS, known), where=unknown)
@@ -109,18 +109,25 @@ class Forecast:
 def is_all_tiny(plan: Plan, routing: Routing, learner: Learner, host: Site) -> bool:
     """Whether the CPU may run every task, and is through each before the coordinator could hand it to anything else.
 
-    Nothing is measured of such a run, so the sizes must be fixed: they must follow from the graph's own arrays.
+    Nothing is measured of such a run, so the sizes must be fixed: they must follow from the graph's own arrays. And
+    no operator may take an integer, which could be a count of steps.
     """
     if is_all_tiny not in routing.programs:
         calls = None
         if all(host in route.candidates for route in routing.routes.values()):
             sizes = shapes(plan, {}, {})[1]
-            if routing.routes and routing.routes.keys() <= sizes.keys():
+            if routing.routes and routing.routes.keys() <= sizes.keys() and not _takes_integers(plan):
                 calls = {(route.op, sizes[task]) for task, route in routing.routes.items()}
         routing.programs[is_all_tiny] = calls
     calls = routing.programs[is_all_tiny]
     estimates = (learner.estimate(op, size, host) for op, size in calls or ())
     return bool(calls) and all(known and known.samples and known.seconds < HANDOVER_SECONDS for known in estimates)
+
+
+def _takes_integers(plan: Plan) -> bool:
+    table = plan.table
+    operands = (table.operands[at] for task in plan.op_tasks for at in table.positions(plan.call_of[task]))
+    return any(operand < 0 and isinstance(table.constants[~operand], int | np.integer) for operand in operands)
 
 
 def _flow_of(plan: Plan) -> tuple[Flow, dict[int, Size]]:

@@ -1,4 +1,4 @@
-"""The thread that talks to a runtime's cluster. It handles all its messages, then submits what they made as one batch."""
+"""The thread that talks to a runtime's cluster. It handles all its messages, then submits their calls as one batch."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """One execution's tasks on the cluster.
 
-The workers' own counters stay in charge of order. A chained task is submitted as soon as its predecessors have been, but
-its results count only once it has also become ready here. Remote calls are pure, so until then they can be dropped.
+The workers' own counters stay in charge of order. A chained task is submitted as soon as its predecessors have been,
+but its results count only once it has also become ready here. Remote calls are pure, so until then they can be dropped.
 """
 
 from __future__ import annotations

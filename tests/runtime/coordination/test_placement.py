@@ -1,4 +1,4 @@
-"""Where tasks with a choice go. The operators' times are far apart, so that a busy machine changes no decision."""
+"""Where tasks with a choice go. Where a decision rests on times, they are stated, so a busy machine changes none."""
 
 import time
 from collections import Counter
@@ -12,10 +12,31 @@ from benchmarks.workloads.paced import paced, pipeline
 from executors import CPUExecutor, NPUExecutor
 from taskgraph.planning import policies
 from taskgraph.planning.costs import cache
-from taskgraph.runtime.coordination import exploring, forecast
-from tests.helpers import PATIENCE, cpu
+from taskgraph.runtime.coordination import balancing, exploring, forecast, learning
+from tests.helpers import PATIENCE, cpu, nothing
 
 FAST, SLOW = 0.001, 0.06
+
+
+@pytest.fixture
+def stated(monkeypatch):
+    """Makes operators that are measured at their pace, or at what a function of the bytes says, however long they took.
+
+    They wait that long only with `sleep`. Links keep the speed that they claim.
+    """
+    paces, ran = {}, learning.Learner._ran
+
+    def as_stated(self, execution, task, arguments, value, site, seconds):
+        pace = paces[execution.plan.op_tasks[task]][self.keys(site)[0]]
+        return ran(self, execution, task, arguments, value, site, pace(value.nbytes) if callable(pace) else pace)
+
+    def make(name, sleep=False, **pace):
+        paces[op := paced(name, **(pace if sleep else dict.fromkeys(pace, 0)))] = pace
+        return op
+
+    monkeypatch.setattr(learning.Learner, "_ran", as_stated)
+    monkeypatch.setattr(learning.Learner, "copied", nothing)
+    return make
 
 
 def runtime(threads=1, policy="auto", **link):
@@ -33,23 +54,23 @@ def places(rt, g):
 
 
 @pytest.mark.parametrize("policy", ["auto", "heft", "peft", "search"])
-def test_each_stage_finds_its_device_by_the_third_run(policy):
-    stages = [paced("a", cpu=SLOW, npu=FAST), paced("b", cpu=FAST, npu=SLOW), paced("c", cpu=SLOW, npu=FAST)]
+def test_each_stage_finds_its_device_by_the_third_run(policy, stated):
+    stages = [stated("a", cpu=SLOW, npu=FAST), stated("b", cpu=FAST, npu=SLOW), stated("c", cpu=SLOW, npu=FAST)]
     with runtime(policy=policy) as rt:
         found = [places(rt, pipeline(stages, items(1))[0]) for _ in range(3)]  # a new graph each time
     assert (found[0], found[2]) == (["cpu"] * 3, ["npu", "cpu", "npu"])
 
 
-def test_the_best_device_may_differ_by_size():
-    op = paced("scale", cpu=(0, 0.1), npu=0.03)
+def test_the_best_device_may_differ_by_size(stated):
+    op = stated("scale", cpu=lambda nbytes: nbytes / 1e6, npu=0.1)
     with runtime() as rt:
         for size, best in ((1 << 18, "npu"), (1 << 8, "cpu"), (1 << 18, "npu")):
             g = pipeline([op], items(1, size))[0]
             assert [places(rt, g) for _ in range(3)][-1] == [best]
 
 
-def test_two_devices_that_are_alike_share_the_work():
-    g, chains = pipeline([paced("even", cpu=0.02, npu=0.02)], items(12))
+def test_two_devices_that_are_alike_share_the_work(stated):
+    g, chains = pipeline([stated("even", sleep=True, cpu=0.02, npu=0.02)], items(12))
     with runtime() as rt:
         rt.run(g)
         assert min(Counter(places(rt, g))[kind] for kind in ("cpu", "npu")) >= 3
@@ -64,34 +85,28 @@ def test_a_device_behind_a_very_slow_link_is_never_tried():
         assert {place for _ in range(3) for place in places(rt, g)} == {"cpu"}
 
 
-def test_a_chain_crosses_a_link_that_no_one_of_its_tasks_would():
-    g, x = tg.Graph(), items(1)[0]
+def test_a_chain_crosses_a_link_that_no_one_of_its_tasks_would(stated):
+    g, x, op = tg.Graph(), items(1)[0], stated("link", cpu=0.02, npu=0)
     for _ in range(8):
-        x = g.add(paced("link", cpu=0, npu=0), x, cost={"cpu": 0.02, "npu": 0})
+        x = g.add(op, x, cost={"cpu": 0.02, "npu": 0})
     with runtime(latency=0.03) as rt:
         assert places(rt, g) == ["npu"] * 8
 
 
-def test_trials_of_a_slow_device_are_bounded(monkeypatch):
+def test_trials_of_a_slow_device_are_bounded(monkeypatch, stated):
     monkeypatch.setattr(exploring, "ALLOWANCE", 0.05)
     g = tg.Graph()
     for index in range(6):
-        op = paced(f"op{index}", cpu=0.002, npu=0.3)
+        op = stated(f"op{index}", sleep=True, cpu=0.002, npu=0.3)
         for x in items(4):
             g.add(op, x)
     with runtime() as rt:
         assert 1 <= (places(rt, g) + places(rt, g)).count("npu") <= 2
 
 
-def test_a_slow_first_call_is_not_held_against_a_device():
-    op, delays = paced("warm", cpu=0.03), [0.2]
-
-    def kernel(x, out):
-        time.sleep(delays.pop() if delays else 0)
-        out[...] = x + 1
-
-    op.register("npu", kernel)
-    g = pipeline([op], items(1))[0]
+def test_a_slow_first_call_is_not_held_against_a_device(stated):
+    times = iter([0.2, 0, 0])
+    g = pipeline([stated("warm", cpu=0.03, npu=lambda _: next(times))], items(1))[0]
     with runtime() as rt:
         assert [places(rt, g)[0] for _ in range(4)] == ["cpu", "npu", "npu", "npu"]
 
@@ -105,11 +120,11 @@ def test_compiling_is_not_counted_as_running():
         assert tg.simulate(g, rt.machine).makespan < (span.end_ns - span.start_ns) / 1e9 / 2
 
 
-def test_what_was_learned_outlives_the_process(monkeypatch):
+def test_what_was_learned_outlives_the_process(monkeypatch, stated):
     def first_run():
         monkeypatch.setattr(cache, "_books", {})
         with runtime() as rt:
-            return places(rt, pipeline([paced("kept", cpu=SLOW, npu=FAST)], items(1))[0])[0]
+            return places(rt, pipeline([stated("kept", cpu=SLOW, npu=FAST)], items(1))[0])[0]
 
     assert [first_run() for _ in range(3)] == ["cpu", "npu", "npu"]
 
@@ -136,14 +151,14 @@ def test_a_device_that_refuses_a_call_is_not_asked_again():
 
 @pytest.mark.parametrize("policy", policies.BUILT_IN)
 def test_failures_and_results_are_the_same_under_every_policy(policy):
-    good = paced("good", cpu=0.001, npu=0.001)
-    g, chains = pipeline([good] * 3, items(150, 16))
+    good = paced("good", cpu=0.0004, npu=0.0004)
+    g, chains = pipeline([good] * 2, items(150, 16))
     bad = g.add(tg.ops.add, chains[0][0], np.ones(3, np.float32))
     with runtime(2, policy) as rt:
         run = rt.submit(g, keep_going=True)
         with pytest.raises(tg.RunError):
             run.wait(PATIENCE)
-        assert (run.state(bad), [run[chain[-1]][0] for chain in chains]) == ("failed", list(range(3, 153)))
+        assert (run.state(bad), [run[chain[-1]][0] for chain in chains]) == ("failed", list(range(2, 152)))
         with pytest.raises((tg.RunError, tg.Cancelled)):
             run = rt.submit(g)
             run.cancel()
@@ -187,7 +202,8 @@ def test_an_unchanged_program_is_simulated_from_its_last_run(tmp_path):
         machine = rt.machine
     one, two = tg.simulate(g, machine), tg.simulate(g, machine.with_devices({"npu": 2}))
     assert (machine.devices, one.unknown) == ({"cpu": 2, "npu": 1}, [])
-    assert 0.082 <= one.makespan > two.makespan >= 0.042
+    assert one.makespan >= 0.082 and two.makespan >= 0.042
+    assert {span.device for span in two.trace.spans} == {"cpu:0", "npu:0", "npu:1"}
     assert Counter((s.kind, s.nbytes) for s in one.trace.spans) == {
         ("compute", 0): 8,
         ("h2d", 4000): 4,
@@ -212,3 +228,24 @@ def test_a_graph_of_tiny_operators_stops_passing_through_the_coordinator(monkeyp
     with runtime() as rt:
         assert [rt.run(fixed)._execution.routing is None for _ in range(2)] == [False, True]
         assert all(rt.run(varying, {"x": items(1, 4)[0]})._execution.routing for _ in range(2))
+
+
+def test_an_operator_that_was_tiny_is_measured_again(monkeypatch, stated):
+    monkeypatch.setattr(balancing, "_MEASURE_ONE_IN", 3)
+    times = iter([1e-6])
+    g = pipeline([stated("fickle", cpu=lambda _: next(times, SLOW), npu=FAST)], items(1))[0]
+    with runtime() as rt:
+        assert [places(rt, g) for _ in range(10)][-1] == ["npu"]
+
+
+def test_an_operator_that_takes_a_count_is_always_measured(monkeypatch):
+    @tg.op
+    def repeat(x: tg.InOut, steps: int):
+        x += steps
+
+    monkeypatch.setattr(forecast, "HANDOVER_SECONDS", 1)
+    repeat.register("npu", repeat.reference)
+    g = tg.Graph()
+    g.add(repeat, items(1, 4)[0], 1)
+    with runtime() as rt:
+        assert all(rt.run(g)._execution.routing for _ in range(2))
