@@ -88,7 +88,7 @@ def test_run_covers_every_runtime_and_keeps_the_arguments_output_and_status(tmp_
             g.add(np.zeros, 1, name=name, after=[g.add(nap, seconds, name="nap")])
             return g
 
-        assert __name__ == "__main__"
+        assert __name__ == "__main__" and __builtins__.len is len
         os.chdir("/")
         result = weakref.ref(tg.run(graph("default", 0))["default"])
         assert result() is None
@@ -104,6 +104,7 @@ def test_run_covers_every_runtime_and_keeps_the_arguments_output_and_status(tmp_
     out, err = child.communicate(timeout=110)
     assert (child.returncode, out) == (7, "['job.py', '-x', '--top', '--']\n"), err
     assert "cpu:0" in err and "a trace of 6 runs" in err
+    assert "Runtime 1 " in err and "Runtime 2 (closed)" in err
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     slices = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"])
     names = [event["name"] for event in slices if event["name"] != "nap"]
@@ -127,6 +128,24 @@ def test_a_script_that_raises_gets_its_own_traceback_and_still_its_trace(tmp_pat
     assert (child.returncode, out) == (1, "['--trace', '-h']\n")
     assert "job.py" in err.splitlines()[1] and "FileNotFoundError" in err
     assert "opener" in (tmp_path / "t.json").read_text()
+
+
+def test_a_run_that_ctrl_c_cancels_is_in_the_report(tmp_path):
+    source = """
+        import os, signal, time, taskgraph as tg
+        def again():
+            g = tg.Graph()
+            return g.add(again, after=[g.add(time.sleep, 0.01)])
+        g = tg.Graph("endless")
+        g.add(again, after=[g.add(os.kill, os.getpid(), signal.SIGINT, name="interrupter")])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        tg.run(g)
+    """
+    child = start(tmp_path, source, "-m", "taskgraph", "run", "--report", "r.html", "job.py")
+    _, err = child.communicate(timeout=110)
+    assert child.returncode == 130, err
+    page = (tmp_path / "r.html").read_text()
+    assert "was cancelled" in page and "interrupter" in page
 
 
 @pytest.mark.parametrize(

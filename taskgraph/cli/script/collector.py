@@ -12,8 +12,10 @@ from typing import Any
 from rich.console import Console
 
 from taskgraph.cli.terminal import printable
+from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.runtime import Runtime
+from taskgraph.runtime.submission import Submission
 
 MOST_RUNS = 1000  # in the trace
 
@@ -22,12 +24,14 @@ class Collector:
     def __init__(self) -> None:
         self._runs: list[tuple[int, Run]] = []  # with the number of its runtime
         self._longest: list[Run] = []  # of those beyond MOST_RUNS, once they have ended
+        self._seen: weakref.WeakSet[Run] = weakref.WeakSet()
         self._submitted = 0
         self._numbers = itertools.count(1)
 
     def follow(self, runtime: Runtime) -> None:
         runtime._trace = True
-        runtime._submit = partial(self._submit, weakref.ref(runtime), next(self._numbers))  # type: ignore[method-assign]
+        which = weakref.ref(runtime), next(self._numbers)
+        vars(runtime).update(_submit=partial(self._submit, *which), _abandon=partial(self._abandon, *which))
 
     def write(self, trace: Path | None, report: Path | None) -> None:
         ended = [(number, run) for number, run in self._runs if run.done()]
@@ -44,6 +48,19 @@ class Collector:
 
     def _submit(self, runtime: "weakref.ref[Any]", number: int, *arguments: Any, **options: Any) -> Run:
         run = Runtime._submit(runtime(), *arguments, **options)  # type: ignore[arg-type]
+        self._keep(number, run)
+        return run
+
+    def _abandon(self, runtime: "weakref.ref[Any]", number: int, submission: Submission, execution: Execution) -> None:
+        """A run that Ctrl-C cancels never reaches the script, and may be the very one that its user wants to see."""
+        Runtime._abandon(runtime(), submission, execution)  # type: ignore[arg-type]
+        if submission.ended:
+            self._keep(number, Run(submission, execution))
+
+    def _keep(self, number: int, run: Run) -> None:
+        if run in self._seen:  # a submission may start over, and then it comes by twice
+            return
+        self._seen.add(run)
         # A twin, so that the results still go when the script lets go of its own.
         twin = Run(run._submission, run._execution)
         weakref.finalize(run, twin._submission.when_ended, partial(_drop_values, twin)).atexit = False
@@ -52,7 +69,6 @@ class Collector:
             self._runs.append((number, twin))
         else:
             twin._submission.when_ended(partial(self._keep_if_longest, twin))
-        return run
 
     def _keep_if_longest(self, run: Run) -> None:
         self._longest = [max([run, *self._longest], key=_duration)]

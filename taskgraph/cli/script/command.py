@@ -1,6 +1,7 @@
 """`taskgraph run`. The script gets the arguments, search path and exit status that `python FILE.py` would give it."""
 
 import argparse
+import builtins
 import contextlib
 import os
 import sys
@@ -103,7 +104,7 @@ def _status_of(path: str) -> int:
     try:
         # Unlike with runpy, it stays `__main__` afterwards, for the threads and exit handlers that it leaves behind.
         module = sys.modules["__main__"] = types.ModuleType("__main__")
-        module.__file__ = path
+        vars(module).update(__file__=path, __builtins__=builtins)
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):

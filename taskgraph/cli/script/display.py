@@ -13,13 +13,14 @@ from taskgraph.cli.dashboard import dashboard
 from taskgraph.observe.monitor.watch import Watch
 
 INTERVAL_SECONDS = 0.5
+_CLOSED_RUNTIMES = 4  # in the summary
 
 
 @contextlib.contextmanager
 def displayed() -> Iterator[None]:
     """Ends with the means over the whole time. That is all it shows unless standard error is a terminal."""
     console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
-    watch, stop, process = Watch(), threading.Event(), os.getpid()
+    watch, stop, process = Watch(_CLOSED_RUNTIMES), threading.Event(), os.getpid()
     # Output that goes to a file or a pipe must arrive there untouched.
     live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
 
@@ -27,6 +28,7 @@ def displayed() -> Iterator[None]:
         before = None
         while not stop.wait(INTERVAL_SECONDS):
             now = watch.snapshot()
+            now["runtimes"] = [runtime for runtime in now["runtimes"] if runtime["open"]] or now["runtimes"][-1:]
             live.update(dashboard(now, before), refresh=True)
             before = now
 

@@ -128,9 +128,10 @@ class RuntimeWatch:
 
 
 class Watch:
-    """One onlooker's view of the process."""
+    """One onlooker's view of the process. It goes on showing the newest `remembered` closed runtimes."""
 
-    def __init__(self) -> None:
+    def __init__(self, remembered: int = 0) -> None:
+        self._remembered = remembered
         self._watches: list[RuntimeWatch] = []
         self._began = time.monotonic()
         with _lock:
@@ -163,7 +164,8 @@ class Watch:
 
     def _forget_closed(self) -> None:
         """The last stays, so that the end of a program can be seen."""
-        self._watches = [watch for watch in self._watches if watch.is_open] or self._watches[-1:]
+        forgotten = [watch for watch in reversed(self._watches) if not watch.is_open][self._remembered :]
+        self._watches = [watch for watch in self._watches if watch not in forgotten] or self._watches[-1:]
 
 
 def make_watchable(runtime: Runtime) -> None:
