@@ -78,11 +78,21 @@ class Routine:
             raise TypeError(f"a Routine needs a function of a queue and the operator's arguments, not {function!r}")
         if not (accepts is None or callable(accepts)):
             raise TypeError(f"accepts must be a function of the operator's arguments, not {accepts!r}")
-        self.function = function
+        self._function = function
         self.accepts = accepts
 
+    def function(self, queue: Any, *arguments: Any) -> None:
+        """A routine is chosen once for all calls with the same shapes and types, so their numbers are checked here."""
+        has_numbers = not all(hasattr(argument, "queue") for argument in arguments)
+        if has_numbers and self.accepts is not None and not self.accepts(*arguments):
+            raise ValueError(
+                f"{self!r} accepted these shapes and dtypes, but not these numbers; "
+                "accepts= must not depend on a number's value, so handle each in the function"
+            )
+        self._function(queue, *arguments)
+
     def __repr__(self) -> str:
-        return f"<opencl.Routine {getattr(self.function, '__name__', type(self.function).__name__)}>"
+        return f"<opencl.Routine {getattr(self._function, '__name__', type(self._function).__name__)}>"
 
 
 def extent(what: str, value: Any) -> tuple[int, ...]:

@@ -51,6 +51,14 @@ def outlines(work: Work) -> list[Any]:
     return arguments
 
 
+def scalar_values(work: Work) -> tuple[str, ...]:
+    """Of the arguments that a signature has only the types of. As text, since they may not be hashable."""
+    if work.route.chain is not None:
+        return ()
+    arguments = zip(work.arguments or (), work.route.op.accesses, strict=True)
+    return tuple(repr(x) for x, access in arguments if access is None and not isinstance(x, np.dtype | type | str))
+
+
 def check_portable(work: Work) -> None:
     """Raises `Unsupported` unless dense copies of the operands mean what the operands do."""
     assert work.arguments is not None

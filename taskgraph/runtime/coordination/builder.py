@@ -1,7 +1,8 @@
 """Opens a device and builds its kernels, on a thread of its own, because both can take seconds.
 
 Tasks that need the same kernel share one build. A kernel, or the fact that none fits, is remembered; a failure to open
-or to build is not, so a later task tries again.
+or to build is not, so a later task tries again. A build that nobody wants any more is dropped, so a cancel or a close
+waits for one build at most.
 """
 
 import threading
@@ -12,9 +13,9 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from taskgraph.device import Doorbell, Executor, Unsupported
-from taskgraph.runtime.coordination.binding import outlines
+from taskgraph.runtime.coordination.binding import outlines, scalar_values
 from taskgraph.runtime.coordination.chain import Script
-from taskgraph.runtime.coordination.work import Work, echo
+from taskgraph.runtime.coordination.work import Work, describe, echo
 
 MAX_KERNELS = 1024
 
@@ -32,6 +33,7 @@ class Builder:
     ) -> None:
         """`post` has the coordinator call a function; `resume` is called there for each task that waited."""
         self.opened = False
+        self._closing = False
         self._executor = executor
         self._doorbell = doorbell
         self._post = post
@@ -47,15 +49,20 @@ class Builder:
         """Sets `work.kernel`, or returns False and resumes the task later. Raises `Unsupported` if none fits."""
         signature = work.signature
         known = self._kernels.get(signature)
+        if known is not None and known[1] is not None and (numbers := scalar_values(work)):
+            self._kernels.move_to_end(signature)
+            signature += numbers  # the refusal may have been for another call's values, as for too large a group
+            known = self._kernels.get(signature)
         if known is not None:
             self._kernels.move_to_end(signature)
             work.kernel, refusal = known
             if refusal is not None:
                 raise Unsupported(refusal)
             return True
-        if signature not in self._waiting:
-            self._requests.put(partial(self._build, signature, outlines(work)))
-        self._waiting.setdefault(signature, []).append(work)
+        if signature in self._waiting:
+            self._waiting[signature].append(work)
+        else:
+            self._request(signature, outlines(work), [work])
         return False
 
     def foresee(self, work: Work) -> bool:
@@ -65,22 +72,30 @@ class Builder:
             if len(self._foreseen) >= MAX_KERNELS:
                 self._foreseen.clear()
             self._foreseen.add(signature)
-            self._requests.put(partial(self._build, signature, outlines(work)))
-            self._waiting[signature] = []
+            self._request(signature, outlines(work), [])
         return signature not in self._waiting
 
     def close(self) -> None:
+        self._closing = True
         self._requests.put(None)
         self._thread.join()
         self._waiting.clear()
 
-    def _serve(self) -> None:
-        while (request := self._requests.get()) is not None:
-            request()
+    def _request(self, signature: tuple[Any, ...], arguments: list[Any], waiting: list[Work]) -> None:
+        self._waiting[signature] = waiting
+        self._requests.put(partial(self._build, signature, arguments, waiting))
 
-    def _build(self, signature: tuple[Any, ...], arguments: list[Any]) -> None:
+    def _serve(self) -> None:
+        while (request := self._requests.get()) is not None and not self._closing:
+            request()
+            del request  # it holds tasks, and so their runs
+
+    def _build(self, signature: tuple[Any, ...], arguments: list[Any], waiting: list[Work]) -> None:
         kernel, error = None, None
         try:
+            if waiting and all(work.run.execution.stopped for work in waiting[:]):
+                self._post(partial(self._resume_all, signature, None))
+                return
             if not self.opened:
                 self._executor.start(self._doorbell, True)  # timed, for the learned costs
                 self.opened = True
@@ -92,9 +107,12 @@ class Builder:
 
     def _built(self, signature: tuple[Any, ...], kernel: Any, error: BaseException | None) -> None:
         if error is None or isinstance(error, Unsupported):
-            self._kernels[signature] = kernel, None if error is None else str(error)
+            self._kernels[signature] = kernel, None if error is None else describe(error, str)
             if len(self._kernels) > MAX_KERNELS:
                 self._kernels.popitem(last=False)
             error = None
+        self._resume_all(signature, error)
+
+    def _resume_all(self, signature: tuple[Any, ...], error: BaseException | None) -> None:
         for count, work in enumerate(self._waiting.pop(signature, ())):
             self._resume(work, echo(error) if count and error is not None else error)

@@ -25,7 +25,7 @@ from taskgraph.runtime.coordination.dispatch import Dispatcher
 from taskgraph.runtime.coordination.keeping import loss_of
 from taskgraph.runtime.coordination.placement import Placement
 from taskgraph.runtime.coordination.sites import Host
-from taskgraph.runtime.coordination.work import RunState, echo
+from taskgraph.runtime.coordination.work import RunState, describe, echo
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -155,12 +155,11 @@ class Coordinator:
     def _start_afresh(self, error: BaseException) -> None:
         """An executor broke its contract, or the books are wrong. Nothing on a device can be trusted, so the runs in
         flight fail, rather than hang, and the devices are opened again for the next."""
-        with contextlib.suppress(Exception):
-            self._list_losses()
-        with contextlib.suppress(Exception):
-            self._dispatcher.close()
+        for step in (self._list_losses, self._dispatcher.close, partial(self._placement.forget, None)):
+            with contextlib.suppress(BaseException):  # any of these may be what is broken
+                step()
         self._dispatcher = Dispatcher(self._host, self._placement, self._pool.doorbell, self.post)
-        lost = DeviceError(f"all that the devices held was lost: {error!r}")
+        lost = DeviceError(f"all that the devices held was lost: {describe(error)}")
         lost.__cause__ = error
         while self._askers:
             self._askers.pop().put(echo(lost))
@@ -170,7 +169,9 @@ class Coordinator:
             for task in list(run.in_hand):
                 self._abandon(run, task, lost)
             if run.done is not None:
-                self._forget(run)
+                with contextlib.suppress(Exception):
+                    self._leave(run)
+                self._announce_end(run)
 
     def _list_losses(self) -> None:
         directory = self._dispatcher.directory
@@ -192,19 +193,27 @@ class Coordinator:
     def _end(self, execution: Execution, done: Callable[[], None]) -> None:
         run = self._runs.get(execution)
         if run is None:
-            self._placement.forget(execution)
-            done()
+            try:
+                self._placement.forget(execution)
+            finally:
+                done()
         else:
             run.done = done
             self._dispatcher.gates.write_back(run, partial(self._forget, run))
 
     def _forget(self, run: RunState) -> None:
+        self._leave(run)  # first, so that if it raises the run is still there to be failed
+        self._announce_end(run)
+
+    def _leave(self, run: RunState) -> None:
         parent = run.execution.parent
         self._dispatcher.keeper.leave(run, None if parent is None or parent.routing is None else self._run_of(parent))
-        done, run.done, run.when_idle = run.done, None, None
-        del self._runs[run.execution]
         self._placement.forget(run.execution)
         self._host.refresh()
+
+    def _announce_end(self, run: RunState) -> None:
+        done, run.done, run.when_idle = run.done, None, None
+        del self._runs[run.execution]
         if done is not None:
             done()
 

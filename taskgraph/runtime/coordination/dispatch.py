@@ -46,7 +46,6 @@ class Dispatcher:
         self._wanted: dict[Device, None] = {}  # the devices with tasks waiting
         self._host = host
         self._placement = placement
-        placement.forget(None)
         placement.is_built = lambda work, device: self._builder(device).foresee(work)
         self._doorbell = doorbell
         self._post = post
@@ -131,7 +130,7 @@ class Dispatcher:
     def _place_first(self, line: list[Work]) -> bool:
         work = heapq.heappop(line)
         try:
-            if self._is_bound(work):
+            if self._is_bound(work) and _has_resources(work):
                 site = self._placement.choose(work, self.directory)
                 if site is None:
                     heapq.heappush(line, work)
@@ -301,6 +300,11 @@ class Dispatcher:
         work.forget()
         if not work.ready:
             del work.run.early[work.task]
+
+
+def _has_resources(work: Work) -> bool:
+    """Asked before a task is placed: those that waited at a site could fill it, and keep out the one they wait for."""
+    return not work.route.contends or work.run.acquire(work.task)
 
 
 def _has_failed_leader(work: Work) -> bool:

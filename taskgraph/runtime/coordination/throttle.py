@@ -22,7 +22,10 @@ class Throttle:
         self._admit = admit
 
     def hold(self, run: RunState, task: int) -> None:
-        heapq.heappush(self.held.setdefault(run, []), (-run.execution.plan.options(task).priority, task))
+        if task in run.loading:  # it comes again with a resource, which the rest of the backlog may be waiting for
+            self._admit(run, task)
+        else:
+            heapq.heappush(self.held.setdefault(run, []), (-run.execution.plan.options(task).priority, task))
 
     def advance(self) -> None:
         self.watching = False

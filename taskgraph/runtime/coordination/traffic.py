@@ -87,9 +87,9 @@ class Traffic:
             if work.run.over and asker is not None:  # resident since an earlier run
                 work = Work(*asker, work.route, ready=True)
             job = device.port.download(replica.array, view, () if replica.filling is None else (replica.filling,))
+            self.track(device, job, work.run, partial(self._downloaded, view, replica, work))
             replica.block.hold()
             replica.waiters = []
-            self.track(device, job, work.run, partial(self._downloaded, view, replica, work))
         if then is not None:
             replica.waiters.append(then)
 

@@ -204,6 +204,14 @@ class Work:
 
 def echo(error: BaseException) -> DeviceError:
     """The same failure for another task. Each task's exception gets a note of its own, so they can't share one."""
-    repeated = DeviceError(str(error) or repr(error))
+    repeated = DeviceError(describe(error, str) or describe(error))
     repeated.__cause__ = error
     return repeated
+
+
+def describe(error: BaseException, form: Callable[[object], str] = repr) -> str:
+    """Never raises, though an exception's own methods may."""
+    try:
+        return form(error)
+    except Exception:
+        return type(error).__name__

@@ -99,6 +99,15 @@ def test_accepts_chooses_among_routines(rig):
     assert_array_equal(rig.call(operator(floats, never), X, 1), X)
 
 
+def test_a_routine_is_never_called_with_numbers_that_it_would_not_accept():
+    calls = []
+    routine = Routine(lambda queue, count: calls.append(count), accepts=lambda count: count == 1)
+    routine.function(None, 1)
+    with pytest.raises(ValueError, match="must not depend on a number's value"):
+        routine.function(None, 2)
+    assert calls == [1]
+
+
 def test_mistakes_are_named(rig):
     with pytest.raises(TypeError, match="needs a function"):
         Routine("gemm")
