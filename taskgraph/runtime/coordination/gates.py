@@ -14,6 +14,7 @@ from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.replica import Replica
+from taskgraph.runtime.coordination.carrying import set_aside
 from taskgraph.runtime.coordination.keeping import loss_of, result_arrays
 from taskgraph.runtime.coordination.traffic import Traffic
 from taskgraph.runtime.coordination.work import RunState
@@ -85,8 +86,12 @@ class Gates:
         # A turn to accumulate must be taken here: on a worker, a device could take one between this gate and the task.
         if run.execution.plan.contends(task) and not run.acquire(task):
             return False
+        result = run.execution.result
+        may_loop = result is not None and result[0] == task
         for array, access in arrays:
             if access.writes and array.nbytes:
                 for replica in self._directory.overlapping(Region.of(array)):
+                    if may_loop and access.reads and (aside := set_aside(self._directory, replica, array, run)):
+                        run.set_aside.append(aside)
                     self._directory.remove(replica)
         return True

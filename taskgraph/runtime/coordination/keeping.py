@@ -5,6 +5,7 @@ A replica may stay only where every write to its memory will be seen by the coor
 - under a `resident` block that its run was submitted in, since every such run is gated on those arrays. Only these may
   stay dirty;
 - under what a continued task only reads, which nothing writes while its graph runs;
+- under what a continued task may write but left unchanged, if all the CPU writers in its graph are gated;
 - under a continued task's arguments and value, when its graph ends, if all the CPU writers in its parent are gated.
 """
 
@@ -24,6 +25,7 @@ from taskgraph.graph.regions import Region
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.replica import Replica
 from taskgraph.memory.views import Hold, Views
+from taskgraph.runtime.coordination.carrying import take_back
 from taskgraph.runtime.coordination.traffic import Traffic
 from taskgraph.runtime.coordination.work import RunState
 
@@ -50,6 +52,9 @@ class Keeper:
             self._give(self._directory.overlapping(region), heir.inherited, heir)
         if giver is not None:
             giver.heirs[heir], heir.giver = None, giver
+            for aside in giver.set_aside if heir.routing.sees_all_writes else ():
+                if any(region.covers(Region.of(aside.view)) for region in written):
+                    take_back(self._directory, aside, heir)
 
     def leave(self, run: RunState, parent: RunState | None) -> None:
         """Passes on the replicas that may stay, and drops the rest."""
@@ -74,6 +79,7 @@ class Keeper:
             del run.giver.heirs[run]
         run.over, run.inherited, run.giver = True, None, None
         run.heirs.clear()
+        run.set_aside.clear()
         run.foresight.clear()
 
     def fetch(self, views: Views, answer: Answer) -> None:

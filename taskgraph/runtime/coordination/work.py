@@ -17,6 +17,7 @@ from taskgraph.memory.replica import Replica, has_gaps, layout_of
 
 if TYPE_CHECKING:
     from taskgraph.memory.views import Hold, Views
+    from taskgraph.runtime.coordination.carrying import SetAside
     from taskgraph.runtime.coordination.foresight import Foresight
     from taskgraph.runtime.coordination.recipes import Recipe
     from taskgraph.runtime.coordination.routing import Route, Routing
@@ -54,6 +55,7 @@ class RunState:
         self.inherited: Views | None = None  # what the task that it continues only reads
         self.giver: RunState | None = None  # that task's run, while it lasts
         self.heirs: dict[RunState, None] = {}  # the graphs that its own tasks continue as
+        self.set_aside: list[SetAside] = []  # copies of what its last task may write, for the graph that follows
         self.foresight: dict[Device, Foresight] = {}
         self.loading: list[int] = []  # loaders that the throttle let go, and that may not have ended
         self._use = execution.submission.device_use

@@ -197,6 +197,41 @@ def test_a_loop_of_continuations_uploads_its_arguments_once(rt, on):
     assert moved([run], "h2d") == 800
 
 
+@pytest.mark.parametrize("tiles", [1, 4])
+def test_a_loop_uploads_the_state_that_it_updates_only_when_the_host_changed_it(rt, on, tiles):
+    def step(a, turns):
+        if not turns:
+            return None
+        if turns == 5:
+            a[0] = -0.0 if a[0] == 0 else 1  # equal as a number, and still a change
+        g = tg.Graph()
+        for tile in np.split(a, tiles):
+            g.add(tg.ops.add, tile, tile, tile, on=on)
+        return g.add(step, tg.update(a), turns - 1)
+
+    a, g = np.arange(100, dtype=np.float32), tg.Graph()
+    g.add(step, tg.update(a), 10)
+    run = rt.run(g)
+    assert_array_equal(a, 1024 * np.arange(100))
+    assert np.signbit(a[0]) and moved([run], "h2d") == 400 + 400 // tiles
+
+
+def test_state_is_not_carried_into_a_graph_that_writes_it_unseen(rt, on):
+    def first(a):
+        g = doubling(a, on)
+        return g.add(second, tg.update(a))
+
+    def second(a):
+        g = tg.Graph()
+        g.add(tg.ops.relu, ones(1), on=on)
+        return g.add(np.ndarray.fill, tg.write(a), 5)
+
+    a, g = ones(100), tg.Graph()
+    g.add(first, tg.update(a))
+    after = g.add(tg.ops.relu, a, on=on)
+    assert (rt.run(g)[after] == 5).all()
+
+
 def test_a_loop_on_a_resident_array_copies_nothing_and_holds_no_history(device, on):
     a, alive = ones(100), []
 
