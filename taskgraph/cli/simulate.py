@@ -71,7 +71,7 @@ def _default_devices(graph: tg.Graph) -> dict[str, int]:
     for options in graph._table.options.values():
         for device in [*(options.on or ()), *(options.cost if isinstance(options.cost, Mapping) else ())]:
             kind, _, index = device.partition(":")
-            devices[kind] = max(devices.get(kind, 1), int(index or 0) + 1)
+            devices[kind] = max(devices.get(kind, 1), int(index) + 1 if index.isdecimal() else 1)
     return devices
 
 
@@ -89,6 +89,8 @@ def _set_costs(graph: tg.Graph, devices: Mapping[str, int], speeds: Mapping[str,
         if speeds:
             by_kind = cost if isinstance(cost, Mapping) else dict.fromkeys(devices, cost)
             cost = {kind: seconds / speeds.get(kind, 1) for kind, seconds in by_kind.items()}
+            if math.inf in cost.values():
+                raise CommandError(f"task {table.name(task)!r} would take for ever at this --speed")
         table.options[task] = options._replace(cost=cost)
     if not unknown:
         return []

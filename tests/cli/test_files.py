@@ -91,6 +91,7 @@ def test_simulate_says_what_it_assumed(capsys, body, seconds, said):
         ("simulate fork.dot -m cpu=0", "from 1 to 4,096 devices"),
         ("simulate fork.dot --bandwidth 0", "bandwidth must be above 0"),
         ("simulate fork.dot --speed gpu=2", "the machine has only cpu"),
+        ("simulate fork.dot --speed cpu=1e-320", "would take for ever"),
         ("simulate fork.dot --budget -1", "budget must be"),
     ],
 )

@@ -149,10 +149,10 @@ class Balancer(Placement):
         execution, task, route = work.run.execution, work.task, work.route
         size = self.learner.saw(execution, task, route.op, work.arguments or (), work.value)
         record = self._quoter.record(route.op, size)
-        record.seen_in(self._budget.number_of(execution))
+        record.seen_in(run := self._budget.number_of(execution))
         forecast = self._forecast(execution.plan, execution.routing)
         forecast.reshaped |= forecast.sizes.get(task) != size
-        forecast.refresh(execution.plan, self.learner, self._quoter.guess, urgent=record.runs <= 3)
+        forecast.refresh(execution.plan, self.learner, self._quoter.guess, run, urgent=record.runs <= 3)
         quotes = self._quoter.quotes(work, size, record, forecast, directory)
         for site, quote in quotes.items():
             if not quote.is_known and isinstance(site, Host):

@@ -1,8 +1,9 @@
 """What a policy makes of a whole graph on a runtime's devices, with the costs and shapes known so far.
 
 Every graph gets `auto`'s advice, which needs no compiled code. It is made again when costs or shapes have changed, but
-never so often as to take more than a twentieth of the time. Any other policy's schedule is made by the thread that
-submits a run, and again only once the costs have moved by a fifth.
+never so often as to take more than a twentieth of the time, beyond a fixed allowance for each run that meets new calls.
+Any other policy's schedule is made by the thread that submits a run, and again only once the costs have moved by a
+fifth.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from taskgraph.runtime.coordination.sites import Site
 Guess = Callable[[Op, Size, Any, Site], tuple[float, bool]]  # seconds, and whether they are known
 
 _PATIENCE = 20
+_URGENT_ROWS = 1500  # that allowance. Each task of a large graph may bring news, and planning for each is quadratic
 _UNKNOWN_SECONDS = 1e-3  # what a policy of the user's is told of a task that has no cost on any device
 
 
@@ -46,14 +48,19 @@ class Forecast:
         self.reshaped = True
         self._revision = -1
         self._not_before = 0.0
+        self._run = self._urgent_rows = 0
         self._ordered_for: Floats | None = None
 
-    def refresh(self, plan: Plan, learner: Learner, guess: Guess, urgent: bool) -> None:
+    def refresh(self, plan: Plan, learner: Learner, guess: Guess, run: int, urgent: bool) -> None:
+        """`run` is a number that grows with each run."""
+        if run > self._run:
+            self._run, self._urgent_rows = run, _URGENT_ROWS
         if not self.reshaped and self._revision == learner.book.revision:
             return
         began = time.perf_counter()
-        if began < self._not_before and not urgent:
+        if began < self._not_before and not (urgent and self._urgent_rows > 0):
             return
+        self._urgent_rows -= plan.size
         self._revision = learner.book.revision
         if self.reshaped:
             self._flow, self.sizes = _flow_of(plan)

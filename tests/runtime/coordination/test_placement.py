@@ -104,6 +104,17 @@ def test_trials_of_a_slow_device_are_bounded(monkeypatch, stated):
         assert 1 <= (places(rt, g) + places(rt, g)).count("npu") <= 2
 
 
+def test_a_large_graph_is_not_planned_again_for_each_new_shape(monkeypatch):
+    plans, advice, g = [], forecast.advice, tg.Graph()
+    monkeypatch.setattr(forecast, "_PATIENCE", 1e9)
+    monkeypatch.setattr(forecast, "advice", lambda problem: plans.append(1) or advice(problem))
+    for length in range(1, 201):
+        g.add(tg.ops.relu, g.add(np.ones, length, np.float32))
+    with runtime() as rt:
+        rt.run(g)
+    assert 1 <= len(plans) < 10
+
+
 def test_a_slow_first_call_is_not_held_against_a_device(stated):
     times = iter([0.2, 0, 0])
     g = pipeline([stated("warm", cpu=0.03, npu=lambda _: next(times))], items(1))[0]
