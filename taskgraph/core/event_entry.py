@@ -201,6 +201,7 @@ def collect(pool: Pool, merge: Merge, most: int, wanted: Filter) -> int:
     count = merge_events(pool, merge, most) if has_events(pool) else 0
     if address_of(wanted) != 0:
         return _select(wanted, merge.target, count, merge.target)
+    merge.undelivered = count
     if count > 0:
         _stir(pool)
     return count

@@ -24,6 +24,7 @@ class Merge(Struct):
     target: Inline[Event]
     runs: Array[int]  # a result: the events' runs, with few repeats
     run_count: int
+    undelivered: int  # events at `target` that Python has yet to hand on; it clears this
 
 
 @inlined

@@ -19,12 +19,14 @@ class Backlog:
         self.capacity = capacity
         self.queued = self.dropped = self.merged = 0  # ever
         self.count = 0  # now
+        self.batch = 0  # the hub's number for the last that was offered
         self.behind = False  # whether writers should wait
         self._slack = slack  # what the rings may hold when writers are told to wait
         self._pieces: deque[Piece] = deque()
         self._load = 0  # of `_pieces`
 
-    def offer(self, piece: Piece) -> None:
+    def offer(self, piece: Piece, batch: int) -> None:
+        self.batch = batch
         room = max(self.capacity - self._load, 0)
         self.dropped += piece.count - self._keep(piece, slice(room))
 
@@ -32,15 +34,16 @@ class Backlog:
         """The oldest events, and how many they are."""
         taken, left, pieces = [], most, self._pieces
         while left and (pieces or self._refill()):
-            piece = pieces.popleft()
-            self._load -= piece.load
-            if piece.count > left:
-                piece, rest = piece.split(left)
-                pieces.appendleft(rest)
-                self._load += rest.load
+            piece = whole = pieces[0]
+            if whole.count > left:
+                piece, pieces[0] = whole.split(left)
+                self._load += pieces[0].load
+            else:
+                del pieces[0]
+            self._load -= whole.load
+            self.count -= piece.count
             taken.append(piece)
             left -= piece.count
-        self.count -= most - left
         if self.behind and max(self.count, self._load) <= self.capacity // 2:
             self.behind = False
         return taken, most - left
@@ -49,15 +52,15 @@ class Backlog:
         return False
 
     def _append(self, piece: Piece) -> None:
-        self._pieces.append(piece)
+        self._pieces += (piece,)
         self._load += piece.load
 
     def _keep(self, piece: Piece, which: slice) -> int:
         kept = len(range(piece.count)[which])
-        self.queued += kept
-        self.count += kept
         if kept:
             self._append(piece if kept == piece.count else piece.pick(which))
+        self.queued += kept
+        self.count += kept
         return kept
 
 
@@ -66,16 +69,20 @@ class Lossless(Backlog):
 
     _spill: Spill | None = None
 
-    def offer(self, piece: Piece) -> None:
+    def offer(self, piece: Piece, batch: int) -> None:
+        spill = None
+        if self._spill or self._load > self.capacity + self._slack:
+            spill = self._spill = Spill() if self._spill is None else self._spill
+        self.batch = batch  # there is no call until the piece is in, so Ctrl-C finds all of this done or none
         self.queued += piece.count
         self.count += piece.count
-        if self._spill or self._load > self.capacity + self._slack:
-            if self._spill is None:
-                self._spill = Spill()
-            self._spill.put(piece)
-        else:
-            self._pieces.append(piece)
+        if spill is None:
+            self._pieces += (piece,)
             self._load += piece.load
+        else:
+            spill.unwritten += (piece,)
+            spill.unwritten_load += piece.load
+            spill.write_if_due()
         if self.count >= self.capacity or self._load >= self.capacity:
             self.behind = True
 
@@ -92,7 +99,8 @@ class Sampling(Backlog):
 
     _skip = 0  # before the next one that is kept
 
-    def offer(self, piece: Piece) -> None:
+    def offer(self, piece: Piece, batch: int) -> None:
+        self.batch = batch
         position, kept = self._skip if self._load > self.capacity // 2 else 0, 0
         while position < piece.count and self._load < self.capacity:
             room = self.capacity - self._load
@@ -112,7 +120,8 @@ class Merging(Backlog):
         super().__init__(capacity, slack)
         self._latest: dict[int, Piece] = {}  # in order of time
 
-    def offer(self, piece: Piece) -> None:
+    def offer(self, piece: Piece, batch: int) -> None:
+        self.batch = batch
         room = 0 if self._latest else max(self.capacity - self._load, 0)
         if self._keep(piece, slice(room)) == piece.count:
             return

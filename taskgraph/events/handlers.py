@@ -68,8 +68,8 @@ class Subscription(Subscriber):
                 self._abandoned = True
                 raise
 
-    def _offer(self, piece: Piece) -> None:
-        super()._offer(piece)
+    def _offer(self, piece: Piece, batch: int) -> None:
+        super()._offer(piece, batch)
         if not self._busy and self._backlog.count:
             self._handlers.line_up(self)
 
@@ -131,10 +131,10 @@ class Handlers:
                 self._forget(subscription)
 
     def line_up(self, subscription: Subscription) -> None:
-        self._idle -= not subscription._busy
+        turn = time.perf_counter() + subscription._delay, next(self._tickets), subscription
+        self._idle -= not subscription._busy  # no call from here to the push, so Ctrl-C can't leave it out of line
         subscription._busy = True
-        deadline = time.perf_counter() + subscription._delay
-        heapq.heappush(self._line, (deadline, next(self._tickets), subscription))
+        heapq.heappush(self._line, turn)
 
     def stop(self, join: bool) -> None:
         """The threads deliver what there is, and end. Without `join` it takes no lock, so a finalizer may call it."""

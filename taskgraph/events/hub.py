@@ -5,6 +5,9 @@ is full, or the end of a run. That never waits, so no subscription can hold up a
 
 While a lossless subscription is behind, writers wait for it; but only as long as it moves. One that stands still may be
 waiting for those very writers, so they go on without it, and its events go to disk.
+
+The thread may be the main one, where Ctrl-C can land on entering a function, after a call, or in a loop. Events that
+have left the rings are then handed on again, and a sink that has had them knows them by their batch's number.
 """
 
 from __future__ import annotations
@@ -36,8 +39,8 @@ handling: ContextVar[Any] = ContextVar("handling", default=None)
 class Sink(Protocol):
     _filter: Filter
 
-    def _offer(self, piece: Piece) -> None:
-        """Under the hub's lock, on any thread, so it must be quick."""
+    def _offer(self, piece: Piece, batch: int) -> None:
+        """Under the hub's lock, on any thread, so it must be quick. The last batch may come again."""
 
     def _holds_up_writers(self) -> bool: ...
 
@@ -66,8 +69,9 @@ class Hub:
 
         self._staged, self._selected, runs = Staging(), Staging(), _words(STAGED)
         self._runs = runs.data
+        self._batch = 0
         self._cursors = _words(Cursor.SIZE // 8 * (entry.MAX_WORKERS + 1))
-        self._merge = Merge.C(self._cursors.ctypes.data, self._staged.address, runs.ctypes.data)
+        self._merge = Merge.C(self._cursors.ctypes.data, self._staged.clear(), runs.ctypes.data)
         self._merge_address = addressof(self._merge)
         event_entry.open_events(pool, options.ring_size)
         self._relieve = self.relieve
@@ -114,20 +118,29 @@ class Hub:
     def collect(self) -> None:
         """Hands on every event recorded before the call."""
         moved = 0
-        while count := event_entry.collect(self.pool, self._merge_address, STAGED, 0):
-            self._distribute(count)
-            moved += count
-            if count < STAGED or moved > self.ring_slots:
-                return
+        try:
+            while count := self._stage():
+                self._distribute(count)
+                moved += count
+                if count < STAGED or moved > self.ring_slots:
+                    return
+        except BaseException:
+            if count := self._merge.undelivered:
+                self._distribute(count)
+            raise
 
     def collect_for(self, sink: Sink, most: int) -> Piece | None:
         """A short cut past the backlog, if `sink` is the only one. Even if the piece is empty, there may be more."""
         most = most if most < STAGED else STAGED
         if self.sinks != (sink,) or self._blobs:  # a long payload must be let go even if its event doesn't pass
             return None
-        count = event_entry.collect(self.pool, self._merge_address, most, sink._filter.address)
-        blobs = self._take_blobs(count) if self._blobs else NO_BLOBS  # another thread may have just added one
-        return Piece(self._take_staged(count), self._labels(), blobs)
+        if self._staged.given_away:
+            self._merge.target = self._staged.clear()
+        count, blobs = event_entry.collect(self.pool, self._merge_address, most, sink._filter.address), NO_BLOBS
+        if self._blobs:  # another thread has just added one
+            for token in (blobs := self._blobs_of(count)):
+                del self._blobs[token]
+        return Piece(self._staged.take(count), self._labels(), blobs)
 
     def forget(self, key: int) -> None:
         """A run has had its last event."""
@@ -149,27 +162,31 @@ class Hub:
                     labels[key] = self.labels[key] = label
         return self._recent
 
-    def _take_staged(self, count: int) -> Any:
-        try:
-            return self._staged.take(count)
-        finally:  # not even a Ctrl-C may leave the merge writing to a block that was given away
-            self._merge.target = self._staged.address
+    def _stage(self) -> int:
+        if self._staged.given_away:
+            self._merge.target = self._staged.clear()
+        self._batch += 1
+        count: int = event_entry.collect(self.pool, self._merge_address, STAGED, 0)
+        return count
 
-    def _take_blobs(self, count: int) -> Mapping[int, bytes]:
+    def _blobs_of(self, count: int) -> Mapping[int, bytes]:
         if not self._blobs:
             return NO_BLOBS
-        return {token: self._blobs.pop(token) for token in tokens_in(np.frombuffer(self._staged.view, EVENT, count))}
+        return {token: self._blobs[token] for token in tokens_in(np.frombuffer(self._staged.view, EVENT, count))}
 
     def _distribute(self, count: int) -> None:
-        labels, blobs = self._labels(), self._take_blobs(count)
-        everything, staged = None, self._staged.address  # if the block is given away, `everything` keeps it
+        labels, blobs = self._labels(), self._blobs_of(count)
+        everything = None
         for sink in self.sinks:
-            passed = event_entry.select(sink._filter.address, staged, count, self._selected.address)
+            passed = event_entry.select(sink._filter.address, self._merge.target, count, self._selected.clear())
             if passed == count:
-                everything = everything or Piece(self._take_staged(count), labels, blobs)
-                sink._offer(everything)
+                everything = everything or Piece(self._staged.take(count), labels, blobs)
+                sink._offer(everything, self._batch)
             elif passed:
-                sink._offer(Piece(self._selected.take(passed), labels, blobs))
+                sink._offer(Piece(self._selected.take(passed), labels, blobs), self._batch)
+        self._merge.undelivered = 0
+        for token in blobs:
+            del self._blobs[token]
 
     def reconsider(self) -> bool:
         """Returns whether writers should wait."""

@@ -19,31 +19,30 @@ class Spill:
 
     def __init__(self) -> None:
         self._written: deque[tuple[IO[bytes], int, int]] = deque()  # a file, a position and a size for each group
-        self._unwritten: list[Piece] = []
-        self._unwritten_load = 0
+        self.unwritten: list[Piece] = []  # the newest; the backlog adds to these two
+        self.unwritten_load = 0
         self._files: deque[IO[bytes]] = deque()
         self._refused = False
         weakref.finalize(self, _close_all, self._files)
 
     def __bool__(self) -> bool:
-        return bool(self._written or self._unwritten)
+        return bool(self._written or self.unwritten)
 
-    def put(self, piece: Piece) -> None:
-        self._unwritten.append(piece)
-        self._unwritten_load += piece.load
-        if not self._refused and (len(self._unwritten) >= _PIECES_AT_ONCE or self._unwritten_load >= 4096):
+    def write_if_due(self) -> None:
+        if not self._refused and (len(self.unwritten) >= _PIECES_AT_ONCE or self.unwritten_load >= 4096):
             try:
-                self._write(pickle.dumps([piece.detached() for piece in self._unwritten]))
+                place = self._write(pickle.dumps([piece.detached() for piece in self.unwritten]))
             except OSError as error:
                 self._refused = True
                 logging.getLogger("taskgraph.events").warning("unread events are piling up in memory: %s", error)
             else:
-                self._unwritten, self._unwritten_load = [], 0
+                self.unwritten, self.unwritten_load = [], 0
+                self._written.append(place)
 
     def take(self) -> list[Piece]:
         """Some of the oldest."""
         if not self._written:
-            pieces, self._unwritten, self._unwritten_load, self._refused = self._unwritten, [], 0, False
+            pieces, self.unwritten, self.unwritten_load, self._refused = self.unwritten, [], 0, False
             return pieces
         file, position, size = self._written[0]
         file.seek(position)
@@ -53,14 +52,14 @@ class Spill:
             self._files.popleft().close()
         return loaded
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> tuple[IO[bytes], int, int]:
         if not self._files or self._files[-1].seek(0, io.SEEK_END) >= SEGMENT_BYTES:
             self._files.append(TemporaryFile(buffering=0, prefix="taskgraph-events-"))  # noqa: SIM115
         file = self._files[-1]
         position = file.seek(0, io.SEEK_END)
         if file.write(data) != len(data):
             raise OSError("the disk is full")
-        self._written.append((file, position, len(data)))
+        return file, position, len(data)
 
 
 def _close_all(files: deque[IO[bytes]]) -> None:

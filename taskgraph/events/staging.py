@@ -19,25 +19,30 @@ _MOST_SPARES = 16  # enough for a backlog of the usual capacity
 
 
 class Staging:
-    """Room for `STAGED` events at `address`. For one thread at a time."""
+    """Room for `STAGED` events. For one thread at a time."""
+
+    view: memoryview
 
     def __init__(self) -> None:
         self._spares: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_SPARES)  # any thread may add one
-        self._renew()
+        self.given_away = True
+        self._address = 0
+
+    def clear(self) -> int:
+        """The address to put the next events at."""
+        if self.given_away:
+            block = self._spares.pop() if self._spares else np.empty(STAGED * SIZE, np.uint8)
+            lease = block[:]
+            weakref.finalize(lease, self._spares.append, block).atexit = False
+            self.view, self._address, self.given_away = lease.data.toreadonly(), block.ctypes.data, False
+        return self._address
 
     def take(self, count: int) -> Any:
-        """The first events, as bytes that won't change. `address` may move."""
+        """The first events, as bytes that won't change."""
         if count < STAGED // 2:
             return self.view[: count * SIZE].tobytes()
-        block = self._block
-        self._renew()
-        lent = block[: count * SIZE]
-        weakref.finalize(lent, self._spares.append, block).atexit = False
-        return lent.data.toreadonly()
+        self.given_away = True
+        return self.view[: count * SIZE]
 
     def trim(self) -> None:
         self._spares.clear()
-
-    def _renew(self) -> None:
-        block = self._spares.pop() if self._spares else np.empty(STAGED * SIZE, np.uint8)
-        self._block, self.view, self.address = block, block.data, block.ctypes.data

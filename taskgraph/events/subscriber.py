@@ -68,11 +68,12 @@ class Subscriber(ABC):
         self._check_process()
         self._hub.drain()
 
-    def _offer(self, piece: Piece) -> None:
+    def _offer(self, piece: Piece, batch: int) -> None:
         backlog = self._backlog
         if not backlog.behind:
             self._last_seen = -1
-        backlog.offer(piece)
+        if backlog.batch != batch:
+            backlog.offer(piece, batch)
         if backlog.behind:
             self._hub.reconsider()
 

@@ -103,7 +103,7 @@ class Schedule:
                 self.first[span.task], self.last[span.task] = self.first[span.task] or span, span
                 self.duration[span.task] += max(int(span.end_ns - span.start_ns), 0)
 
-        self.ready = [record.start_ns] * len(tasks.successors)  # joins too
+        self.ready: list[int] = [record.start_ns] * len(tasks.successors)  # joins too
         self.released_by = [-1] * len(tasks.successors)  # the last task that it waited for, through any joins
         for node in tasks.order:
             last = self.last[node] if node < tasks.count else None

@@ -1,7 +1,9 @@
 """More events than a subscriber can take."""
 
 import random
+import sys
 import threading
+import time
 import tracemalloc
 from collections import Counter
 
@@ -11,6 +13,7 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.events import spill, staging, subscriber
+from taskgraph.events.hub import Hub
 from tests.helpers import PATIENCE, cpu, inc, value
 
 SMALL = tg.EventOptions(ring_size=64)
@@ -191,11 +194,48 @@ def test_large_batches_keep_their_events_while_their_memory_is_reused(others):
 
 def test_a_block_is_used_again_only_when_its_last_view_has_gone():
     stage = staging.Staging()
-    first = stage.address
+    first = stage.clear()
     words = np.frombuffer(stage.take(staging.STAGED), np.int64)[::8]
+    assert stage.clear() != first
     held = stage.take(staging.STAGED)
-    assert stage.address != first
     del words
-    stage.take(staging.STAGED)
-    assert stage.address == first
+    assert stage.clear() == first
     assert held.readonly
+
+
+@pytest.mark.parametrize("capacity", [1, 65_536], ids=["on disk", "in memory"])
+def test_ctrl_c_anywhere_in_a_poll_costs_the_others_nothing(capacity, impatient, monkeypatch):
+    def interrupt(frame, event, argument):  # these are the places where Python runs signal handlers
+        nonlocal left
+        if (
+            event in ("call", "c_return")
+            and frame.f_globals["__name__"].startswith("taskgraph")
+            and not (left := left - 1)
+        ):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(spill, "_PIECES_AT_ONCE", 2)
+    monkeypatch.setattr(Hub, "wait", lambda *_: time.sleep(0.001))  # so that the poll finds the events first
+    handled, sent, place, whole_polls = [], [], 0, 0
+    with cpu(events=tg.EventOptions(ring_size=4)) as rt:
+        polled, other = rt.events.reader(), rt.events.reader("n", capacity=capacity)
+        rt.events.subscribe(lambda event: handled.append(event.payload))
+        while whole_polls < 20:
+            place += 1
+            for payload in (b"%d" % place, b"%050d" % place):
+                rt.events.record("n", payload)
+                sent.append(payload)
+            left = place
+            sys.setprofile(interrupt)
+            try:
+                polled.poll(1, 0)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            everything(polled)
+            whole_polls += left > 0
+        assert place > whole_polls
+        rt.events.record("n", b"last")
+        assert [event.payload for event in polled.poll(9, PATIENCE)] == [b"last"]
+    assert handled == [event.payload for event in everything(other)] == [*sent, b"last"]

@@ -28,9 +28,12 @@ class Tally:
         self._vocabulary = hub.vocabulary
         self._filter = Filter(hub.vocabulary, _TYPES, None, ())
         self._pieces: list[Piece] = []
-        self._waiting = 0
+        self._waiting = self._batch = 0
 
-    def _offer(self, piece: Piece) -> None:
+    def _offer(self, piece: Piece, batch: int) -> None:
+        if batch == self._batch:
+            return
+        self._batch = batch
         self._pieces.append(piece)
         self._waiting += piece.count
         if self._waiting >= _MOST_EVENTS or len(self._pieces) >= _MOST_PIECES:
