@@ -1,6 +1,6 @@
 """Sets of host views that replicas may outlive a run under: the arrays of a `resident` block, or a task's arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -30,7 +30,8 @@ class Views:
 class Hold(Views):
     """One `resident` block. In the directory it is an owner, as runs are."""
 
-    def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
+    def __init__(self, arrays: Iterable[NDArray[Any]], openers: Container[object]) -> None:
         super().__init__(arrays)
+        self.openers = openers  # the tasks that it was opened inside
         self.live = True
         self.lost: list[tuple[Region, str]] = []  # results that will never come home, and why

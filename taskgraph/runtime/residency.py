@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]:
-    hold, flights = Hold(_checked("resident", arrays)), runtime._flights
+    hold, flights = Hold(_checked("resident", arrays), current_tasks()), runtime._flights
     if flights.refusal is not None and not current_tasks():
         raise RuntimeError(flights.refusal)
     devices = runtime._devices_on_demand()

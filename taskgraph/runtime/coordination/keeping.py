@@ -3,7 +3,7 @@
 A replica may stay only where every write to its memory will be seen by the coordinator:
 
 - under a `resident` block that its run was submitted in, since every such run is gated on those arrays. Only these may
-  stay dirty;
+  stay dirty. A run that a task started leaves nothing under the arrays that the task writes;
 - under what a continued task only reads, which nothing writes while its graph runs;
 - under what a continued task may write but left unchanged, if all the CPU writers in its graph are gated;
 - under a continued task's arguments and value, when its graph ends, if all the CPU writers in its parent are gated.
@@ -64,7 +64,7 @@ class Keeper:
             for hold in run.holds:
                 if hold.live:
                     self.holds[hold] = None
-                    self._give(owned, hold, hold)
+                    self._give((replica for replica in owned if run.may_leave(replica, hold)), hold, hold)
             owned = [replica for replica in owned if not replica.dirty]
             for heir in (*run.heirs, parent):
                 if heir is not None and heir.inherited is not None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.coordination.routing import Route, Routing
     from taskgraph.runtime.coordination.sites import Device, Site
     from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.submission import Callers
 
 
 class Leaders:
@@ -52,6 +53,7 @@ class RunState:
         self.over = False  # it has left the directory
         self.tracing = execution.tracing
         self.holds: tuple[Hold, ...] = execution.submission.holds  # the `resident` blocks that it was submitted in
+        self._lent = _written_by(execution.submission.callers) if self.holds else []
         self.inherited: Views | None = None  # what the task that it continues only reads
         self.giver: RunState | None = None  # that task's run, while it lasts
         self.heirs: dict[RunState, None] = {}  # the graphs that its own tasks continue as
@@ -74,7 +76,12 @@ class RunState:
             use.samples.append((time.perf_counter_ns(), used))
 
     def keeps_resident(self, replica: Replica) -> bool:
-        return any(hold.live and hold.cover(replica) for hold in self.holds)
+        return any(hold.live and hold.cover(replica) and self.may_leave(replica, hold) for hold in self.holds)
+
+    def may_leave(self, replica: Replica, hold: Hold) -> bool:
+        """Not under what a task that started this run may write. It has passed its gate, so it will use the host's
+        bytes afterwards, unless the block is its own."""
+        return not any(task not in hold.openers and region.overlaps(replica.region) for task, region in self._lent)
 
     def route(self, task: int) -> Route | None:
         """None for a CPU task."""
@@ -202,6 +209,11 @@ class Work:
         """Lets go of the arrays, so that they die with their last use, and of the chain of earlier launches."""
         self.arguments = self.value = self.error = None
         self.operands, self.leaders, self.followers, self.superseded = [], [], [], []
+
+
+def _written_by(tasks: Callers) -> list[tuple[object, Region]]:
+    found = ((task, array, access) for task in tasks for array, access in task[0].arrays(task[1]))
+    return [(task, Region.of(array)) for task, array, access in found if access.writes]
 
 
 def echo(error: BaseException) -> DeviceError:

@@ -87,6 +87,26 @@ def test_cpu_only_graphs_see_and_change_resident_arrays(rt, on):
     assert (a == 10).all()
 
 
+def test_a_task_that_runs_a_graph_on_its_resident_argument_sees_the_result_and_may_write_on(rt, on):
+    def nesting(a):
+        rt.run(doubling(a, on))
+        a += 1
+
+    def with_its_own_block(a):
+        with rt.resident(a):
+            runs = [rt.run(doubling(a, on)) for _ in range(3)]
+            value(rt, nesting, tg.update(a))
+        return moved(runs, "h2d")
+
+    a = ones(100)
+    with rt.resident(a):
+        value(rt, nesting, tg.update(a))
+        assert value(rt, tg.ops.sum, a, on=on) == 300
+        assert value(rt, with_its_own_block, tg.update(a)) == 400
+        rt.run(doubling(a, on))
+    assert (a == 2 * (3 * 8 * 2 + 1)).all()
+
+
 def test_blocks_nest(rt, on):
     a = ones(100)
     g = doubling(a, on)
