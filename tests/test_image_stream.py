@@ -22,6 +22,7 @@ def test_a_mixed_folder(tmp_path, capsys, on):
     colour.save(folder / "turned.JPG", exif=exif)
     Image.fromarray(rgba).save(folder / "clear.png")
     Image.fromarray(deep).save(folder / "deep.png")
+    colour.convert("L").save(folder / "grey.jpeg")
     (folder / "notes.txt").write_text("not an image")
     (folder / "broken.png").write_bytes((folder / "clear.png").read_bytes()[:90])
     (folder / "empty.jpg").touch()
@@ -33,6 +34,7 @@ def test_a_mixed_folder(tmp_path, capsys, on):
         with Image.open(path) as image:
             results[path.stem] = np.asarray(image)
     shapes = {name: pixels.shape for name, pixels in results.items()}
+    assert shapes.pop("grey (2)") == (6, 9)
     assert shapes == {"grey": (6, 9), "palette": (6, 9, 3), "turned": (9, 6, 3), "clear": (6, 9, 4), "deep": (6, 9)}
     assert_array_equal(results["clear"][..., 3], rgba[..., 3])
     assert_allclose(results["deep"], 65535 * tg.ops.enhance(tg.ops.denoise(deep / 65535)), atol=1)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from taskgraph.cli.demo.samples import make_samples
+
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("taskgraph", "executors")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -65,7 +67,7 @@ def install(requirement, prefix):
 
 def check_demo(*command, folder, **variables):
     folder.mkdir()
-    run(*command, "demo", cwd=folder, **variables)
+    run(*command, cwd=folder, **variables)
     assert list(folder.rglob("*.dot"))
     assert list(folder.rglob("*.png"))
     (trace,) = folder.rglob("*.json")
@@ -101,8 +103,10 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(source, whe
 
 def test_the_demo_runs_from_a_wheel_installed_read_only(wheel, tmp_path):
     command = install(wheel, tmp_path / "environment")
+    driver_cache = os.environ.get("POCL_CACHE_DIR", os.path.expanduser("~/.cache/pocl/kcache"))
+    caches = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "POCL_CACHE_DIR": driver_cache}
     with read_only(tmp_path / "environment") as launcher:
-        check_demo(*launcher, command, folder=tmp_path / "work", XDG_CACHE_HOME=str(tmp_path / "cache"))
+        check_demo(*launcher, command, "demo", folder=tmp_path / "work", **caches)
 
 
 def test_the_demo_runs_when_installed_from_a_git_url(source, tmp_path):
@@ -111,7 +115,14 @@ def test_the_demo_runs_when_installed_from_a_git_url(source, tmp_path):
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     for arguments in (["init"], ["add", "."], ["commit", "--message", "All of it"]):
         run(*git, *arguments, cwd=repository)
-    check_demo(install(f"git+{repository.as_uri()}", tmp_path / "environment"), folder=tmp_path / "work")
+    command = install(f"git+{repository.as_uri()}", tmp_path / "environment")
+    # The wheel's test starts cold. This one borrows the compiled core, whose cache is valid only for equal sources.
+    (core,) = (tmp_path / "environment").glob("lib/*/site-packages/taskgraph/core")
+    (core / "__pycache__").mkdir(exist_ok=True)
+    for compiled in (ROOT / "taskgraph" / "core" / "__pycache__").glob("*.nb[ic]"):
+        shutil.copy(compiled, core / "__pycache__")
+    make_samples(tmp_path / "photos", count=5, height=24, width=32)
+    check_demo(command, "demo", tmp_path / "photos", folder=tmp_path / "work")
 
 
 CPU_ONLY_PROGRAM = """
