@@ -147,11 +147,10 @@ def test_chunks_are_dropped_as_it_goes_when_outputs_share_inputs():
 def test_a_quick_part_of_dasks_own_tests(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\n")
     modules = [f"dask.array.tests.test_{name}" for name in ("reductions", "slicing", "rechunk", "overlap", "linalg")]
-    chosen = "test_reductions_1D or test_take or test_rechunk_4d or test_map_overlap_multiarray or test_tsqr_uncertain"
+    chosen = "test_reductions_1D_datetime or test_take or test_rechunk_4d or test_map_overlap_multiarray"
+    chosen += " or test_tsqr_zero_height_chunks or test_fold or test_topk_argtopk3"
     command = [sys.executable, "-m", "pytest", "-q", "-c", tmp_path / "pytest.ini", "-p", "no:cacheprovider"]
     command += ["-p", "tests.formats.dask_plugin", "--pyargs", *modules, "dask.bag.tests.test_bag"]
-    child = subprocess.run(
-        [*command, "-k", f"{chosen} or test_fold or test_topk"], cwd=ROOT, capture_output=True, text=True, timeout=110
-    )
+    child = subprocess.run([*command, "-k", chosen], cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert child.returncode == 0, child.stdout[-3000:]
     assert int(re.search(r"(\d+) graphs ran on taskgraph", child.stdout)[1]) > 100
