@@ -68,7 +68,7 @@ def put(queue: Queue, item: int) -> None:
 
 @compiled
 def take(queue: Queue) -> int:
-    """The oldest item, or EMPTY."""
+    """An item, or EMPTY. It is the oldest of its segment; one put late into an earlier segment may be overtaken."""
     segment = queue
     while True:
         following = segment.next.load(SEQ_CST)

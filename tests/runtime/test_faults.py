@@ -18,6 +18,7 @@ from executors.dma.engines import Engines
 from taskgraph.device import DeviceError
 from tests.helpers import PATIENCE, same
 from tests.programs import Program, _resolve
+from tests.sessions import Tiled
 
 
 class Injected(DeviceError):
@@ -63,7 +64,7 @@ class CountingNPU(NPUExecutor):
         super().free(buffer)
 
 
-PLACES = ["task", "cancel", "upload", "compute", "download", "refused"]
+PLACES = ["task", "cancel", "upload", "compute", "download", "copy", "refused"]
 
 
 @pytest.mark.parametrize(("devices", "memory"), [(1, None), (2, None), (1, 4096)])
@@ -82,7 +83,8 @@ def test_every_run_ends_with_what_its_finished_tasks_wrote(devices, memory, monk
     with tg.Runtime(host, *npus) as rt:
         for seed in range(60):
             faults.arm(seed, random.Random(seed).sample(PLACES, 1 + seed % 3))
-            check(rt, Program(seed, kinds=("cpu", "npu", "npu")), faults, keep_going=seed % 2)
+            program = (Tiled if seed % 4 < 2 else Program)(seed, kinds=("cpu", "npu", "npu"))
+            check(rt, program, faults, keep_going=seed % 2)
         faults.arm(0, ())
         Program(0, kinds=("cpu", "npu")).check(rt)
     assert set(faults.struck) == set(PLACES)

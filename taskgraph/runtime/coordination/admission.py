@@ -19,6 +19,7 @@ from taskgraph.device import Job
 from taskgraph.memory.directory import Directory
 from taskgraph.memory.eviction import SOME_DAY, victims
 from taskgraph.memory.pool import Block
+from taskgraph.memory.replica import Replica
 from taskgraph.runtime.coordination.builder import Resume
 from taskgraph.runtime.coordination.foresight import next_use
 from taskgraph.runtime.coordination.sites import Device
@@ -162,6 +163,8 @@ class Admission:
                     work.superseded.append(other)
                 directory.remove(other)
         if replica.listed:
+            if replica.dirty:
+                work.superseded.append(replica)
             directory.mark_dirty(replica, operand.array)
         else:
             directory.add(replica, operand.array, dirty=True)
@@ -197,13 +200,24 @@ class Admission:
                     works.add(follower)
                     unvisited.append(follower)
         for work in sorted(works, key=lambda work: -work.serial):
-            for operand in work.operands:
-                if operand.writes and operand.replica is not None:
-                    for replica in self._directory.overlapping(operand.region):
-                        if replica is operand.replica or not replica.dirty:  # the latter were made from it
-                            self._directory.remove(replica)
+            written = {operand.replica: operand for operand in work.operands if operand.writes and operand.replica}
+            for output, operand in written.items():
+                for replica in self._directory.overlapping(operand.region):
+                    if replica.block is output.block or not replica.dirty:  # the latter were made from it
+                        self._directory.remove(replica)
             for replica in work.superseded:
-                self._directory.restore(replica, work.run)
+                if replica in written:
+                    self._salvage(work, written[replica], replica.block)
+                else:
+                    self._directory.restore(replica, work.run)
+
+    def _salvage(self, work: Work, operand: Operand, block: Block) -> None:
+        """An update in place failed on the only copy of earlier tasks' results. As on the CPU, what it left is kept.
+        The replica is a new one, since any download of the old one waits for the launch, and so fails."""
+        replica = Replica(operand.layout, operand.region, block)
+        replica.author = work
+        self._directory.add(replica, operand.array, dirty=True)
+        self._directory.own(replica, work.run)
 
 
 def check_fits(work: Work, device: Device) -> None:

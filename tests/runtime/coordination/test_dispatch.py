@@ -231,6 +231,25 @@ def test_an_update_does_not_run_ahead_over_the_only_copy_of_finished_work():
     assert_array_equal(a, 2 * X)
 
 
+@pytest.mark.parametrize("followers", [0, 2])
+def test_an_update_that_fails_leaves_what_it_would_on_the_cpu(followers):
+    @tg.op
+    def half_done(y: tg.InOut):
+        y[0] = 99
+        throw()
+
+    half_done.register("npu", half_done.reference)
+    npu, g, a = Watched(), tg.Graph(), np.zeros_like(X)
+    g.add(tg.ops.add, X, X, a, on="npu")
+    g.add(half_done, a, on="npu")
+    for _ in range(followers):
+        g.add(take_away, X, a, on="npu")
+    with tg.Runtime(npu) as rt:
+        assert len(failure(rt, g, keep_going=True).exceptions) == 1
+    assert_array_equal(a, [99, *2 * X[1:]])
+    assert npu.live == 0
+
+
 @pytest.mark.parametrize("ending", ["failure", "keep going", "cancel"])
 def test_however_a_run_ends_the_host_holds_what_finished_tasks_wrote(ending):
     npu = Watched(memory=2048)
