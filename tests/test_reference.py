@@ -52,7 +52,6 @@ INTERNAL = {
     npu.Kernel: {"name"},
     npu.GlobalTensor: TENSOR_INTERNALS,
     npu.LocalTensor: TENSOR_INTERNALS | {"check_aligned"},
-    opencl: {"INSTALL_HINT", "may_have_gpu"},
 }
 
 

@@ -5,13 +5,14 @@ Importing this package, or describing a `Kernel`, loads neither pyopencl nor a d
 
 from typing import TYPE_CHECKING, Any
 
-from executors.opencl.drivers import INSTALL_HINT, may_have_gpu
+from executors.opencl.drivers import INSTALL_HINT
+from executors.opencl.drivers import may_have_gpu as may_have_gpu  # for the runtime
 from executors.opencl.kernel import Kernel, Local, Routine
 
 if TYPE_CHECKING:
     from executors.opencl.executor import OpenCLExecutor, discover
 
-__all__ = ["INSTALL_HINT", "Kernel", "Local", "OpenCLExecutor", "Routine", "discover", "may_have_gpu"]
+__all__ = ["INSTALL_HINT", "Kernel", "Local", "OpenCLExecutor", "Routine", "discover"]
 
 
 def __getattr__(name: str) -> Any:

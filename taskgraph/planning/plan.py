@@ -18,6 +18,7 @@ from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
+from taskgraph.graph.task import Task
 from taskgraph.planning.ordering import UNORDERED, ordering_of
 from taskgraph.planning.uses import Uses
 
@@ -150,12 +151,24 @@ class Plan:
     def name(self, task: int) -> str:
         return self.table.name(task)
 
+    def index_of(self, task: object, asker: str) -> int:
+        """Of a Task, or a task's name, that a user gave to a run or a simulation."""
+        if isinstance(task, Task):
+            index = task._index if task._graph._table is self.table else None
+        elif isinstance(task, str):
+            index = self.table.find(task)
+        else:
+            raise TypeError(f"expected a Task or a task's name, not a {type(task).__name__}")
+        if index is None or index >= self.task_count:
+            raise KeyError(f"{task!r} is not a task of this {asker} of {self.graph_name!r}")
+        return index
+
     def options(self, task: int) -> Options:
         return self.table.options_of(task)
 
     @property
     def has_run(self) -> bool:
-        """Whether a run that timed its tasks has ended."""
+        """Whether a run that timed its tasks has ended with no failure."""
         return "timings" in vars(self)
 
     def is_kept(self, task: int) -> bool:

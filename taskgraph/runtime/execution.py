@@ -250,7 +250,8 @@ class Execution:
             submission.resources.release_all(self)
         if submission.tracing or self.routing is not None:
             self._timings.serial = self.struct.serial
-            self.plan.timings = self._timings
+            if not self.failed:  # how long a task took to fail says nothing of its cost
+                self.plan.timings = self._timings
         if submission.tracing:
             submission.events.append((self.plan.table, self._timings))
             if continuation is None:

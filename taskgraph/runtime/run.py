@@ -202,13 +202,4 @@ class Run:
         return f"<Run of {self._execution.plan.graph_name!r}: {status}>"
 
     def _index_of(self, task: object) -> int:
-        plan = self._execution.plan
-        if isinstance(task, Task):
-            index = task._index if task._graph._table is plan.table else None
-        elif isinstance(task, str):
-            index = plan.table.find(task)
-        else:
-            raise TypeError(f"expected a Task or a task's name, not a {type(task).__name__}")
-        if index is None or index >= plan.task_count:
-            raise KeyError(f"{task!r} is not a task of this run of {plan.graph_name!r}")
-        return index
+        return self._execution.plan.index_of(task, "run")

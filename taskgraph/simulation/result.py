@@ -57,7 +57,7 @@ class Simulation:
 
     def explain(self, task: Task | str) -> str:
         """Where and when the task ran, what it would take elsewhere, and what it waited for."""
-        problem, slots, index = self._problem, self._schedule.slots, self._index_of(task)
+        problem, slots, index = self._problem, self._schedule.slots, self._problem._plan.index_of(task, "simulation")
         slot, row = slots[index], problem._tasks[index]
         lines = [
             f"{problem.name(index)!r} ran on {problem.devices[slot['device']]} from {slot['start']:.6g} s "
@@ -82,18 +82,6 @@ class Simulation:
     def __repr__(self) -> str:
         guessed = f", with no cost for {len(self._unknown):,} tasks" if self._unknown else ""
         return f"<Simulation of {self._problem._plan.graph_name!r} by {self.policy}: {self.makespan:.6g} s{guessed}>"
-
-    def _index_of(self, task: Task | str) -> int:
-        plan = self._problem._plan
-        if isinstance(task, Task):
-            index = task._index if task._graph._table is plan.table else None
-        elif isinstance(task, str):
-            index = plan.table.find(task)
-        else:
-            raise TypeError(f"expected a Task or a task's name, not a {type(task).__name__}")
-        if index is None or index >= plan.task_count:
-            raise KeyError(f"{task!r} is not a task of this simulation of {plan.graph_name!r}")
-        return index
 
     def _last_predecessor(self, task: int) -> str | None:
         plan, ends = self._problem._plan, self._schedule.slots["end"]

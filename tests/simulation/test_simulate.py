@@ -108,6 +108,14 @@ def test_costs_come_only_from_namesakes_that_finished():
         tg.simulate(build("other"), tg.Machine(PAIR), costs=run)
 
 
+def test_the_time_that_a_task_took_to_fail_is_not_its_cost():
+    g = tg.Graph()
+    g.add(lambda: 1 / 0, cost=5)
+    with tg.Runtime(trace=True) as rt, pytest.raises(tg.RunError):
+        rt.run(g)
+    assert tg.simulate(g, tg.Machine({"cpu": 1})).makespan == 5
+
+
 def test_cpop_moves_a_path_that_starts_and_ends_on_the_host():
     g = tg.Graph()
     first = g.add(tg.ops.relu, np.ones(4, np.float32), cost={"cpu": 5, "gpu": 1})
