@@ -39,7 +39,7 @@ class Faults:
             assert self.submitted.wait(PATIENCE)
             self.struck["cancel"] += 1
             self.run.cancel()
-        if place in self._places and self._random.random() < 0.04:
+        if place in self._places and self._random.random() < (0.3 if place == "copy" else 0.04):  # those are rare
             self.struck[place] += 1
             raise Injected(place)
 
