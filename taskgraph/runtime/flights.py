@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from taskgraph.core import entry
 from taskgraph.errors import RaceError
+from taskgraph.runtime.claims import Claims
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.footprint import Footprint, footprints
 from taskgraph.runtime.pool import WorkerPool
@@ -18,6 +19,8 @@ from taskgraph.runtime.submission import Submission
 
 if TYPE_CHECKING:
     from taskgraph.memory.views import Hold
+
+_MOST_COMPARED = 16  # runs, one by one, before an index is worth its upkeep
 
 
 class HoldsChanged(Exception):
@@ -33,6 +36,7 @@ class Flights:
         self._writers = 0  # those whose graph has a mark that writes
         self._held: dict[Submission, Execution] = {}  # those that haven't started
         self._behind: dict[Submission, list[Submission]] = {}  # each held one, under one run that it waits for
+        self._claims = Claims()
         self.refusal: str | None = None  # why the runtime takes no more runs
         self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
 
@@ -86,6 +90,7 @@ class Flights:
     def land(self, submission: Submission) -> None:
         with self._lock:
             del self._order[submission]
+            self._claims.discard(submission)
             if not self._order:
                 self._pool.restore_library_threads()
             self._nested.discard(submission)
@@ -111,10 +116,22 @@ class Flights:
 
     def _blocker(self, submission: Submission) -> Submission | None:
         """The newest run that it must wait for, which in a series of them is the only one."""
-        for other in self._rivals(submission):
-            if (submission.plan.has_writes or other.plan.has_writes) and _conflict(submission, other):
-                return other
+        rivals, left = iter(self._rivals(submission)), _MOST_COMPARED
+        for other in rivals:
+            if submission.plan.has_writes or other.plan.has_writes:
+                if _conflict(submission, other):
+                    return other
+                left -= 1
+                if not left:
+                    conflicting = self._indexed().conflicting(_footprints_of(submission)) - {submission}
+                    return next(filter(conflicting.__contains__, rivals), None) if conflicting else None
         return None
+
+    def _indexed(self) -> Claims:
+        """Runs are indexed only once there are too many to compare, the oldest first."""
+        for run in reversed(list(itertools.takewhile(lambda run: run not in self._claims, reversed(self._order)))):
+            self._claims.add(run, _footprints_of(run))
+        return self._claims
 
     def _rivals(self, submission: Submission) -> Iterable[Submission]:
         if submission.callers:
@@ -127,7 +144,11 @@ class Flights:
 
 
 def _conflict(first: Submission, second: Submission) -> bool:
-    for submission in (first, second):
-        if submission.footprint is None:
-            submission.footprint = footprints(submission.plan, submission.inputs)
-    return any(ours.conflicts(theirs) for ours in first.footprint for theirs in second.footprint)
+    return any(ours.conflicts(theirs) for ours in _footprints_of(first) for theirs in _footprints_of(second))
+
+
+def _footprints_of(submission: Submission) -> list[Footprint]:
+    if submission.footprint is None:
+        submission.footprint = footprints(submission.plan, submission.inputs)
+    found: list[Footprint] = submission.footprint
+    return found
