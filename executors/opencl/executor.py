@@ -206,6 +206,8 @@ def discover() -> list[OpenCLExecutor]:
 
 
 def _positive(name: str, value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():  # as in memory=1e9
+        value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < 1:

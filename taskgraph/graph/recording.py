@@ -13,6 +13,7 @@ from taskgraph.graph.arguments import Layout, Nest, Operand, contents, flatten
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import DEFAULTS, Options
+from taskgraph.graph.regions import Region
 from taskgraph.graph.table import MAX_TASKS, Group, Table, function_name
 from taskgraph.graph.task import Item, Task, task_of
 
@@ -56,7 +57,15 @@ def parse_call(graph: "Graph", fn: Any, args: Sequence[Any], kwargs: Any, option
             check_writable(value, f"task {function_name(fn)!r}")
         if access and options.retries and access.reads:
             raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
+    if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
+        raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")
     return tuple.__new__(Call, (fn, operands, layout, options, aliases))
+
+
+def writes_what_it_reads(uses: Iterable[tuple[NDArray[Any], Access]]) -> bool:
+    regions = [(Region.of(array), access) for array, access in uses if array.nbytes]
+    written = [region for region, access in regions if access.writes]
+    return any(region.overlaps(other) for region, access in regions if not access.writes for other in written)
 
 
 def _flatten_for_op(

@@ -18,6 +18,7 @@ from taskgraph.access import Access
 from taskgraph.core import entry, state
 from taskgraph.core.state import CANCELLED, COMPILED_BOOL, COMPILED_FLOAT, COMPILED_INT, DONE, FAILED, POISONED, RUNNING
 from taskgraph.events.timings import Timings
+from taskgraph.graph.recording import writes_what_it_reads
 from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
@@ -166,8 +167,11 @@ class Execution:
         """Takes the task's resources and its turn to accumulate. If it can't, the task is queued again once it can."""
         return self.submission.resources.acquire(self, task)
 
-    def may_retry(self, task: int) -> bool:
+    def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""
+        if self.plan.options(task).retries and self.plan.has_writes and writes_what_it_reads(self.arrays(task)):
+            error.add_note("it was not retried: it writes memory that it also reads")
+            return False
         if self._attempts is None:
             self._attempts = vars(self).setdefault("_attempts", {})
         self._attempts[task] = attempts = self._attempts.get(task, 0) + 1

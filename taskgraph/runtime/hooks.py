@@ -41,7 +41,7 @@ def _call_with_retries(execution: Execution, task: int) -> Any:
             checker = execution.submission.checker
             return _call(execution, task) if checker is None else checker.call(execution, task, _call)
         except Exception as error:
-            if isinstance(error, RaceError) or not execution.may_retry(task):
+            if isinstance(error, RaceError) or not execution.may_retry(task, error):
                 raise
 
 

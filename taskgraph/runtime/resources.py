@@ -19,8 +19,10 @@ from taskgraph.graph.options import count
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.submission import Submission
 
 Demand = dict[Hashable, int]
+Rank = tuple[int, float, int]  # no two waiters have the same
 
 
 class _Turn(NamedTuple):
@@ -29,7 +31,7 @@ class _Turn(NamedTuple):
 
 
 class _Waiter(NamedTuple):
-    rank: tuple[int, float, int]
+    rank: Rank
     execution: Execution
     task: int
     demand: Demand
@@ -42,7 +44,9 @@ class Resources:
         self._capacities: Demand = {name: count(f"resources[{name!r}]", n) for name, n in (capacities or {}).items()}
         self._used: Counter[Hashable] = Counter()
         self._held: dict[Execution, dict[int, Demand]] = {}
-        self._waiters: dict[Hashable, list[_Waiter]] = {}  # heaps
+        self._lines: dict[Hashable, list[Rank]] = {}  # heaps, in which the rank of one that was dismissed may linger
+        self._waiters: dict[Rank, _Waiter] = {}
+        self._parked: dict[Submission, dict[Rank, Hashable]] = {}  # the line that each of its waiters is in
         self._arrivals = itertools.count()
         self._lock = threading.RLock()
 
@@ -83,7 +87,7 @@ class Resources:
             if execution.stopped:
                 execution.requeue(task)
             else:
-                heapq.heappush(self._waiters.setdefault(lacking, []), waiter)
+                self._park(waiter, lacking)
             return False
 
     def release(self, execution: Execution, task: int, keep_locks: bool = False) -> None:
@@ -103,24 +107,32 @@ class Resources:
                 self.release(execution, task)
             self._held.pop(execution, None)
 
-    def dismiss_stopped(self) -> None:
+    def dismiss(self, submission: Submission) -> None:
         """A stopped run's tasks must not wait for resources just to be cancelled."""
         with self._lock:
-            for waiters in self._waiters.values():
-                stopped = [waiter for waiter in waiters if waiter.execution.stopped]
-                leaving = {waiter.rank for waiter in stopped}
-                waiters[:] = sorted(waiter for waiter in waiters if waiter.rank not in leaving)
-                for waiter in stopped:
-                    waiter.execution.requeue(waiter.task)
-            for key in list(self._waiters):
+            lines = self._parked.pop(submission, {})
+            for waiter in [self._waiters.pop(rank) for rank in lines]:
+                waiter.execution.requeue(waiter.task)
+            for key in set(lines.values()):
                 self._serve(key)
+
+    def _park(self, waiter: _Waiter, key: Hashable) -> None:
+        heapq.heappush(self._lines.setdefault(key, []), waiter.rank)
+        self._waiters[waiter.rank] = waiter
+        self._parked.setdefault(waiter.execution.submission, {})[waiter.rank] = key
+
+    def _unpark(self, waiter: _Waiter) -> None:
+        submission = waiter.execution.submission
+        del self._waiters[waiter.rank], self._parked[submission][waiter.rank]
+        if not self._parked[submission]:
+            del self._parked[submission]
 
     def _held_by(self, tasks: Iterable[tuple[Execution, int]], key: Hashable) -> int:
         return sum(self._held.get(execution, {}).get(task, {}).get(key, 0) for execution, task in tasks)
 
     def _refuse_deadlock(self, waiter: _Waiter, key: Hashable) -> None:
         """Tasks that hold a resource while they wait for runs that need it can use it all up between them."""
-        waiters = [waiter, *self._waiters.get(key, ())]
+        waiters = [waiter, *(self._waiters[rank] for rank in self._lines.get(key, ()) if rank in self._waiters)]
         stuck = self._held_by({caller for each in waiters for caller in each.execution.submission.callers}, key)
         if waiter.demand[key] > self._capacities.get(key, 1) - stuck:
             raise GraphError(
@@ -137,13 +149,18 @@ class Resources:
         self._held.setdefault(waiter.execution, {})[waiter.task] = waiter.demand
 
     def _serve(self, key: Hashable) -> None:
-        waiters = self._waiters.get(key, [])
-        while waiters and self._lacking({key: waiters[0].demand[key]}) is None:
-            waiter = heapq.heappop(waiters)
+        line = self._lines.get(key, [])
+        while line:
+            waiter = self._waiters.get(line[0])
+            if waiter is not None and self._lacking({key: waiter.demand[key]}) is not None:
+                return
+            heapq.heappop(line)
+            if waiter is None:
+                continue
             if (lacking := self._lacking(waiter.demand)) is not None:
-                heapq.heappush(self._waiters.setdefault(lacking, []), waiter)
+                self._park(waiter, lacking)
             else:
+                self._unpark(waiter)
                 self._grant(waiter)
                 waiter.execution.requeue(waiter.task)
-        if not waiters:
-            self._waiters.pop(key, None)
+        self._lines.pop(key, None)

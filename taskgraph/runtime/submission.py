@@ -93,7 +93,7 @@ class Submission:
 
     def _stop(self, runtime: Runtime) -> None:
         self.stop_flag.raised = True
-        runtime._resources.dismiss_stopped()
+        runtime._resources.dismiss(self)
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
         if not isinstance(error, Exception):

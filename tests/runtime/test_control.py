@@ -178,6 +178,40 @@ def test_accumulations_go_in_any_order_but_one_at_a_time():
         assert rt.submit(g).wait(PATIENCE)[result] == 1190 and busy.most == 1
 
 
+def test_a_task_that_writes_what_it_reads_is_never_tried_twice():
+    def step(source, target):
+        target[...] = source + 1
+        raise OSError
+
+    x = np.zeros(4)
+    with pytest.raises(tg.GraphError, match="writes memory it also reads"):
+        tg.Graph().add(step, x[1:], tg.write(x[:3]), retries=1)
+    tg.Graph().add(step, x[2:], tg.write(x[:2]), retries=1)
+
+    g = tg.Graph()
+    given = g.input("x")
+    g.add(step, given, tg.write(given), retries=1)
+    with pytest.raises(tg.RunError) as failure:
+        tg.run(g, {"x": x})
+    assert x.tolist() == [1] * 4
+    assert "not retried" in failure.value.exceptions[0].__notes__[0]
+
+
+def test_cancelling_some_waiters_leaves_the_others_their_turns():
+    gate = Gate()
+    with cpu(2, resources={"db": 2}) as rt:
+        holder = rt.submit(single(gate, needs={"db": 1})[0])
+        gate.reached()
+        greedy = [rt.submit(single(nothing, needs={"db": 2})[0]) for _ in range(50)]
+        for run in greedy[::2]:
+            run.cancel()
+            with pytest.raises(tg.Cancelled):
+                run.wait(PATIENCE)
+        gate.open()
+        assert [run.wait(PATIENCE).error for run in (holder, *greedy[1::2])] == [None] * 26
+        assert not (rt._resources._waiters or rt._resources._parked or rt._resources._lines)
+
+
 def test_retries_count_extra_attempts():
     def flaky(attempts):
         if next(attempts) < 2:

@@ -73,9 +73,7 @@ class Catalogue:
                 return [registry.load(kind)()]
             opencl = registry.package("gpu")
             found: Sequence[Executor] = opencl.discover()
-            if not found:
-                self._why_not[kind] = f"No OpenCL device works. {opencl.INSTALL_HINT}"
-            return found
+            return found or [opencl.OpenCLExecutor()]  # which raises, with the reason
         except DeviceError as error:
             self._why_not[kind] = str(error)
             return []

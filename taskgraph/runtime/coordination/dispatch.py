@@ -291,7 +291,7 @@ class Dispatcher:
         execution = work.run.execution
         if work.route.chain is not None:  # its tasks go one by one instead
             self._line_up(Work(work.run, work.task, work.run.routing.routes[work.task], ready=True))
-        elif isinstance(error, Exception) and work.route.retries and execution.may_retry(work.task):
+        elif isinstance(error, Exception) and work.route.retries and execution.may_retry(work.task, error):
             self._line_up(Work(work.run, work.task, work.route, ready=True))
         else:
             work.run.fail(work.task, error, (work.device or self._host).name)

@@ -103,6 +103,7 @@ def test_a_device_opens_with_nowhere_for_pyopencl_to_cache(opencl, tmp_path):
 def test_a_forked_child_gets_an_error_instead_of_a_hang(opencl):
     code = """
 import os
+import taskgraph as tg
 from executors import opencl
 opencl.OpenCLExecutor()
 if os.fork() == 0:
@@ -110,10 +111,16 @@ if os.fork() == 0:
         opencl.OpenCLExecutor()
     except RuntimeError as error:
         print(opencl.discover(), error, flush=True)
+    try:
+        tg.execute("relu", 1.0, on="gpu")
+    except tg.GraphError as error:
+        print(error, flush=True)
     os._exit(0)
 os.wait()
 """
-    assert python(code).startswith("[] OpenCL can't be used in a fork")
+    direct, in_a_graph = python(code).splitlines()
+    assert direct.startswith("[] OpenCL can't be used in a fork")
+    assert "OpenCL can't be used in a fork" in in_a_graph
 
 
 @pytest.mark.parametrize(
@@ -131,7 +138,7 @@ def test_bad_options_are_named(options, error):
 
 
 def test_memory_is_limited_and_comes_back(opencl, either_link):
-    executor = opencl(memory=1000)
+    executor = opencl(memory=1e3)
     assert executor.describe().memory == 1000
     with Rig(executor):
         first = executor.allocate(600)
