@@ -100,7 +100,10 @@ def _publish_roots(pool: Pool, run: Run, first: bool) -> None:
         root = program.roots[position]
         send(pool, program.routes[root], item_of(run, root))
     if program.worker_roots_end > 0:
+        all_asleep = pool.idlers.searching.load(RELAXED) <= 0
         send(pool, TO_WORKERS, item_of(run, ROOTS))
+        if all_asleep and program.worker_roots_end > 1:  # waking is slow, so the second doesn't wait for the first
+            parking.wake_first_sleeper(pool.idlers)
     if program.lane_roots_end == program.worker_roots_end:
         return
     if first:

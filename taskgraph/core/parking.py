@@ -94,11 +94,11 @@ def get_up(idlers: Idlers, parker: Parker) -> bool:
 def wake_one(idlers: Idlers) -> None:
     fence(SEQ_CST)
     if idlers.sleeping.load(RELAXED) > 0 and idlers.searching.load(RELAXED) <= 0:
-        _wake_first_sleeper(idlers)
+        wake_first_sleeper(idlers)
 
 
 @compiled
-def _wake_first_sleeper(idlers: Idlers) -> None:
+def wake_first_sleeper(idlers: Idlers) -> None:
     for index in range(idlers.count.load(ACQUIRE)):
         parker = idlers.parkers[index]
         if parker.asleep.load(SEQ_CST) == 1 and get_up(idlers, parker):

@@ -9,13 +9,14 @@ that finds its entry unfilled doesn't wait: it spoils the entry, and the late pr
 An entry is one word: the cycle, an "unsafe" bit, and the index plus one. So zeroed memory is an empty ring.
 """
 
-from taskgraph.core.atomics import RELAXED, SEQ_CST
+from taskgraph.core.atomics import RELAXED, SEQ_CST, pause
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.layout import Array, Atomic, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.system import allocate
 
 EMPTY = -1
+BACKOFF_PAUSES = 64  # about a microsecond
 
 
 class IndexRing(Struct):
@@ -77,14 +78,24 @@ def has_indices(ring: IndexRing) -> bool:
 
 
 @inlined
+def _is_filled(ring: IndexRing, ticket: int) -> bool:
+    entry = ring.entries[ticket & (ring.size - 1)].load(SEQ_CST)
+    return _cycle_of_entry(ring, entry) == _cycle_of_ticket(ring, ticket) and entry & (ring.size - 1) != 0
+
+
+@inlined
 def dequeue(ring: IndexRing) -> int:
     """The oldest index, or EMPTY."""
-    if not has_indices(ring):
+    head = ring.head.load(SEQ_CST)
+    # The entry is asked first: reading the tail would take its cache line from the producers at every call.
+    if not (_is_filled(ring, head) or has_indices(ring)):
         return EMPTY
     while True:
         ticket = ring.head.fetch_add(1, SEQ_CST)
         index = _take_or_spoil(ring, ticket)
         if index != EMPTY:
+            if ticket != head:
+                _stand_back()
             return index
         tail = ring.tail.load(SEQ_CST)
         if tail <= ticket + 1:
@@ -93,6 +104,14 @@ def dequeue(ring: IndexRing) -> int:
             return EMPTY
         if ring.threshold.fetch_add(-1, SEQ_CST) <= 0:
             return EMPTY
+
+
+@compiled
+def _stand_back() -> None:
+    """Another consumer came in between two of our steps. Two that fight over the same cache lines are several times
+    slower than one, so it gets them to itself for a moment."""
+    for _ in range(BACKOFF_PAUSES):
+        pause()
 
 
 @inlined

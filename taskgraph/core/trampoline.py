@@ -10,8 +10,9 @@ import functools
 import struct
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from llvmlite import ir
@@ -49,7 +50,10 @@ class Target(NamedTuple):
     machine_code: int
 
 
-def pack(value: Any) -> Packed | None:
+_targets: WeakKeyDictionary[Any, Target] = WeakKeyDictionary()  # by library: asking LLVM takes longer than a small run
+
+
+def pack(value: Any, address_of: Callable[[Any], int]) -> Packed | None:
     """A constant as a trampoline takes it, or None if it can't."""
     kind = type(value)
     if kind is int:
@@ -57,7 +61,7 @@ def pack(value: Any) -> Packed | None:
     if kind is float:
         return Packed(types.float64, struct.unpack("q", struct.pack("d", value))[0])
     if kind is np.ndarray:
-        return _pack_array(value)
+        return _pack_array(value, address_of(value))
     if kind is bool:
         return Packed(types.boolean, value)
     if value is None:
@@ -67,14 +71,14 @@ def pack(value: Any) -> Packed | None:
     return None
 
 
-def _pack_array(value: np.ndarray[Any, Any]) -> Packed | None:
+def _pack_array(value: np.ndarray[Any, Any], address: int) -> Packed | None:
     flags = value.flags
     if value.dtype.kind not in "biufc" or value.dtype.char in "egG" or not (value.dtype.isnative and flags.aligned):
         return None
     key = (value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable)
     if key not in _array_types:  # numba.typeof takes microseconds
         _array_types[key] = typeof(value)
-    description = array("q", (value.ctypes.data, id(value), *value.shape, *value.strides))
+    description = array("q", (address, id(value), *value.shape, *value.strides))
     return Packed(_array_types[key], description.buffer_info()[0], description)
 
 
@@ -85,14 +89,19 @@ def target_of(dispatcher: Any, argument_types: tuple[Any, ...]) -> Target | None
 
 def _target_of(dispatcher: Any, argument_types: tuple[Any, ...]) -> Target | None:
     try:
-        if argument_types not in dispatcher.overloads:
+        if (result := dispatcher.overloads.get(argument_types)) is None:
             dispatcher.compile(argument_types)
-        result = dispatcher.overloads[argument_types]
+            result = dispatcher.overloads[argument_types]
+        if (known := _targets.get(result.library)) is not None:
+            return known
         kind = _KINDS.get(types.unliteral(result.signature.return_type))
         if kind is None or result.objectmode:
             return None
         address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
-        return Target(kind, _trampoline(result.signature.return_type, argument_types)[0], address) if address else None
+        if not address:
+            return None
+        trampoline = _trampoline(result.signature.return_type, argument_types)[0]
+        return _targets.setdefault(result.library, Target(kind, trampoline, address))
     except Exception:
         return None
 
@@ -174,7 +183,7 @@ def _probe(index: int, scale: float, cells: Any) -> float:
 @functools.cache
 def _self_test_passes() -> bool:
     cells = np.arange(12.0).reshape(3, 4)[:, ::2]
-    packed = [item for item in (pack(2), pack(0.5), pack(cells)) if item is not None]
+    packed = [item for item in (pack(x, lambda a: a.ctypes.data) for x in (2, 0.5, cells)) if item is not None]
     target = _target_of(cached_dispatcher(_probe, {"nopython": True}), tuple(item.type for item in packed))
     if target is None:
         return False

@@ -18,6 +18,7 @@ from taskgraph.graph import parts
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.planning.boxes import Boxes, Forest, Ints, enclose
+from taskgraph.planning.distinct import distinct
 
 _FEW = 20  # up to this many neighbours are quicker to compare in pairs
 _MAX_AXES = 12
@@ -59,26 +60,25 @@ class Neighbours:
         return place
 
     def _number(self, targets: Sequence[Any]) -> tuple["array.array[int]", int]:
-        """Each object is looked at once, however many tasks use it."""
-        ids = list(map(id, targets))
-        by_id: dict[int, Any] = dict(zip(ids, targets, strict=True))  # its target, until that gives way to its datum
+        targets, places = distinct(targets)
+        data = []
         seen: dict[Hashable, int] = {}
         count, ndarray = 0, np.ndarray
         key: Hashable
-        for identity, target in by_id.items():
+        for target in targets:
             kind = type(target)
             if kind is ndarray or issubclass(kind, ndarray):
                 key = address_of(target), target.shape, target.strides, target.itemsize
             elif kind is Part:
                 key = parts.identity(target) if target.keys else ~target.task
             else:
-                key = identity
+                key = id(target)
             datum = seen.get(key)
             if datum is None:
                 datum = seen[key] = self._meet(target, count)
                 count += datum == count
-            by_id[identity] = datum
-        return array.array("i", list(map(by_id.__getitem__, ids))), count
+            data.append(datum)
+        return array.array("i", np.array(data, np.int32)[places].tobytes()), count
 
     def _meet(self, target: Any, fresh: int) -> int:
         """The datum of a target not seen in this form before: `fresh`, unless its bytes are known."""

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import addressof
 from typing import Any
 
@@ -14,6 +14,7 @@ from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LA
 from taskgraph.graph.op import Op
 from taskgraph.planning.callers import Assembler, assembling, is_compiled, without_gil
 from taskgraph.planning.compiled_calls import CompiledCalls
+from taskgraph.planning.distinct import IN_BULK_FROM, distinct
 from taskgraph.planning.plan import Plan
 
 _PYTHON, _LANE_JOIN = array("B", [PYTHON]), array("B", [LANE_JOIN])
@@ -93,10 +94,31 @@ class Program:
             self.struct.ranked, self.struct.priorities = True, self._priorities.buffer_info()[0]
 
     def _choose_callers(self, plan: Plan, kind_of_call: "array[int]") -> None:
+        self.callers = callers = plan.table.functions[: plan.call_count]
+        calls: Iterable[int] = range(len(callers))
+        if len(callers) >= IN_BULK_FROM and any(map(is_compiled, distinct(callers)[0])):
+            compiled = self._start_compiling(plan, kind_of_call)
+            models = compiled.models(plan)
+            self._choose(plan, kind_of_call, callers, np.flatnonzero(models == np.arange(len(models))).tolist())
+            compiled.copy_from_models(models)
+            callers[:] = np.fromiter(callers, object)[np.where(models < 0, np.arange(len(models)), models)].tolist()
+            calls = np.flatnonzero(models < 0).tolist()
+        self._choose(plan, kind_of_call, callers, calls)
+
+        kinds = set(kind_of_call)
+        returns_number = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
+        self.has_scalars = returns_number or (self._compiled is not None and plan.consumers.count(0) < plan.task_count)
+        self.has_objects = max(kinds, default=JOIN) >= LANE_JOIN
+        if any(COMPILED <= kind <= COMPILED_BOOL for kind in kinds):
+            self.kinds[plan.task_count :] = array("B", [JOIN]) * (plan.size - plan.task_count)
+            for call, entry in plan.group_entries.items():  # a join and its many successors belong on one side
+                self.kinds[entry] = JOIN if kind_of_call[call] < LANE_JOIN else LANE_JOIN
+
+    def _choose(self, plan: Plan, kind_of_call: "array[int]", callers: list[Any], calls: Iterable[int]) -> None:
         table = plan.table
-        self.callers = callers = table.functions[: plan.call_count]
         may_assemble = table.layouts or table.keys
-        for call, function in enumerate(callers):
+        for call in calls:
+            function = callers[call]
             if type(function) is Op:
                 kind_of_call[call] = MANAGED
                 continue
@@ -104,25 +126,17 @@ class Program:
             if assembler is not None and assembler.is_trivial:
                 assembler = None
             if is_compiled(function):
-                if assembler is None and kind_of_call[call] == PYTHON and self._compile(plan, kind_of_call, call):
-                    continue
+                if assembler is None and kind_of_call[call] == PYTHON:
+                    compiled = self._compiled or self._start_compiling(plan, kind_of_call)
+                    if compiled.choose(plan, call, function):
+                        continue
                 function = callers[call] = without_gil(function)
             if assembler is not None:
                 callers[call] = assembling(function, assembler, plan.first_of_group[call] >= 0)
 
-        kinds = set(kind_of_call)
-        returns_number = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
-        self.has_scalars = returns_number or (self._compiled is not None and max(plan.operands, default=-1) >= 0)
-        self.has_objects = max(kinds, default=JOIN) >= LANE_JOIN
-        if any(COMPILED <= kind <= COMPILED_BOOL for kind in kinds):
-            self.kinds[plan.task_count :] = array("B", [JOIN]) * (plan.size - plan.task_count)
-            for call, entry in plan.group_entries.items():  # a join and its many successors belong on one side
-                self.kinds[entry] = JOIN if kind_of_call[call] < LANE_JOIN else LANE_JOIN
-
-    def _compile(self, plan: Plan, kind_of_call: "array[int]", call: int) -> bool:
-        if self._compiled is None:
-            self._compiled = compiled = CompiledCalls(plan, kind_of_call)
-            self.struct.trampolines = compiled.trampolines.buffer_info()[0]
-            self.struct.machine_code = compiled.machine_code.buffer_info()[0]
-            self.struct.constant_words = compiled.constant_words.buffer_info()[0]
-        return self._compiled.choose(plan, call)
+    def _start_compiling(self, plan: Plan, kind_of_call: "array[int]") -> CompiledCalls:
+        self._compiled = compiled = CompiledCalls(plan, kind_of_call)
+        self.struct.trampolines = compiled.trampolines.buffer_info()[0]
+        self.struct.machine_code = compiled.machine_code.buffer_info()[0]
+        self.struct.constant_words = compiled.constant_words.buffer_info()[0]
+        return compiled

@@ -14,8 +14,8 @@ from taskgraph.graph.arguments import ATOMS, contents, view_of
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
 from taskgraph.graph.table import Table
+from taskgraph.planning.distinct import IN_BULK_FROM
 
-IN_BULK_FROM = 200  # operands; for fewer, NumPy's fixed costs outweigh its speed
 _ATOM, _ARRAY, _OTHER = range(3)
 _SORTS = dict.fromkeys(ATOMS, _ATOM) | {np.ndarray: _ARRAY}
 
@@ -87,7 +87,9 @@ class Uses:
         sorts = np.frombuffer(bytes(map(_SORTS.get, map(type, constants), repeat(_OTHER))), np.uint8)
         positions, targets = of_constants[sorts == _ARRAY], list(compress(constants, (sorts == _ARRAY).tobytes()))
 
-        of_values = np.flatnonzero(np.isin(operands, list(self._written_values())))
+        of_values = np.flatnonzero(operands >= 0)
+        if len(of_values):
+            of_values = of_values[np.isin(operands[of_values], list(self._written_values()))]
         others: list[int] = []
         for position in np.concatenate((of_constants[sorts == _OTHER], of_values)).tolist():
             found = self.targets(position)

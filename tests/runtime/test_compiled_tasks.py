@@ -138,3 +138,31 @@ def test_ordinary_calls_stand_in_if_the_self_test_fails(monkeypatch):
     g = tg.Graph()
     task = g.add(identity, g.add(identity, 4))
     assert tg.run(g)[task] == 4 and not is_direct(g, task)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_graph_of_every_sort_of_call_gives_what_the_calls_give(seed):
+    """Calls that are alike are prepared together, and must not be taken for those that only look alike."""
+    random, grid = np.random.default_rng(seed), np.arange(12.0).reshape(3, 4)
+    g, expected = tg.Graph(), {}
+    for count in range(600):
+        earlier = list(expected)[random.integers(len(expected))] if expected else 0
+        function, argument, options = [
+            (identity, count, {}),
+            (identity, count / 2, {}),
+            (identity, count, {"retries": 1}),
+            (identity, earlier, {}),
+            (same, count, {}),
+            (total, grid[count % 3], {}),
+            (total, grid[:, count % 4], {}),
+            (identity, np.float32(count), {}),
+        ][random.integers(8)]
+        by_keyword = function is identity and random.random() < 0.1
+        arguments = {"kwargs": {"x": argument}} if by_keyword else {}
+        task = g.add(function, *[argument][by_keyword:], keep=True, **options, **arguments)
+        expected[task] = function(expected[argument] if isinstance(argument, tg.Task) else argument)
+    group = g.add_many(identity, 3)
+    run = tg.run(g)
+    assert [(type(run[task]), run[task]) for task in expected] == [(type(each), each) for each in expected.values()]
+    assert run[group] == [0, 1, 2]
+    assert sum(is_direct(g, task) for task in expected) > 250
