@@ -70,12 +70,13 @@ def _series(plan: Plan, routes: dict[int, Route], history: History) -> Iterator[
             continue
         calls: list[_Call] = []
         task: int | None = head
-        seconds = 0.0
+        values, seconds = history.values, 0.0
         while task is not None and len(calls) < MOST_TASKS:
             seconds += history.seconds.get((task, device.info.kind), MOST_SECONDS)
-            if seconds >= MOST_SECONDS or (call := _call(plan, routes[task], task, history)) is None:
+            if seconds >= MOST_SECONDS or (call := _call(plan, routes[task], task, values)) is None:
                 break
             calls.append(call)
+            values = {task: call.arguments[call.op.value_positions[0]]}  # the history may mix several runs' shapes
             task = _next(plan, routes, task) if call.target is None else None
         if len(calls) > 1:
             taken.update(call.task for call in calls)
@@ -95,7 +96,7 @@ def _next(plan: Plan, routes: dict[int, Route], task: int) -> int | None:
     return None if any(position in plan.table.keys for position in plan.table.positions(plan.call_of[after])) else after
 
 
-def _call(plan: Plan, route: Route, task: int, history: History) -> _Call | None:
+def _call(plan: Plan, route: Route, task: int, values: dict[int, Any]) -> _Call | None:
     op, table, call = route.op, plan.table, plan.call_of[task]
     if [access for access in op.accesses if access and access.writes] != [Access.WRITE] or call in table.layouts:
         return None
@@ -107,7 +108,7 @@ def _call(plan: Plan, route: Route, task: int, history: History) -> _Call | None
             if access is not Access.READ:
                 return None
             from_tasks.append(len(given))
-            value = narrowed(history.values.get(operand), table.keys.get(position, ()))
+            value = narrowed(values.get(operand), table.keys.get(position, ()))
         else:
             value = table.constants[~operand]
             if not (_is_fixed(value) or (access is not None and type(value) is np.ndarray)):

@@ -215,3 +215,32 @@ def test_random_graphs_of_chains_equal_a_plain_loop(device, seed):
             np.testing.assert_array_equal(run[last], play(lambda op, *arguments: op(*arguments), expected))
             np.testing.assert_array_equal(arrays, expected)
             assert (launches < len(calls)) == (count > 0)
+
+
+def test_a_kernel_registered_later_replaces_the_one_in_a_chain(device):
+    @tg.op(out=lambda x: x)
+    def step(x: tg.In, out: tg.Out) -> None:
+        raise NotImplementedError
+
+    source = """__kernel void step_by(__global const float *x, __global float *out) {
+        out[get_global_id(0)] = x[get_global_id(0)] + %d; }"""
+    g = tg.Graph()
+    last = g.add(step, chain(g, np.zeros(4, np.float32), 1)[-1], on="gpu")
+    with tg.Runtime(device) as rt:
+        for amount in 1, 100:
+            step.register("gpu", cl_kernels.Kernel(source % amount))
+            assert [rt.run(g)[last][0] for _ in range(2)] == [1 + amount] * 2
+        assert launches_of(rt, device, g)[1] == 1
+
+
+def test_a_chains_shapes_all_follow_from_its_first_tasks(opencl):
+    """The history keeps a shape until the bytes change, so after these runs it has some of each run's."""
+    g = tg.Graph()
+    last = chain(g, g.add(twice, chain(g, g.input("x"), 1)[-1], on="gpu"), 2)[-1]
+    tall, wide = np.ones((6, 2), np.float32), np.ones((2, 6), np.float32)
+    with tg.Runtime(opencl(), trace=True) as rt:
+        for x in tall, wide:
+            rt.run(g, {"x": x})
+    with tg.Runtime(opencl()) as rt:
+        for x in tall, wide:
+            assert rt.run(g, {"x": x})[last].tolist() == [4] * 2 * len(x)
