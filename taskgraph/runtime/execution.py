@@ -5,6 +5,7 @@ A submitted graph is one execution, and each graph that a task continues as is a
 
 from __future__ import annotations
 
+import contextlib
 import struct as binary
 from array import array
 from collections.abc import Mapping
@@ -169,13 +170,18 @@ class Execution:
 
     def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""
-        if self.plan.options(task).retries and self.plan.has_writes and writes_what_it_reads(self.arrays(task)):
-            error.add_note("it was not retried: it writes memory that it also reads")
+        if self.plan.options(task).retries and self.plan.has_writes and self._writes_what_it_reads(task):
+            with contextlib.suppress(Exception):  # a strange exception may refuse notes
+                error.add_note("it was not retried: it writes memory that it also reads")
             return False
         if self._attempts is None:
             self._attempts = vars(self).setdefault("_attempts", {})
         self._attempts[task] = attempts = self._attempts.get(task, 0) + 1
         return attempts <= self.plan.options(task).retries and not self.stopped
+
+    def _writes_what_it_reads(self, task: int) -> bool:
+        call = self.plan.table, self.plan.call_of[task], self.operands(task)
+        return operands.writes_an_object_it_reads(*call) or writes_what_it_reads(operands.arrays(*call))
 
     def release(self, task: int) -> None:
         """Hands a ready task to the CPU workers."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
-from taskgraph.graph.arguments import contents, view_of
+from taskgraph.graph.arguments import PLAIN, contents, view_of
 from taskgraph.graph.table import Table
 
 
@@ -23,6 +23,16 @@ def arrays(table: Table, call: int, operands: Sequence[Any]) -> list[tuple[NDArr
             access = Access.UPDATE
         found += [(held, access) for held in arrays_in(target)]
     return found
+
+
+def writes_an_object_it_reads(table: Table, call: int, operands: Sequence[Any]) -> bool:
+    read: set[int] = set()
+    written: set[int] = set()
+    for position, operand in zip(table.positions(call), operands, strict=True):
+        target, exact = follow(operand, table.keys.get(position, ()))
+        if exact and type(target) not in PLAIN:  # arrays are told apart by their bytes
+            (written if position in table.marks else read).add(id(target))
+    return not read.isdisjoint(written)
 
 
 def indexed_arrays(table: Table, call: int, operands: Sequence[Any]) -> list[NDArray[Any]]:
@@ -43,7 +53,7 @@ def follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
             if view is None:
                 return value, False
             value = view
-        elif type(value) in (list, tuple, dict):
+        elif type(value) in (list, dict) or getattr(type(value), "__getitem__", None) is tuple.__getitem__:
             try:
                 value = value[key]
             except (LookupError, TypeError):

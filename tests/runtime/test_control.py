@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -195,6 +196,39 @@ def test_a_task_that_writes_what_it_reads_is_never_tried_twice():
         tg.run(g, {"x": x})
     assert x.tolist() == [1] * 4
     assert "not retried" in failure.value.exceptions[0].__notes__[0]
+
+
+def test_a_task_that_writes_a_list_it_reads_is_never_tried_twice():
+    class RefusesNotesError(Exception):
+        __notes__ = ()
+
+    def step(source, target):
+        target[0] = source[0] + 1
+        raise RefusesNotesError
+
+    cell, g = [0], tg.Graph()
+    g.add(step, cell, tg.write(cell), retries=1)
+    with pytest.raises(tg.RunError) as failure:
+        tg.run(g)
+    assert (cell, type(failure.value.exceptions[0])) == ([1], RefusesNotesError)
+
+
+def test_a_task_that_reads_and_writes_different_parts_of_a_named_tuple_is_retried():
+    class Pair(NamedTuple):
+        source: np.ndarray
+        target: np.ndarray
+
+    failures = [OSError()]
+
+    def step(source, target):
+        target[...] = source + 1
+        if failures:
+            raise failures.pop()
+
+    g = tg.Graph()
+    pair = g.add(lambda: Pair(np.ones(2), np.zeros(2)), keep=True)
+    g.add(step, pair[0], tg.write(pair[1]), retries=1)
+    assert tg.run(g)[pair].target.tolist() == [2, 2]
 
 
 def test_cancelling_some_waiters_leaves_the_others_their_turns():
