@@ -50,6 +50,7 @@ class Target(NamedTuple):
     machine_code: int
 
 
+_WARNS_IF_ASKED = 1 << 31  # whether it is writeable, as the results of np.broadcast_arrays do
 _targets: WeakKeyDictionary[Any, Target] = WeakKeyDictionary()  # by library: asking LLVM takes longer than a small run
 
 
@@ -74,6 +75,8 @@ def pack(value: Any, address_of: Callable[[Any], int]) -> Packed | None:
 def _pack_array(value: np.ndarray[Any, Any], address: int) -> Packed | None:
     flags = value.flags
     if value.dtype.kind not in "biufc" or value.dtype.char in "egG" or not (value.dtype.isnative and flags.aligned):
+        return None
+    if flags.num & _WARNS_IF_ASKED:
         return None
     key = (value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable)
     if key not in _array_types:  # numba.typeof takes microseconds

@@ -166,3 +166,10 @@ def test_a_large_graph_of_every_sort_of_call_gives_what_the_calls_give(seed):
     assert [(type(run[task]), run[task]) for task in expected] == [(type(each), each) for each in expected.values()]
     assert run[group] == [0, 1, 2]
     assert sum(is_direct(g, task) for task in expected) > 250
+
+
+def test_another_tasks_broadcast_array_causes_no_warning():
+    g = tg.Graph()
+    g.add(identity, 1)
+    task = g.add(np.sum, np.broadcast_arrays(np.ones(3), np.ones((2, 3)))[0])
+    assert tg.run(g)[task] == 6

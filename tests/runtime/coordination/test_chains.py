@@ -1,6 +1,7 @@
 """From a graph's second run, a chain of short OpenCL kernels is one launch, and nothing else about it changes."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -140,6 +141,27 @@ def test_a_failure_in_a_chain_belongs_to_one_task(device, monkeypatch):
         assert [failure.value.run.state(task) for task in tasks] == ["done", "done", "failed", "skipped"]
         assert out.tolist() == [-1] * 4
         assert (launches_of(rt, device, g)[1], out.tolist()) == (1, [6] * 4)
+
+
+def test_a_kernel_that_fails_on_the_device_is_noticed_though_those_behind_it_end_well(device, monkeypatch):
+    import pyopencl as cl
+
+    enqueue, calls = cl.enqueue_nd_range_kernel, itertools.count()
+
+    def losing_the_second(queue, *rest):
+        if next(calls) != 1:
+            return enqueue(queue, *rest)
+        event = cl.UserEvent(queue.context)
+        event.set_status(cl.status_code.OUT_OF_RESOURCES)
+        return event
+
+    g = tg.Graph()
+    last = chain(g, np.zeros(4, np.float32), 4)[-1]
+    with tg.Runtime(device) as rt:
+        rt.run(g)
+        monkeypatch.setattr(cl, "enqueue_nd_range_kernel", losing_the_second)
+        run, launches = launches_of(rt, device, g)
+    assert (run[last].tolist(), launches) == ([4] * 4, 1 + 4)
 
 
 def test_a_chain_that_does_not_fit_goes_task_by_task(opencl):
