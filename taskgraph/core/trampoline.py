@@ -73,16 +73,23 @@ def pack(value: Any, address_of: Callable[[Any], int]) -> Packed | None:
 
 
 def _pack_array(value: np.ndarray[Any, Any], address: int) -> Packed | None:
-    flags = value.flags
-    if value.dtype.kind not in "biufc" or value.dtype.char in "egG" or not (value.dtype.isnative and flags.aligned):
+    if value.dtype.kind not in "biufc":  # there is no end to the other dtypes, so they aren't remembered
         return None
-    if flags.num & _WARNS_IF_ASKED:
+    key = (value.dtype, value.ndim, value.flags.num)
+    try:
+        kind = _array_types[key]
+    except KeyError:  # numba.typeof takes microseconds
+        kind = _array_types[key] = _type_of_array(value)
+    if kind is None:
         return None
-    key = (value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable)
-    if key not in _array_types:  # numba.typeof takes microseconds
-        _array_types[key] = typeof(value)
-    description = array("q", (address, id(value), *value.shape, *value.strides))
-    return Packed(_array_types[key], description.buffer_info()[0], description)
+    description = array("q", (address, id(value)) + value.shape + value.strides)  # noqa: RUF005  (it is quicker)
+    return tuple.__new__(Packed, (kind, description.buffer_info()[0], description))
+
+
+def _type_of_array(value: np.ndarray[Any, Any]) -> Any:
+    dtype, flags = value.dtype, value.flags
+    fits = dtype.char not in "egG" and dtype.isnative and flags.aligned
+    return typeof(value) if fits and not flags.num & _WARNS_IF_ASKED else None
 
 
 def target_of(dispatcher: Any, argument_types: tuple[Any, ...]) -> Target | None:

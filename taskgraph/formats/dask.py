@@ -138,10 +138,12 @@ def _run(
     on_run: Callable[[Run], object] | None,
 ) -> tuple[dict[Hashable, Task], Run]:
     graph = Graph("dask")
+    add_and_keep: Callable[..., Task] = functools.partial(graph.add, keep=True)
     tasks: dict[Hashable, Task] = {}
     for key in _in_order(nodes, sorted(_needed(nodes, wanted), key=places.__getitem__, reverse=True)):
         node = nodes[key]
-        tasks[key] = graph.add(step(key, node), *map(tasks.__getitem__, node.dependencies), keep=key in wanted)
+        add = add_and_keep if key in wanted else graph.add  # which is quicker with no keyword
+        tasks[key] = add(step(key, node), *map(tasks.__getitem__, node.dependencies))
 
     try:
         run = runtime.run(graph)

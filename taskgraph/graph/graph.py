@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from sys import _getframe
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from types import FrameType, FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from numpy import ndarray
 from numpy.typing import ArrayLike
@@ -24,7 +24,17 @@ if TYPE_CHECKING:
 
     import networkx
 
-_NO_TASKS = ()
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _declared_as(full: F) -> Callable[[Callable[..., Any]], F]:
+    """Shows `full`'s parameters to tools and in errors. Filling in their defaults would be a fifth of a plain `add`."""
+
+    def declare(method: Any) -> F:
+        method.__wrapped__, full.__qualname__ = full, method.__qualname__
+        return cast(F, method)
+
+    return declare
 
 
 class Graph:
@@ -42,7 +52,7 @@ class Graph:
         self._table = Table()
         self._plan: Any = None  # planning's cache; any change clears it
 
-    def add(
+    def _add_with_options(
         self,
         fn: Callable[..., Any],
         /,
@@ -50,59 +60,63 @@ class Graph:
         kwargs: Mapping[str, Any] | None = None,
         name: str | None = None,
         on: str | Sequence[str] | None = None,
-        after: Task | Item | Iterable[Task | Item] = _NO_TASKS,
+        after: Task | Item | Iterable[Task | Item] = (),
         priority: float = 0,
         cost: float | Mapping[str, float] | None = None,
         keep: bool = False,
         retries: int = 0,
         needs: Mapping[str, int] | None = None,
     ) -> Task:
+        if on is None and cost is None and needs is None and not (priority or keep or retries):
+            options = DEFAULTS
+        else:
+            options = checked_options(on, priority, cost, keep, retries, needs)
+        call, caller = recording.parse_call(self, fn, args, kwargs, options), _getframe(2)
+        return recording.record_task(self, call, (caller.f_code, caller.f_lasti), name, after)
+
+    @_declared_as(_add_with_options)
+    def add(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Task:
         """Adds the task `fn(*args, **kwargs)`. The other keywords steer the scheduler.
 
         A Task among the arguments stands for its value, and is waited for. Tasks, arrays and marks are also found
         inside lists, tuples and dicts.
         """
-        if on is None and cost is None and needs is None and not (priority or keep or retries):
-            options = DEFAULTS
-            if kwargs is None and name is None and after is _NO_TASKS and type(fn) is not Op and callable(fn):
-                # The common call is recorded in line: a function call here would cost as much as running the task.
-                table = self._table
-                operands = table.operands
-                try:
-                    for arg in args:
-                        kind = type(arg)
-                        if kind is Task and arg._graph is self:
-                            operands.append(arg._index)
-                            continue
-                        if kind not in PLAIN:
-                            if kind is not Mark or type(arg.target) is not ndarray or not arg.target.flags.writeable:
-                                break
-                            if arg.access:
-                                table.marks[len(operands)] = arg.access
-                            arg = arg.target
-                        constants = table.constants
-                        constants.append(arg)
-                        operands.append(-len(constants))
-                    else:
-                        self._plan = None
-                        task = Task()
-                        task._graph = self
-                        task._index = len(table.functions) + table.extra_tasks
-                        caller = _getframe(1)
-                        table.caller_code.append(caller.f_code)
-                        table.caller_offset.append(caller.f_lasti)
-                        table.functions.append(fn)
-                        table.operand_bounds.append(len(operands))
-                        return task
-                except BaseException:
-                    table.discard_partial_call()
-                    raise
-                if len(operands) > table.operand_bounds[-1]:
-                    table.discard_partial_call()
-        else:
-            options = checked_options(on, priority, cost, keep, retries, needs)
-        call, caller = recording.parse_call(self, fn, args, kwargs, options), _getframe(1)
-        return recording.record_task(self, call, (caller.f_code, caller.f_lasti), name, after)
+        if not options and (type(fn) is FunctionType or (type(fn) is not Op and callable(fn))):
+            # The common call is recorded in line: a function call here would cost as much as running the task.
+            table = self._table
+            operands = table.operands
+            try:
+                for arg in args:
+                    kind = type(arg)
+                    if kind is Task and arg._graph is self:
+                        operands.append(arg._index)
+                        continue
+                    if kind not in PLAIN:
+                        if kind is not Mark or type(arg.target) is not ndarray or not arg.target.flags.writeable:
+                            break
+                        if arg.access:
+                            table.marks[len(operands)] = arg.access
+                        arg = arg.target
+                    constants = table.constants
+                    constants.append(arg)
+                    operands.append(-len(constants))
+                else:
+                    self._plan = None
+                    task = Task()
+                    task._graph = self
+                    task._index = len(table.functions) + table.extra_tasks
+                    caller = _getframe(1)
+                    table.caller_code.append(caller.f_code)
+                    table.caller_offset.append(caller.f_lasti)
+                    table.functions.append(fn)
+                    table.operand_bounds.append(len(operands))
+                    return task
+            except BaseException:
+                table.discard_partial_call()
+                raise
+            if len(operands) > table.operand_bounds[-1]:
+                table.discard_partial_call()
+        return self._add_with_options(fn, *args, **options)
 
     def add_many(
         self, fn: Callable[..., Any], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.core.state import MAX_COMPILED_OPERANDS, PYTHON
-from taskgraph.core.trampoline import RESULT_TYPES, Packed, Target, pack, target_of
+from taskgraph.core.trampoline import RESULT_TYPES, Target, pack, target_of
 from taskgraph.graph.regions import address_of
 from taskgraph.planning.callers import uses_threads
 from taskgraph.planning.distinct import IN_BULK_FROM, distinct
@@ -29,7 +29,7 @@ class CompiledCalls:
         self._targets: dict[tuple[int, ...], Target | None] = {}
         self.trampolines = array("q", [0]) * plan.call_count
         self.machine_code = self.trampolines[:]
-        self._packed: list[Packed] = []  # it owns the arrays' descriptions
+        self._descriptions: list[Any] = []  # of arrays: their words point into these
         # numba's types are interned, and slow to hash, so ids stand for them.
         self._types = {id(kind): kind for kind in RESULT_TYPES.values()}
         self._index_type = self._describe(0)[1]
@@ -98,7 +98,7 @@ class CompiledCalls:
         packed = pack(constant, address_of)
         if packed is None:
             return 0, _UNFIT
-        self._packed.append(packed)
+        self._descriptions.append(packed.keep_alive)
         self._types[id(packed.type)] = packed.type
         return packed.word, id(packed.type)
 

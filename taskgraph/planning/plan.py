@@ -19,6 +19,7 @@ from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
 from taskgraph.graph.task import Task
+from taskgraph.planning.distinct import IN_BULK_FROM
 from taskgraph.planning.ordering import UNORDERED, ordering_of
 from taskgraph.planning.uses import Uses
 
@@ -64,6 +65,11 @@ def _from_template(graph: Graph) -> "Plan | None":
     return plan
 
 
+def _as_array(column: list[int]) -> "array[int]":
+    """NumPy converts a long list twice as fast."""
+    return array("i", column if len(column) < IN_BULK_FROM else np.fromiter(column, np.int32, len(column)).tobytes())
+
+
 class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
@@ -81,8 +87,8 @@ class Plan:
         self.may_leave_cpu = Op in function_types or (
             bool(table.options) and any(options.on not in (None, ("cpu",)) for options in table.options.values())
         )
-        self.operands = array("i", table.operands)
-        self.operand_bounds = array("i", table.operand_bounds)
+        self.operands = _as_array(table.operands)
+        self.operand_bounds = _as_array(table.operand_bounds)
         self.programs: dict[Any, Any] = {}  # for the CPU alone; those with devices belong to their routing
 
         ordered = table.marks or table.edge_before or table.groups

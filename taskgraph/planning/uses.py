@@ -4,10 +4,13 @@ An operator's value is the array that it was given to write, so a use of that Ta
 value doesn't exist yet, and is named by a `Part`.
 """
 
+from array import array
+from collections.abc import Sequence
 from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.arguments import ATOMS, contents, view_of
@@ -58,7 +61,7 @@ class Uses:
         targets = [target for output in outputs for target in output]
         return [_narrowed(targets[0], keys)] if len(targets) == 1 else targets
 
-    def columns(self) -> tuple[list[int], list[Any], list[int]]:
+    def columns(self) -> tuple[Sequence[int], list[Any], Sequence[int]]:
         """Every use that may order tasks: its task (a group's first), its target and its access."""
         table = self._table
         bounds = table.operand_bounds[: self._call_count + 1]
@@ -78,7 +81,7 @@ class Uses:
                         accesses.append(table.marks.get(position, 0))
         return tasks, targets, accesses
 
-    def _columns_in_bulk(self, bounds: list[int]) -> tuple[list[int], list[Any], list[int]]:
+    def _columns_in_bulk(self, bounds: list[int]) -> tuple[Sequence[int], list[Any], Sequence[int]]:
         """Only the operands that are neither arrays nor atoms are looked at one by one."""
         table = self._table
         operands = np.fromiter(table.operands, np.int64, bounds[-1])
@@ -108,7 +111,7 @@ class Uses:
             sizes[group.call : group.call + 1] = group.size
         edges = np.fromiter(bounds, np.int64, len(bounds))
         tasks = np.repeat(sizes.cumsum() - sizes, edges[1:] - edges[:-1])
-        return tasks[positions].tolist(), targets, accesses[positions].tolist()
+        return _as_array(tasks[positions]), targets, _as_array(accesses[positions])
 
     def _written_values(self) -> set[int]:
         """The tasks whose values are written, or may stand for data that is."""
@@ -116,6 +119,10 @@ class Uses:
         written = (position for position in list(self._table.marks) if operands[position] >= 0)
         parts = (target for position in written for target in self.targets(position) if type(target) is Part)
         return {part.task for part in parts} | self._outputs.keys()
+
+
+def _as_array(column: NDArray[Any]) -> "array[int]":
+    return array("i", column.astype(np.int32).tobytes())
 
 
 def _is_position(key: Any, items: list[Any]) -> bool:
