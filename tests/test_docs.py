@@ -10,9 +10,6 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
-UNWRITTEN = {
-    f"performance.md#{name}" for name in ("dask-collections", "planning", "placement", "continuations-and-streams")
-}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=lambda page: page.name)
@@ -50,5 +47,5 @@ def resolves(page, link):
 def test_the_links_resolve(page):
     links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose(page)))
     files = re.findall(r"`((?:examples|tests|benchmarks)/[\w/.]+)`", prose(page))
-    assert [link for link in links if not resolves(page, link) and link.removeprefix("docs/") not in UNWRITTEN] == []
+    assert [link for link in links if not resolves(page, link)] == []
     assert [file for file in files if not (ROOT / file).exists()] == []
