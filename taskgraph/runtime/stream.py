@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import gc
 import operator
 import threading
 from collections import deque
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
 from taskgraph.planning.plan import plan_of
+from taskgraph.runtime import collector
 from taskgraph.runtime.footprint import writes_captured_data
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.submission import current_tasks
@@ -34,8 +34,7 @@ def stream(
         raise TypeError("stream takes a series of dicts, one for each run, not one dict")
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
-    if _note_collection not in gc.callbacks:
-        gc.callbacks.append(_note_collection)
+    collector.watch()
     if writes_captured_data(plan_of(graph)):
         depth = 1  # or the next run would overwrite what the caller is looking at
     label = progress if isinstance(progress, str) else graph.name
@@ -94,20 +93,9 @@ def _cancel(runs: deque[Run]) -> None:
         run._submission.wait()
 
 
-_collecting: set[int] = set()  # the thread that the garbage collector is running on
-
-
-def _note_collection(
-    phase: str, info: dict[str, int], ident: Callable[[], int] = threading.get_ident, threads: set[int] = _collecting
-) -> None:
-    threads.clear()  # bound early, since this is also called while the interpreter is torn down
-    if phase == "start":
-        threads.add(ident())
-
-
 def _may_block() -> bool:
     """The collector may close a stream anywhere: under one of our locks, or on a thread that its runs need."""
-    if threading.get_ident() in _collecting:
+    if collector.is_running_here():
         return False
     return not threading.current_thread().name.startswith("taskgraph ") or bool(current_tasks())
 

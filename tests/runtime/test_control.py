@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import pickle
 import sys
 import threading
@@ -382,6 +383,7 @@ def test_an_interrupt_at_any_call_of_a_submit_leaves_the_runtime_usable():
         interrupted = 0
         for line in range(1, 80):
             previous = sys.gettrace()
+            gc.disable()  # an interrupt in a finalizer of other tests' garbage would be ignored
             sys.settrace(interrupt_at(line))
             try:
                 rt.run(g, {"x": line})
@@ -389,5 +391,6 @@ def test_an_interrupt_at_any_call_of_a_submit_leaves_the_runtime_usable():
                 interrupted += 1
             finally:
                 sys.settrace(previous)
+                gc.enable()
             assert rt.submit(g, {"x": "after"}).wait(PATIENCE).done() and log[-1] == "after"
     assert interrupted > 10
