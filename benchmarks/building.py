@@ -140,11 +140,11 @@ def _per_bulk_task(runtime: tg.Runtime, tasks: int) -> Contender:
 @section
 def scaling(bench: Bench) -> None:
     """Ten times the tasks, built, compiled and run: in bulk, and on views that overlap in awkward ways."""
-    in_bulk, on_views = bench.size((100_000, 1000), quick=(16, 8))
+    in_bulk, on_views = bench.size((100_000, 1500), quick=(16, 8))
     bench.note(f"N is about {in_bulk:,} tasks in bulk and {on_views:,} on views, {WORKERS} workers")
 
     def measure(case: str, small: Contender, large: Contender) -> None:
-        result = bench.compare(case, {"N tasks": small, "10 N tasks": large}, unit="task", rounds=3)
+        result = bench.compare(case, {"N tasks": small, "10 N tasks": large}, unit="task", rounds=5)
         growth = Samples(tuple(10 * each for each in result.speedup("N tasks", over="10 N tasks").values))
         bench.ratio(f"{case}: time for ten times the tasks", growth, at_most=15)
 
