@@ -71,8 +71,8 @@ class Graph:
             options = DEFAULTS
         else:
             options = checked_options(on, priority, cost, keep, retries, needs)
-        call, caller = recording.parse_call(self, fn, args, kwargs, options), _getframe(2)
-        return recording.record_task(self, call, (caller.f_code, caller.f_lasti), name, after)
+        call = recording.parse_call(self, fn, args, kwargs, options)
+        return recording.record_task(self, call, _site(_getframe(2)), name, after)
 
     @_declared_as(_add_with_options)
     def add(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Task:

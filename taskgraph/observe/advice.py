@@ -254,10 +254,7 @@ def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[A
         )
 
 
-_RULES = (
-    *(_small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _loads),
-    *(_contention, _blocked_workers, _gil),
-)
+_RULES = _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _loads, _contention, _blocked_workers, _gil
 
 
 def _serial(record: Record) -> Iterator[Advice]:

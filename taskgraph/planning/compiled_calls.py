@@ -47,13 +47,13 @@ class CompiledCalls:
         self.constant_words = array("q", words[places].tobytes())
         self._operand_types = array("q", types[of_operands].tobytes())
 
-    def models(self, plan: Plan) -> NDArray[np.intp]:
+    def models(self, plan: Plan, function_numbers: NDArray[np.intp]) -> NDArray[np.intp]:
         """For each call, one that has the same function and types of constants, and so the same target; or -1."""
         table, count = plan.table, plan.call_count
         bounds = np.frombuffer(plan.operand_bounds, np.int32)[: count + 1]
         types = np.frombuffer(self._operand_types, np.int64)[: bounds[-1]]
         # A call's function and the types of its operands lie side by side, so a slice of bytes is its key.
-        functions = 2 * distinct(table.functions[:count])[1] + (np.frombuffer(plan.first_of_group, np.int32) >= 0)
+        functions = 2 * function_numbers + (np.frombuffer(plan.first_of_group, np.int32) >= 0)
         text = np.insert(types, bounds[:-1], functions).tobytes()
         starts = (8 * (bounds + np.arange(count + 1))).tolist()
         keys = list(map(text.__getitem__, map(slice, starts, starts[1:])))

@@ -96,9 +96,10 @@ class Program:
     def _choose_callers(self, plan: Plan, kind_of_call: "array[int]") -> None:
         self.callers = callers = plan.table.functions[: plan.call_count]
         calls: Iterable[int] = range(len(callers))
-        if len(callers) >= IN_BULK_FROM and any(map(is_compiled, distinct(callers)[0])):
+        functions, numbers = distinct(callers) if len(callers) >= IN_BULK_FROM else ((), None)
+        if numbers is not None and any(map(is_compiled, functions)):
             compiled = self._start_compiling(plan, kind_of_call)
-            models = compiled.models(plan)
+            models = compiled.models(plan, numbers)
             self._choose(plan, kind_of_call, callers, np.flatnonzero(models == np.arange(len(models))).tolist())
             compiled.copy_from_models(models)
             callers[:] = np.fromiter(callers, object)[np.where(models < 0, np.arange(len(models)), models)].tolist()

@@ -246,7 +246,8 @@ class Dispatcher:
             leaders = run.leaders.setdefault(task, Leaders())
             leaders.works[work] = None
             leaders.edges += edges
-            route = run.execution.chains.get(task) or run.routing.routes[task]
+            route = run.route(task)
+            assert route is not None  # followers are device tasks
             if leaders.edges != execution.waiting_on(task) or task in run.early or device not in route.candidates:
                 continue
             if all(leader.device is device for leader in leaders.works):
