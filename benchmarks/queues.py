@@ -5,12 +5,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from benchmarks.harness import Bench, Missing, expect_equal, section
 from benchmarks.peers import launch
 from benchmarks.peers.native import Peer
+from taskgraph import core
+from taskgraph.compiling import jit, sources_beside
 from taskgraph.core.entry import QUEUE_CAPACITY
-from taskgraph.core.jit import cached_dispatcher
 from taskgraph.core.pointers import address_of, view
 from taskgraph.core.queue import Queue, free_queue, new_queue, put, take
 from taskgraph.core.scq import EMPTY
@@ -22,7 +24,7 @@ CASES = {
     "two producers, two consumers": "pptt",
     "two threads, each putting then taking": "bb",
 }
-_compiled = partial(cached_dispatcher, options={"nopython": True, "nogil": True})  # cached until the core changes
+_compiled = partial(jit, sources=[Path(__file__), *sources_beside(core.__file__)], nogil=True)
 
 
 @_compiled

@@ -21,7 +21,7 @@ from executors.npu.language.memory import GLOBAL, Array, Memory
 from executors.npu.language.sharing import Sharing, overlapping
 from executors.npu.language.tensors import DTYPES, GlobalTensor, Lease
 from executors.npu.timing import Timing, schedule
-from taskgraph.device import DeviceArray
+from taskgraph.device import DeviceArray, signature
 
 _MAX_TIMINGS = 256
 _timings: dict[Hashable, Timing] = {}
@@ -51,7 +51,7 @@ class Kernel:
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.block_dim = block_dim
         self.dtypes = DTYPES if dtypes is None else frozenset(np.dtype(dtype) for dtype in dtypes)
-        self._names = list(inspect.signature(function).parameters)
+        self._names = list(signature(function).parameters)
 
     def __repr__(self) -> str:
         return f"<NPU kernel {self.name}>"

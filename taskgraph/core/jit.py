@@ -1,15 +1,12 @@
-"""Compiling the core, and caching the machine code on disk.
+"""Compiling the core.
 
 `compiled` functions call each other, and are linked into the `entry` points that Python calls. Only entry points are
-cached. numba would key each on its own file, and miss a change to a callee, so the key covers every file of the core.
+cached, each until any file of the core changes.
 """
 
 import contextlib
-import functools
-import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -20,6 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 import taskgraph.core.atomics  # noqa: F401  (registers the methods of Atomic)
+from taskgraph.compiling import jit
 from taskgraph.core.pointers import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,36 +94,16 @@ def c_callback(function: Callable[..., Any]) -> int:
     return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
 
 
-def cached_dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    dispatcher = CPUDispatcher(function, targetoptions=dict(options))
-    with contextlib.suppress(RuntimeError):  # nowhere to write: compile in every process
-        dispatcher.enable_caching()
-        dispatcher._cache._cache_file._source_stamp = _sources_digest()
-    return dispatcher
-
-
 def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    dispatcher = cached_dispatcher(function, options)
     with _jit_enabled():
-        try:
-            dispatcher.compile(signature_of(function))
-        except Exception:  # a damaged or full cache must not stop a program; a real error comes again
-            dispatcher = CPUDispatcher(function, targetoptions=dict(options))
-            dispatcher.compile(signature_of(function))
+        dispatcher = jit(function, **options)
+        dispatcher.compile(signature_of(function))
     _dispatchers.append(dispatcher)
     (result,) = dispatcher.overloads.values()
     return result
 
 
 _dispatchers: list[Any] = []  # they own the machine code
-
-
-@functools.cache
-def _sources_digest() -> str:
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
 
 
 @contextlib.contextmanager

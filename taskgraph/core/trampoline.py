@@ -21,9 +21,9 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from taskgraph.compiling import jit
 from taskgraph.core import state
 from taskgraph.core.compiled_tasks import TRAMPOLINE
-from taskgraph.core.jit import cached_dispatcher
 from taskgraph.core.pointers import BYTES, WORD
 
 # Narrower results would change on their way through Python (a float32 becomes a float), so they aren't forwarded.
@@ -194,7 +194,7 @@ def _probe(index: int, scale: float, cells: Any) -> float:
 def _self_test_passes() -> bool:
     cells = np.arange(12.0).reshape(3, 4)[:, ::2]
     packed = [item for item in (pack(x, lambda a: a.ctypes.data) for x in (2, 0.5, cells)) if item is not None]
-    target = _target_of(cached_dispatcher(_probe, {"nopython": True}), tuple(item.type for item in packed))
+    target = _target_of(jit(_probe), tuple(item.type for item in packed))
     if target is None:
         return False
     jump = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(target.trampoline)

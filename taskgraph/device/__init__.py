@@ -1,6 +1,8 @@
 """The contract between the runtime and its executors: all that an executor may import from `taskgraph`."""
 
 from taskgraph.access import Access
+from taskgraph.callables import signature as signature
+from taskgraph.compiling import jit as jit
 from taskgraph.device.aliasing import unaliased
 from taskgraph.device.cluster import Cluster as Cluster
 from taskgraph.device.cluster import RemoteCall as RemoteCall

@@ -1,11 +1,12 @@
-"""What the compiled kernels share. Compiled code calls only its own file, since numba's cache watches no other."""
+"""What the compiled kernels share. Compiled code calls only this folder, since the cache watches no other."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from taskgraph.device import jit
 
 Array: TypeAlias = NDArray[Any]
 
@@ -30,11 +31,7 @@ def compiled_sum(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(function: Callable[..., Any], fastmath: set[str] | bool) -> Callable[..., Any]:
-    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
-    try:
-        dispatcher: Callable[..., Any] = numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the install nor the user's cache folder can be written
-        dispatcher = numba.njit(**options)(function)
+    dispatcher: Callable[..., Any] = jit(function, nogil=True, error_model="numpy", fastmath=fastmath)
     return dispatcher
 
 
