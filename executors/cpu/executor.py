@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from numpy import memmap, ndarray
+
 from executors.cpu.cores import allowed_cpus, usable_cores
 from executors.cpu.kernels import fastest
 from taskgraph.device import HostExecutor, Operator, unaliased
@@ -27,10 +29,14 @@ class CPUExecutor(HostExecutor):
 
     def kernel(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         """The newest "cpu" registration, else a built-in kernel, else the reference. It suits any call whose arrays
-        have these shapes and dtypes, whatever their strides and however they overlap."""
+        have these classes, shapes and dtypes, whatever their strides and however they overlap."""
         registered = op.implementations("cpu")
-        if op.builtin and not registered:
-            return fastest(op.name, op.reference)
+        if op.builtin:
+            for argument in arguments:
+                if type(argument) is not ndarray and isinstance(argument, ndarray) and type(argument) is not memmap:
+                    return op.reference  # a kernel would see the bytes, but not a mask or a unit
+            if not registered:
+                return fastest(op.name, op.reference)
         function = registered[0] if registered else op.reference
         return lambda *values: function(*unaliased(op, values))
 

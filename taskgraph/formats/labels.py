@@ -1,7 +1,6 @@
 """Short descriptions of the data on a graph's edges, from what is known before it runs."""
 
 import contextlib
-import inspect
 import reprlib
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from taskgraph.graph.arguments import Nest, view_of
+from taskgraph.callables import positional_names
+from taskgraph.graph.arguments import view_of
+from taskgraph.graph.layout import operand_count
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part, box_of, boxes_meet
 from taskgraph.graph.regions import Region
@@ -89,28 +90,14 @@ class Labels:
         table = self._table
         function, layout, count = table.functions[call], table.layouts.get(call), len(table.positions(call))
         if id(function) not in self._parameters:
-            self._parameters[id(function)] = _positional_names(function)
+            self._parameters[id(function)] = positional_names(function)
         names = self._parameters[id(function)]
         if call in self._groups:
             names = names[1:]  # the first takes the index
         nests, keywords = layout or ([None] * count, ())
         positional = len(nests) - len(keywords)
         for nest, name in zip(nests, [*(names + [""] * positional)[:positional], *keywords], strict=True):
-            yield from [name] * _leaves(nest)
-
-
-def _leaves(nest: Nest | None) -> int:
-    return 1 if nest is None else sum(map(_leaves, nest.children))
-
-
-def _positional_names(function: Any) -> list[str]:
-    if isinstance(function, Op):
-        return [parameter.name for parameter in function.parameters]
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+            yield from [name] * operand_count(nest)
 
 
 def _hollow(value: Any) -> Any:

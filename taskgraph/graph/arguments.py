@@ -2,55 +2,51 @@
 
 A call is flattened into *operands*, which the scheduler can see, and a `Layout`, which puts their values back into
 containers of the original types. A container with no Task or mark in it is one operand, and is passed on as it is.
+
+A holder (see `containers`) may also be an object with a life of its own, which only happens to hold a Task. So it is
+passed as it is if any task of the graph writes it, or if it holds the graph itself; and a Task of another graph, which
+is an error in a list, is just an object in a holder.
 """
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from taskgraph.access import Access
 from taskgraph.errors import GraphError
+from taskgraph.graph.containers import BY_KEYS, RECORD, Holder, Rebuilder, holder_of, items_of, rebuilder_of
+from taskgraph.graph.containers import CONTAINERS as CONTAINERS
+from taskgraph.graph.layout import Nest
 from taskgraph.graph.marks import Mark
-from taskgraph.graph.task import Item, Task, TaskGroup
+from taskgraph.graph.task import Item, Owner, Task, TaskGroup
 
 MAX_NESTING = 100
-CONTAINERS = (list, tuple, dict)
 # Immutable and holding nothing, so they never order tasks.
 ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, range, slice, type(None), type}
     | {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 )
+SCALARS = ATOMS - {slice}  # a slice's bounds may be Tasks
+PLAIN = SCALARS | {np.ndarray}  # each is one operand, as it stands
 _REFERENCES = (Task, Item, Mark, TaskGroup)
-PLAIN = ATOMS | {np.ndarray}  # each is one operand, as it stands
+_LONG_SEARCH = 1000  # items
 
 # A Task or a constant, how it is used, and the keys of task[key]. A named tuple would take ten times as long to make.
 Operand = tuple[Any, Access, tuple[Any, ...]]
 
 
-class Nest(NamedTuple):
-    """A container to rebuild. A child that is None takes the next operand."""
+class Original:
+    """An operand that keeps a place for a holder that was copied. The holder takes it if a task comes to write it."""
 
-    rebuild: Callable[[list[Any]], Any]
-    children: Sequence["Nest | None"]
+    __slots__ = ("holder",)
 
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
 
-class Layout(NamedTuple):
-    """How a call's operands make up its arguments. The last `len(keywords)` arguments are passed by name."""
-
-    arguments: Sequence[Nest | None]
-    keywords: tuple[str, ...]
-
-    def assemble(self, operands: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
-        values = _fill(self.arguments, iter(operands))
-        positional = len(values) - len(self.keywords)
-        return values[:positional], dict(zip(self.keywords, values[positional:], strict=True))
-
-
-def _fill(children: Sequence[Nest | None], operands: Iterator[Any]) -> list[Any]:
-    return [next(operands) if nest is None else nest.rebuild(_fill(nest.children, operands)) for nest in children]
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return Original, (None,)  # the Tasks in it can't be pickled
 
 
 def contents(value: Any) -> Iterator[Any]:
@@ -64,65 +60,121 @@ def contents(value: Any) -> Iterator[Any]:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            items = _items(value)
+            items = items_of(value)
             if not ATOMS.issuperset(map(type, items)):
                 pending.extend(items)
         yield value
 
 
-def _items(container: Any) -> Iterable[Any]:
-    return dict.values(container) if isinstance(container, dict) else container
+def flatten(
+    value: Any, operands: list[Operand], graph: Owner, access: Access = Access.READ, held: bool = False, depth: int = 0
+) -> Nest | None:
+    """Appends the operands of one argument. A mark on a container applies to all that it holds.
 
-
-def flatten(value: Any, operands: list[Operand], access: Access = Access.READ, depth: int = 0) -> Nest | None:
-    """Appends the operands of one argument. A mark on a container applies to all that it holds."""
+    `held` says that the value is in a holder.
+    """
     if isinstance(value, Mark):
         value, access = value.target, value.access
-    if type(value) in PLAIN or type(value) is Task:
+    if type(value) in PLAIN or (type(value) is Task and not held):
         operands.append((value, access, ()))
         return None
+    if held and isinstance(value, _REFERENCES) and owner_of(value) is not graph:  # a mark was taken off above
+        operands.append(([value], access, ()))  # in a list, since a bare Task would stand for its value
+        return Nest(_unboxed, [None])
     if type(value) is TaskGroup:
         value = list(value)
     if isinstance(value, Item):
         operands.append((value._task, access, value._keys))
-    elif isinstance(value, CONTAINERS) and any(isinstance(held, _REFERENCES) for held in contents(value)):
-        if depth == MAX_NESTING:
-            raise GraphError(
-                f"an argument holds a Task or a mark more than {MAX_NESTING} containers deep, or contains itself"
-            )
-        return Nest(_rebuilder(value), [flatten(item, operands, access, depth + 1) for item in _items(value)])
-    else:
+        return None
+    if type(value) is Task or not has_references(value, graph, access, held):
         operands.append((value, access, ()))
-    return None
+        return None
+    if depth == MAX_NESTING:
+        raise GraphError(
+            f"an argument holds a Task or a mark more than {MAX_NESTING} containers deep, or contains itself"
+        )
+    if not isinstance(value, CONTAINERS):
+        return flatten_holder(value, holder_of(type(value)) or RECORD, operands, graph, depth)
+    if isinstance(value, dict) and _may_open(value, graph, access) and has_references(list(value), graph, held=True):
+        return flatten_holder(value, BY_KEYS, operands, graph, depth)
+    children = [flatten(item, operands, graph, access, held, depth + 1) for item in items_of(value)]
+    return Nest(rebuilder_of(value), children)
 
 
-def _rebuilder(container: Any) -> Callable[[list[Any]], Any]:
-    kind = type(container)
-    if kind is list or kind is tuple:
-        return kind
-    if isinstance(container, tuple):
-        return partial(_rebuild_tuple, kind, getattr(container, "__dict__", None))
-    # A blank copy keeps the type and its attributes, without keeping the Tasks alive or seeing later changes.
-    keys = list(dict.keys(container)) if isinstance(container, dict) else []  # a copy may hold them in another order
-    return partial(_refill, _refill(container, keys, [None] * len(container)), keys)
+def flatten_holder(value: Any, holder: Holder, operands: list[Operand], graph: Owner, depth: int = 0) -> Nest:
+    operands.append((Original(value), Access.READ, ()))
+    children = [flatten(item, operands, graph, Access.READ, True, depth + 1) for item in holder.items(value)]
+    return Nest(partial(_copy_or_original, holder.rebuilder(value)), [None, *children])
 
 
-def _rebuild_tuple(kind: type[tuple[Any, ...]], attributes: Mapping[str, Any] | None, items: list[Any]) -> Any:
-    rebuilt = tuple.__new__(kind, items)  # a subclass's own constructor may take anything
-    if attributes:
-        vars(rebuilt).update(attributes)
-    return rebuilt
+def _copy_or_original(rebuild: Rebuilder, items: list[Any]) -> Any:
+    return rebuild(items[1:]) if type(items[0]) is Original else items[0]
 
 
-def _refill(template: Any, keys: list[Any], items: list[Any]) -> Any:
-    filled = copy.copy(template)
-    if filled is template:
-        raise GraphError(f"a {type(template).__name__} can't be copied, so it can't hold Tasks; use a dict or a list")
-    if isinstance(filled, dict):
-        dict.update(filled, zip(keys, items, strict=True))
-    else:
-        list.__setitem__(filled, slice(None), items)
-    return filled
+def _unboxed(items: list[Any]) -> Any:
+    return items[0][0]
+
+
+def owner_of(reference: Task | Item | TaskGroup | Mark) -> Owner | None:
+    if isinstance(reference, Mark):
+        return None
+    return reference._task._graph if isinstance(reference, Item) else reference._graph
+
+
+def _may_open(holder: Any, graph: Owner, access: Access) -> bool:
+    return not access and id(holder) not in graph._table.written_objects
+
+
+def has_references(value: Any, graph: Owner, access: Access = Access.READ, held: bool = False) -> bool:
+    """Whether `flatten` must take the value apart."""
+    searched = graph._table.searched
+    root, pending, steps = value, [(value, held)], 0
+    seen: dict[tuple[int, bool], Any] = {}  # the values keep the ids in use
+    while pending:
+        value, held = pending.pop()
+        if isinstance(value, _REFERENCES):
+            if not held or owner_of(value) in (None, graph):
+                return True
+            continue
+        if (id(value), held) in seen:
+            continue
+        groups: list[tuple[Collection[Any], bool]] = []
+        if isinstance(value, CONTAINERS):
+            if held and id(value) in searched:
+                continue
+            groups.append((items_of(value), held))
+            if isinstance(value, dict) and id(value) not in searched and _may_open(value, graph, access):
+                groups.append((dict.keys(value), True))
+        elif (holder := holder_of(type(value))) and id(value) not in searched and _may_open(value, graph, access):
+            items = holder.items(value)
+            if holder is RECORD and any(item is graph for item in items):
+                continue
+            groups.append((items, True))
+        else:
+            continue
+        seen[id(value), held] = value
+        for items, within in groups:
+            steps += len(items)
+            if not PLAIN.issuperset(map(type, items)):
+                pending += [(item, within) for item in items if type(item) not in PLAIN]
+    if steps > _LONG_SEARCH and not access:
+        # Many tasks may share one large object, and it must stay unchanged until they have run.
+        is_record = holder_of(type(root)) is RECORD  # its own fields are few, and the likeliest to be set again
+        searched.update({key[0]: each for key, each in seen.items() if each is not root or not is_record})
+    return False
+
+
+def data_in_keys(keys: Iterable[Any]) -> list[Any]:
+    """The arrays and lists that `task[key]` reads as indices."""
+    found = []
+    for key in keys:
+        if isinstance(key, tuple):
+            found += data_in_keys(key)
+        elif isinstance(key, slice):
+            found += data_in_keys((key.start, key.stop, key.step))
+        elif type(key) not in ATOMS and key is not ...:
+            found.append(key)
+    return found
 
 
 def pick(value: Any, keys: Iterable[Any]) -> Any:
@@ -144,4 +196,6 @@ def view_of(array: np.ndarray[Any, Any], key: Any) -> np.ndarray[Any, Any] | Non
 
 
 def _is_basic_index(part: Any) -> bool:
-    return part is None or part is ... or (isinstance(part, slice | int | np.integer) and not isinstance(part, bool))
+    if isinstance(part, slice):  # a bound that is a 0-d array has yet to be read
+        return not any(isinstance(bound, np.ndarray) for bound in (part.start, part.stop, part.step))
+    return part is None or part is ... or (isinstance(part, int | np.integer) and not isinstance(part, bool))

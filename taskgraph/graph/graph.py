@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
+from taskgraph.callables import DEFERRING
 from taskgraph.errors import GraphError
-from taskgraph.graph import recording
-from taskgraph.graph.arguments import PLAIN
+from taskgraph.graph import calls, recording
+from taskgraph.graph.arguments import PLAIN, SCALARS
 from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import DEFAULTS, checked_options, count
 from taskgraph.graph.table import Table, given
-from taskgraph.graph.task import Item, Task, TaskGroup, task_of
+from taskgraph.graph.task import Item, Task, TaskGroup, index_in, task_of
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -71,7 +72,7 @@ class Graph:
             options = DEFAULTS
         else:
             options = checked_options(on, priority, cost, keep, retries, needs)
-        call = recording.parse_call(self, fn, args, kwargs, options)
+        call = calls.parse_call(self, fn, args, kwargs, options)
         return recording.record_task(self, call, _site(_getframe(2)), name, after)
 
     @_declared_as(_add_with_options)
@@ -79,11 +80,17 @@ class Graph:
         """Adds the task `fn(*args, **kwargs)`. The other keywords steer the scheduler.
 
         A Task among the arguments stands for its value, and is waited for. Tasks, arrays and marks are also found
-        inside lists, tuples and dicts.
+        inside lists, tuples, dicts, dataclasses, sets and the like.
         """
-        if not options and (type(fn) is FunctionType or (type(fn) is not Op and callable(fn))):
-            # The common call is recorded in line: a function call here would cost as much as running the task.
-            table = self._table
+        # The common call is recorded in line: a function call here would cost as much as running the task.
+        table = self._table
+        if fn is table.plain_function:
+            in_line = not options
+        elif type(fn) is FunctionType and not (fn.__dict__ or fn.__code__.co_flags & DEFERRING or table.borrowed):
+            table.plain_function, in_line = fn, not options
+        else:
+            in_line = not options and type(fn) is not Op and calls.is_simple(self, fn, args)
+        if in_line:
             operands = table.operands
             try:
                 for arg in args:
@@ -92,11 +99,14 @@ class Graph:
                         operands.append(arg._index)
                         continue
                     if kind not in PLAIN:
-                        if kind is not Mark or type(arg.target) is not ndarray or not arg.target.flags.writeable:
+                        if kind is Mark and type(arg.target) is ndarray and arg.target.flags.writeable:
+                            if arg.access:
+                                table.marks[len(operands)] = arg.access
+                            arg = arg.target
+                        elif kind is not slice or not (
+                            type(arg.start) in SCALARS and type(arg.stop) in SCALARS and type(arg.step) in SCALARS
+                        ):
                             break
-                        if arg.access:
-                            table.marks[len(operands)] = arg.access
-                        arg = arg.target
                     constants = table.constants
                     constants.append(arg)
                     operands.append(-len(constants))
@@ -127,7 +137,7 @@ class Graph:
         """
         if isinstance(fn, Op):
             raise GraphError(f"add_many passes each task its index, which the operator {fn.name!r} doesn't take")
-        call = recording.parse_call(self, fn, args, None, DEFAULTS)
+        call = calls.parse_call(self, fn, args, None, DEFAULTS, indexed=True)
         return TaskGroup(self, recording.record_group(self, call, _site(_getframe(1)), count("n", n), edges))
 
     def input(self, name: str) -> Task:
@@ -135,13 +145,13 @@ class Graph:
         if not isinstance(name, str):
             raise GraphError(f"an input's name must be a string, not {name!r}")
         if name not in self._table.inputs:
-            call = recording.parse_call(self, given, (), None, DEFAULTS)
+            call = calls.parse_call(self, given, (), None, DEFAULTS)
             self._table.inputs[name] = recording.record_task(self, call, _site(_getframe(1)), name)._index
         return task_of(self, self._table.inputs[name])
 
     def edge(self, before: Task, after: Task, nbytes: int = 0) -> None:
         """Makes `after` wait for `before`. `nbytes` is the data that passes between them, for planning."""
-        recording.record_edge(self, self._index_of(before), self._index_of(after), count("nbytes", nbytes))
+        recording.record_edge(self, index_in(self, before), index_in(self, after), count("nbytes", nbytes))
 
     def include(self, other: "Graph", inputs: Mapping[Any, Any] | None = None) -> Mapping[Task, Task]:
         """Adds a copy of `other`, and returns a mapping from its tasks to the copies.
@@ -200,18 +210,6 @@ class Graph:
         from taskgraph.formats.dot import to_svg
 
         return to_svg(self)
-
-    def _index_of(self, task: object) -> int:
-        if isinstance(task, Item):
-            task = task._task
-        if not isinstance(task, Task):
-            raise GraphError(f"expected a Task, not a {type(task).__name__}")
-        if task._graph is not self:
-            raise GraphError(
-                f"task {task.name!r} belongs to another graph ({task._graph.name!r}); "
-                "add it to this one, or copy that graph in with include()"
-            )
-        return task._index
 
 
 def _site(frame: FrameType) -> recording.Site:

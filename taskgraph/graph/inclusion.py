@@ -1,18 +1,15 @@
 """Copying one graph into another."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from taskgraph.access import Access
 from taskgraph.errors import GraphError
 from taskgraph.graph import recording
-from taskgraph.graph.arguments import Operand
+from taskgraph.graph.calls import parse_call
+from taskgraph.graph.layout import operand_count
 from taskgraph.graph.options import DEFAULTS
 from taskgraph.graph.table import Table
-from taskgraph.graph.task import Task, TaskGroup, task_of
-
-if TYPE_CHECKING:
-    from taskgraph.graph.graph import Graph
+from taskgraph.graph.task import Owner, Task, TaskGroup, index_in, task_of
 
 
 def bound_input(value: Any) -> Any:
@@ -23,15 +20,17 @@ def bound_input(value: Any) -> Any:
 class Copies(Mapping[Task, Task]):
     """From the tasks of an included graph, or their names, to their copies."""
 
-    def __init__(self, source: "Graph", target: "Graph", indices: list[int]) -> None:
+    def __init__(self, source: Owner, target: Owner, indices: list[int]) -> None:
         self._source, self._target, self._indices = source, target, indices
 
     def __getitem__(self, task: Task | str) -> Task:
         if isinstance(task, str):
-            task = self._source[task]
-        if task not in self._source or task._index >= len(self._indices):
+            index = self._source._table.find(task)
+        else:
+            index = task._index if isinstance(task, Task) and task._graph is self._source else None
+        if index is None or index >= len(self._indices):
             raise KeyError(f"{task!r} was not in graph {self._source.name!r} when it was included")
-        return task_of(self._target, self._indices[task._index])
+        return task_of(self._target, self._indices[index])
 
     def __iter__(self) -> Iterator[Task]:
         return iter(TaskGroup(self._source, range(len(self._indices))))
@@ -40,7 +39,7 @@ class Copies(Mapping[Task, Task]):
         return len(self._indices)
 
 
-def include(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any], site: recording.Site) -> Copies:
+def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: recording.Site) -> Copies:
     source = other._table
     recording.check_room(graph._table, len(source))
     bindings = _bindings(graph, other, inputs)
@@ -71,7 +70,7 @@ def include(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any], site: rec
     return Copies(other, graph, copies)
 
 
-def _bindings(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any]) -> dict[int, Task | recording.Call]:
+def _bindings(graph: Owner, other: Owner, inputs: Mapping[Any, Any]) -> dict[int, Task | recording.Call]:
     source = other._table
     by_name = {key.name if isinstance(key, Task) else key: value for key, value in inputs.items()}
     check_input_names(other.name, source.inputs, by_name)
@@ -80,13 +79,15 @@ def _bindings(graph: "Graph", other: "Graph", inputs: Mapping[Any, Any]) -> dict
     for name, task in source.inputs.items():
         value = by_name[name]
         if isinstance(value, Task):
-            bindings[task] = task_of(graph, graph._index_of(value))
+            bindings[task] = task_of(graph, index_in(graph, value))
             continue
         if task in written:
             recording.check_writable(value, f"graph {other.name!r}, through its input {name!r},")
-        call = recording.parse_call(graph, bound_input, (value,), None, DEFAULTS)
+        call = parse_call(graph, bound_input, (value,), None, DEFAULTS)
         # As an alias, marks on the input apply to the data that it was given.
-        bindings[task] = call._replace(aliases=tuple(range(len(call.operands))))
+        given = range(1 if call.layout is None else operand_count(call.layout.arguments[0]))
+        lent = [at for at in given if recording.borrows(graph._table, call.operands[at][0])]
+        bindings[task] = call._replace(aliases=tuple(given), borrowed=tuple((at, None) for at in lent))
     return bindings
 
 
@@ -98,16 +99,13 @@ def check_input_names(graph_name: str, expected: Mapping[str, Any], given: Mappi
     raise GraphError(f"graph {graph_name!r} takes the inputs {list(expected)}: {'; '.join(problems)}")
 
 
-def _copy_call(graph: "Graph", source: Table, call: int, copies: list[int]) -> recording.Call:
+def _copy_call(graph: Owner, source: Table, call: int, copies: list[int]) -> recording.Call:
     positions = source.positions(call)
-    operands: list[Operand] = []
-    for position in positions:
-        operand = source.operands[position]
-        value = task_of(graph, copies[operand]) if operand >= 0 else source.constants[~operand]
-        operands.append((value, source.marks.get(position, Access.READ), source.keys.get(position, ())))
+    operands = [recording.operand_at(source, position, graph, copies) for position in positions]
     aliases = tuple(None if at is None else at - positions.start for at in source.aliases.get(len(copies), ()))
+    borrowed = tuple((at - positions.start, access) for at, access in source.borrowed.get(len(copies), ()))
     options = source.options.get(call, DEFAULTS)
-    return recording.Call(source.functions[call], operands, source.layouts.get(call), options, aliases)
+    return recording.Call(source.functions[call], operands, source.layouts.get(call), options, aliases, borrowed)
 
 
 def _free_name(table: Table, source: Table, task: int) -> str | None:

@@ -9,15 +9,17 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
+from taskgraph.callables import defers_its_body, layers, signature
 from taskgraph.device import Parameter, unaliased
 from taskgraph.errors import GraphError
+from taskgraph.graph import subclasses
 from taskgraph.graph.outputs import Outline, layouts
 from taskgraph.graph.parameters import In, InOut, Out, interpret
 
@@ -46,13 +48,13 @@ class Op:
         self._implementations: dict[str, tuple[Any, ...]] = {}
         self._rule = out
 
-        declared = list(inspect.signature(function).parameters.values())
+        declared = list(signature(function).parameters.values())
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared):
             raise TypeError(f"{self.name}: an operator has a fixed list of parameters, without *args or **kwargs")
         meanings = [interpret(p.annotation, function) for p in declared]
         self.accesses: tuple[Access | None, ...] = tuple(access for access, _ in meanings)
         self.parameters = tuple(Parameter(p.name, access) for p, access in zip(declared, self.accesses, strict=True))
-        self.reference = _by_position(function, declared)
+        self.reference = _by_position(self._finishing(function), declared)
 
         self._outputs = self._positions(Access.WRITE)
         self._inputs = self._positions(Access.READ, Access.UPDATE)
@@ -73,6 +75,25 @@ class Op:
     def _positions(self, *accesses: Access | None) -> tuple[int, ...]:
         return tuple(i for i, access in enumerate(self.accesses) if access in accesses)
 
+    def _finishing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Refuses a function that would return before its body has run, and so leave the outputs unwritten."""
+        problem = f"{self.name}: an operator is a plain function; one with `async` or `yield` would never run its body"
+        if defers_its_body(function):
+            raise TypeError(problem)
+        if not any(map(defers_its_body, layers(function))):
+            return function
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> None:
+            """Only the result tells whether the wrapper of such a function runs it to its end."""
+            result = function(*args, **kwargs)
+            if isinstance(result, Coroutine):
+                result.close()
+            if isinstance(result, Awaitable | Iterator | AsyncIterator):
+                raise TypeError(problem)
+
+        return checked
+
     def register(self, kind: str, implementation: Any) -> None:
         """Adds an implementation for a kind of device. The newest one that fits a call's arguments runs it."""
         if not isinstance(kind, str) or not kind or ":" in kind:
@@ -84,6 +105,8 @@ class Op:
                 f"{self.name}: an implementation is a function or a kernel, such as opencl.Kernel(source), "
                 f"not {type(implementation).__name__}"
             )
+        if callable(implementation):
+            implementation = self._finishing(implementation)
         with _registering:
             self._implementations[kind] = (implementation, *self.implementations(kind))
             self.revision += 1
@@ -121,9 +144,13 @@ class Op:
     def bind(self, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
         """Checks and converts arranged values, and allocates outputs left off. Returns them, and the call's value."""
         bound = list(arguments)
+        has_subclass = False
         for position in self._inputs:
-            if not isinstance(bound[position], np.ndarray):
-                bound[position] = self._as_array(position, arguments)
+            if type(bound[position]) is not np.ndarray:
+                if isinstance(bound[position], np.ndarray):
+                    has_subclass = True
+                else:
+                    bound[position] = self._as_array(position, arguments)
         for position, convert in self._scalars:
             if isinstance(bound[position], np.ndarray):
                 bound[position] = self._as_number(position, bound[position])
@@ -143,10 +170,20 @@ class Op:
                 raise GraphError(f"{self._label(position)} is written, but the array is read-only")
         if self._rule is not None:
             self._fit_outputs(self._rule, bound)
+        results = self._outputs_of_subclasses(arguments, bound) if has_subclass else bound
         positions = self.value_positions
         if len(positions) == 1:
-            return bound, bound[positions[0]]
-        return bound, tuple(bound[i] for i in positions) or None
+            return bound, results[positions[0]]
+        return bound, tuple(results[i] for i in positions) or None
+
+    def _outputs_of_subclasses(self, arguments: Sequence[Any], bound: list[Any]) -> list[Any]:
+        """Gives the outputs that were left off the inputs' class. Returns `bound` as the caller is to see it."""
+        inputs = {self._label(position): bound[position] for position in self._inputs}
+        results = list(bound)
+        for position in self._outputs:
+            if arguments[position] is None:
+                bound[position], results[position] = subclasses.new_output(inputs, bound[position], self.builtin)
+        return results
 
     def _fit_outputs(self, rule: Callable[..., Any], bound: list[Any]) -> None:
         shown = []

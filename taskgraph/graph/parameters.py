@@ -4,18 +4,18 @@
 see the same value. Any other annotation, or none, lets a value through as it is, unless it is an array.
 """
 
-import inspect
 import numbers
 import operator
 import re
 import types
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
+from taskgraph.callables import layers
 
 In: TypeAlias = Annotated[NDArray[Any], Access.READ]
 Out: TypeAlias = Annotated[NDArray[Any], Access.WRITE]
@@ -38,7 +38,8 @@ class _Names(dict[str, Any]):
 
 
 def _evaluate(text: str, function: Callable[..., Any]) -> Any:
-    names = _Names(getattr(inspect.unwrap(function), "__globals__", {}))
+    *_, innermost = layers(function)
+    names = _Names(getattr(innermost, "__globals__", {}))
     try:
         annotation = eval(text, {}, names)  # as typing.get_type_hints does, which gives up at the first unknown name
     except (NameError, AttributeError, SyntaxError, TypeError):
@@ -49,6 +50,8 @@ def _evaluate(text: str, function: Callable[..., Any]) -> Any:
 
 def interpret(annotation: Any, function: Callable[..., Any]) -> tuple[Access | None, Converter | None]:
     """How a parameter of `function` is used if it is an array, and how to convert it if it is a number or dtype."""
+    if isinstance(annotation, ForwardRef):
+        annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
         annotation = _evaluate(annotation, function)
     origin, parts = get_origin(annotation), get_args(annotation)

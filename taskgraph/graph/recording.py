@@ -1,27 +1,23 @@
-"""Checking a call and writing it into a graph's table. Every check comes first, so a refusal changes nothing."""
+"""Writing a call into a graph's table. Every check comes first, so a refusal changes nothing."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.errors import GraphError
-from taskgraph.graph.arguments import Layout, Nest, Operand, contents, flatten
-from taskgraph.graph.marks import Mark
-from taskgraph.graph.op import Op
+from taskgraph.graph.arguments import Operand, Original, contents
+from taskgraph.graph.containers import holder_of
+from taskgraph.graph.layout import Layout
 from taskgraph.graph.options import DEFAULTS, Options
 from taskgraph.graph.regions import Region
-from taskgraph.graph.table import MAX_TASKS, Group, Table, function_name
-from taskgraph.graph.task import Item, Task, task_of
-
-if TYPE_CHECKING:
-    from taskgraph.graph.graph import Graph
+from taskgraph.graph.table import MAX_TASKS, Borrowed, Group, Table, given
+from taskgraph.graph.task import Item, Owner, Task, index_in, task_of
 
 Site = tuple[CodeType, int]  # the code that added a task, and the offset in it
-_READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
 
 
 class Call(NamedTuple):
@@ -30,36 +26,7 @@ class Call(NamedTuple):
     layout: Layout | None
     options: Options
     aliases: tuple[int | None, ...] = ()  # which operands make up the value
-
-
-def parse_call(graph: "Graph", fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> Call:
-    if not callable(fn):
-        raise GraphError(f"a task's function must be callable, and a {type(fn).__name__} is not")
-    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
-        raise GraphError("kwargs must be a dict whose keys are strings")
-
-    operands: list[Operand] = []
-    keywords: tuple[str, ...] = ()
-    if isinstance(fn, Op):
-        nests, aliases = _flatten_for_op(fn, fn.arrange(args, kwargs), operands)
-    else:
-        if kwargs:
-            args, keywords = (*args, *kwargs.values()), tuple(kwargs)
-        nests, aliases = [], ()
-        for arg in args:
-            nests.append(flatten(arg, operands))
-    layout = Layout(nests, keywords) if keywords or any(nests) else None
-    for value, access, _ in operands:
-        if isinstance(value, Task):
-            if value._graph is not graph:
-                graph._index_of(value)  # raises
-        elif access and not (type(value) is np.ndarray and value.flags.writeable):
-            check_writable(value, f"task {function_name(fn)!r}")
-        if access and options.retries and access.reads:
-            raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
-    if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
-        raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")
-    return tuple.__new__(Call, (fn, operands, layout, options, aliases))
+    borrowed: Borrowed = ()
 
 
 def writes_what_it_reads(uses: Iterable[tuple[NDArray[Any], Access]]) -> bool:
@@ -68,36 +35,13 @@ def writes_what_it_reads(uses: Iterable[tuple[NDArray[Any], Access]]) -> bool:
     return any(region.overlaps(other) for region, access in regions if not access.writes for other in written)
 
 
-def _flatten_for_op(
-    op: Op, arguments: Sequence[Any], operands: list[Operand]
-) -> tuple[list[Nest | None], tuple[int | None, ...]]:
-    """An operator's annotations are its marks."""
-    nests: list[Nest | None] = []
-    starts: list[int | None] = []
-    for argument, access in zip(arguments, op.accesses):  # noqa: B905  (`arrange` made them equal, and strict is slow)
-        if access is None or argument is None:
-            access = _READ
-        if isinstance(argument, Mark):
-            if argument.access.writes != access.writes:
-                use = "writes" if access.writes else "only reads"
-                mark, name = argument.access.name.lower(), op.parameters[len(nests)].name
-                raise GraphError(f"{op.name} {use} {name!r}, so it can't be marked {mark}; leave the mark off")
-            if argument.access is Access.ACCUMULATE and access is Access.UPDATE:
-                access = Access.ACCUMULATE
-            argument = argument.target
-        starts.append(None if arguments[len(nests)] is None else len(operands))
-        nests.append(flatten(argument, operands, access))
-    aliases = tuple([starts[position] for position in op.value_positions])
-    return nests, aliases if aliases.count(None) < len(aliases) else ()
-
-
 def check_writable(value: Any, writer: str) -> None:
     for held in contents(value):
         if isinstance(held, np.ndarray) and not held.flags.writeable:
             raise GraphError(f"{writer} writes to a read-only array ({held.dtype}, shape {held.shape}); pass a copy")
 
 
-def record_task(graph: "Graph", call: Call, site: Site, name: Any = None, after: Any = ()) -> Task:
+def record_task(graph: Owner, call: Call, site: Site, name: Any = None, after: Any = ()) -> Task:
     table = graph._table
     task = len(table)
     if task >= MAX_TASKS:
@@ -109,10 +53,10 @@ def record_task(graph: "Graph", call: Call, site: Site, name: Any = None, after:
             raise GraphError(f"graph {graph.name!r} already has a task named {name!r}")
     if type(after) is not tuple and (isinstance(after, Task | Item) or not isinstance(after, Iterable)):
         after = (after,)
-    predecessors = () if type(after) is tuple and not after else [graph._index_of(before) for before in after]
+    predecessors = () if type(after) is tuple and not after else [index_in(graph, before) for before in after]
 
     start = len(table.operands)
-    _record_call(graph, call, site)
+    _record_call(graph, call, site, task, 1)
     if call.aliases:
         table.aliases[task] = tuple([None if alias is None else start + alias for alias in call.aliases])
     if name is not None:
@@ -123,19 +67,19 @@ def record_task(graph: "Graph", call: Call, site: Site, name: Any = None, after:
     return task_of(graph, task)
 
 
-def record_group(graph: "Graph", call: Call, site: Site, size: int, edges: Any) -> range:
+def record_group(graph: Owner, call: Call, site: Site, size: int, edges: Any) -> range:
     table = graph._table
     first = len(table)
     check_room(table, size)
     before, after = _group_edges(edges, size)
     if size:
-        _record_call(graph, call, site)
+        _record_call(graph, call, site, first, size)
         table.groups.append(Group(len(table.functions) - 1, first, size, before, after))
         table.extra_tasks += size - 1
     return range(first, first + size)
 
 
-def record_edge(graph: "Graph", before: int, after: int, nbytes: int = 0) -> None:
+def record_edge(graph: Owner, before: int, after: int, nbytes: int = 0) -> None:
     table = graph._table
     graph._plan = None
     table.edge_before.append(before)
@@ -149,13 +93,17 @@ def check_room(table: Table, more: int) -> None:
         raise GraphError(f"a graph holds at most {MAX_TASKS:,} tasks, and this would make {len(table) + more:,}")
 
 
-def _record_call(graph: "Graph", call: Call, site: Site) -> None:
+def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) -> None:
     table = graph._table
+    if table.borrowed:
+        call = _with_borrowed_data(graph, call)
     graph._plan = None
+    start, has_objects = len(table.operands), call.layout is not None
     try:
         for value, access, keys in call.operands:
             if access:
                 table.marks[len(table.operands)] = access
+                has_objects = has_objects or type(value) is not np.ndarray
             if keys:
                 table.keys[len(table.operands)] = keys
             if isinstance(value, Task):
@@ -174,6 +122,75 @@ def _record_call(graph: "Graph", call: Call, site: Site) -> None:
     except BaseException:
         table.discard_partial_call()
         raise
+    if has_objects:
+        _note_holders(table, start)
+    if call.borrowed:
+        borrowed = tuple((start + at, access) for at, access in call.borrowed)
+        table.borrowed.update(dict.fromkeys(range(first, first + size), borrowed))
+        table.plain_function = given  # from now on, any call may take a value that borrows
+
+
+def _note_holders(table: Table, start: int) -> None:
+    """Sees that a holder which any task writes reaches every task as it is, whichever was added first."""
+    for position in range(start, len(table.operands)):
+        index = ~table.operands[position]
+        if index < 0:
+            continue
+        constant = table.constants[index]
+        if type(constant) is Original:
+            if id(constant.holder) in table.written_objects:
+                table.constants[index] = constant.holder
+            else:
+                table.originals.setdefault(id(constant.holder), []).append(index)
+        elif position in table.marks and type(constant) is not np.ndarray:
+            for held in contents(constant):
+                if isinstance(held, dict) or holder_of(type(held)):
+                    table.written_objects[id(held)] = held
+                    for earlier in table.originals.pop(id(held), ()):
+                        table.constants[earlier] = held
+
+
+def borrows(table: Table, value: Any) -> bool:
+    """Whether it is a Task whose value goes on using that task's operands."""
+    return type(value) is Task and value._index in table.borrowed
+
+
+def operand_at(table: Table, position: int, graph: Owner, numbers: Sequence[int] | None = None) -> Operand:
+    """As a call gives it. `numbers` has the place in `graph` of each of the table's tasks, if that differs."""
+    operand = table.operands[position]
+    value = table.constants[~operand] if operand < 0 else task_of(graph, numbers[operand] if numbers else operand)
+    return value, table.marks.get(position, Access.READ), table.keys.get(position, ())
+
+
+def _with_borrowed_data(graph: Owner, call: Call) -> Call:
+    """A generator's body runs in the task that iterates over it, so that task uses the generator's arguments.
+
+    They become indirect operands. If this call's value borrows in turn, it borrows those, so a chain doesn't pile up.
+    """
+    table, operands = graph._table, list(call.operands)
+    places = {_identity(operand): at for at, operand in enumerate(operands)}
+    behind: dict[int, list[tuple[int, Access | None]]] = {}
+    for at, (task, access, _) in enumerate(call.operands):
+        for position, use in table.borrowed[task._index] if borrows(table, task) else ():
+            value, _, keys = operand_at(table, position, graph)
+            operand = value, (Access.UPDATE if access else Access.READ) if use is None else use, keys
+            if (place := places.setdefault(_identity(operand), len(operands))) == len(operands):
+                operands.append(operand)
+            behind.setdefault(at, []).append((place, use))
+    if not behind:
+        return call
+    borrowed = dict.fromkeys(
+        (place, max((each for each in (use, inner) if each is not None), default=None))
+        for at, use in call.borrowed
+        for place, inner in behind.get(at, [(at, use)])
+    )
+    layout = call.layout or Layout([None] * len(call.operands), ())
+    return call._replace(operands=operands, layout=layout, borrowed=tuple(borrowed))
+
+
+def _identity(operand: Operand) -> tuple[int, Access, int]:
+    value, access, keys = operand
+    return ~value._index if type(value) is Task else id(value), access, id(keys)
 
 
 def _group_edges(edges: Any, size: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

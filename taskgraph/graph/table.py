@@ -14,10 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
-from taskgraph.graph.arguments import Layout
+from taskgraph.graph.layout import Layout
 from taskgraph.graph.options import DEFAULTS, Options
 
 MAX_TASKS = 1 << 30  # indices are 32-bit, and a plan adds join nodes
+
+# The operands that a task's value goes on using, and how: a generator reads its arguments while it is consumed. None
+# says that the value is the operand itself, as a wrapped operator's is, so whoever uses the one uses the other.
+Borrowed = tuple[tuple[int, Access | None], ...]
 
 
 def given() -> None:
@@ -37,6 +41,7 @@ class Group(NamedTuple):
 class Table:
     __slots__ = (
         "aliases",
+        "borrowed",
         "caller_code",
         "caller_offset",
         "constants",
@@ -56,6 +61,10 @@ class Table:
         "operand_bounds",
         "operands",
         "options",
+        "originals",
+        "plain_function",
+        "searched",
+        "written_objects",
     )
 
     def __init__(self) -> None:
@@ -81,6 +90,13 @@ class Table:
         self.inputs: dict[str, int] = {}
         # Tasks whose value is one of their operands, or a tuple of them. None is an array made by the task.
         self.aliases: dict[int, tuple[int | None, ...]] = {}
+        self.borrowed: dict[int, Borrowed] = {}  # by position
+
+        # What earlier calls showed, for reading later ones. Objects are filed by id, and kept alive.
+        self.plain_function: Any = given  # the last that `Graph.add` could record in line
+        self.searched: dict[int, Any] = {}  # large containers in which no Task was found
+        self.written_objects: dict[int, Any] = {}  # holders and dicts that a task writes
+        self.originals: dict[int, list[int]] = {}  # holders that were copied: the constants that keep their places
 
         # Edges from `edge` and `after=`.
         self.edge_before: list[int] = []

@@ -1,10 +1,19 @@
 """Handles to tasks. A graph stores only indices, so a handle costs nothing once its user drops it."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import Any, NoReturn, Protocol, overload
 
-if TYPE_CHECKING:
-    from taskgraph.graph.graph import Graph
+from taskgraph.errors import GraphError
+from taskgraph.graph.marks import Mark
+from taskgraph.graph.table import Table
+
+
+class Owner(Protocol):
+    """A `Graph`, as the modules that it is built on see it."""
+
+    name: str
+    _table: Table
+    _plan: Any
 
 
 class _FutureValue:
@@ -23,7 +32,7 @@ class Task(_FutureValue):
     """A task of a graph. As an argument of another task it stands for its value."""
 
     __slots__ = ("_graph", "_index")
-    _graph: "Graph"
+    _graph: Owner
     _index: int
 
     @property
@@ -43,7 +52,7 @@ class Task(_FutureValue):
         return f"<Task {self.name!r}>"
 
 
-def task_of(graph: "Graph", index: int) -> Task:
+def task_of(graph: Owner, index: int) -> Task:
     task = Task()
     task._graph = graph
     task._index = index
@@ -60,14 +69,38 @@ class Item(_FutureValue):
         self._keys = keys
 
     def __getitem__(self, key: Any) -> "Item":
-        for part in key if isinstance(key, tuple | list) else (key,):
-            bounds = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
-            if any(isinstance(bound, _FutureValue) for bound in bounds):
-                raise TypeError("a Task can't be used as a key; pass both to a task, as g.add(operator.getitem, a, b)")
+        if type(key) is not int and type(key) is not str:
+            _check_key(key)
         return Item(self._task, (*self._keys, key))
 
     def __repr__(self) -> str:
         return repr(self._task) + "".join(f"[{key!r}]" for key in self._keys)
+
+
+def _check_key(key: Any) -> None:
+    if isinstance(key, slice):
+        key = key.start, key.stop, key.step
+    if isinstance(key, tuple | list):
+        for part in key:
+            if part is not None and type(part) is not int:
+                _check_key(part)
+    elif isinstance(key, _FutureValue | TaskGroup):
+        raise TypeError("a Task can't be used as a key; pass both to a task, as g.add(operator.getitem, a, b)")
+    elif isinstance(key, Mark):
+        raise TypeError("a key is always only read, so leave the mark off")
+
+
+def index_in(graph: Owner, task: object) -> int:
+    if isinstance(task, Item):
+        task = task._task
+    if not isinstance(task, Task):
+        raise GraphError(f"expected a Task, not a {type(task).__name__}")
+    if task._graph is not graph:
+        raise GraphError(
+            f"task {task.name!r} belongs to another graph ({task._graph.name!r}); "
+            "add it to this one, or copy that graph in with include()"
+        )
+    return task._index
 
 
 class TaskGroup(Sequence[Task]):
@@ -75,7 +108,7 @@ class TaskGroup(Sequence[Task]):
 
     __slots__ = ("_graph", "_indices")
 
-    def __init__(self, graph: "Graph", indices: range) -> None:
+    def __init__(self, graph: Owner, indices: range) -> None:
         self._graph = graph
         self._indices = indices
 

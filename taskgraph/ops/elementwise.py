@@ -7,6 +7,7 @@ import numpy as np
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
 from taskgraph.ops.dtypes import common, working
+from taskgraph.ops.subclasses import by_element, for_subclasses
 
 
 def _broadcast(a: Outline, b: Outline) -> Outline | Layout:
@@ -25,18 +26,21 @@ def _like_real(x: Outline) -> Outline | Layout:
 
 
 @op(out=_broadcast)
+@for_subclasses(by_element)
 def add(a: In, b: In, out: Out) -> None:
     """`a + b`."""
     np.add(a, b, out=out)
 
 
 @op(out=_broadcast)
+@for_subclasses(by_element)
 def multiply(a: In, b: In, out: Out) -> None:
     """`a * b`."""
     np.multiply(a, b, out=out)
 
 
 @op(out=_like_real)
+@for_subclasses(by_element)
 def relu(x: In, out: Out) -> None:
     """`max(x, 0)`. NaN stays NaN."""
     np.maximum(x, x.dtype.type(0), out=out)
@@ -47,6 +51,7 @@ def _broadcast_three(alpha: Outline, x: Outline, y: Outline) -> Layout:
 
 
 @op(out=_broadcast_three)
+@for_subclasses(by_element)
 def axpy(alpha: In, x: In, y: In, out: Out) -> None:
     """`alpha * x + y`. `alpha` is a number or an array, so one made by `dot` or `sum` can stay on its device."""
     work = working(out.dtype)
@@ -62,6 +67,7 @@ def _converted(x: Outline, dtype: np.dtype[Any]) -> Layout:
 
 
 @op(out=_converted)
+@for_subclasses(by_element)
 def cast(x: In, dtype: np.dtype[Any], out: Out) -> None:
     """`x.astype(dtype)`. Floats round to nearest, ties to even, and overflow to infinity; to integers they truncate."""
     out[...] = x.copy() if np.may_share_memory(x, out) else x  # NumPy misses some overlaps of unlike item sizes

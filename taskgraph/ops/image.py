@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
+from taskgraph.ops.subclasses import by_element, for_subclasses
 
 RADIUS = 2
 SIGMA_SPACE = 1.5  # pixels
@@ -28,6 +29,7 @@ def _like_image(image: Outline) -> Outline | Layout:
 
 
 @op(out=_like_image)
+@for_subclasses()
 def denoise(image: In, out: Out) -> None:
     """A 5x5 bilateral filter on each channel of a (height, width) or (height, width, channels) image.
 
@@ -62,6 +64,7 @@ def _bilateral(padded: NDArray[Any]) -> NDArray[Any]:
 
 
 @op(out=_like_floats)
+@for_subclasses(by_element)
 def enhance(image: In, out: Out) -> None:
     """Raises contrast with an S-curve: `c * (0.5 + c * (1.5 - c))`, where `c` is each value clipped to 0..1.
 

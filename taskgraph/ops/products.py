@@ -7,6 +7,7 @@ import numpy as np
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
 from taskgraph.ops.dtypes import common, working
+from taskgraph.ops.subclasses import for_subclasses
 
 
 def _product(a: Outline, b: Outline) -> Layout:
@@ -20,6 +21,7 @@ def _product(a: Outline, b: Outline) -> Layout:
 
 
 @op(out=_product)
+@for_subclasses()
 def matmul(a: In, b: In, out: Out) -> None:
     """`a @ b`, as in NumPy: either may be a vector, and axes before the last two broadcast."""
     work = working(out.dtype)
@@ -41,6 +43,7 @@ def _convolved(x: Outline, weights: Outline) -> Layout:
 
 
 @op(out=_convolved)
+@for_subclasses()
 def conv2d(x: In, weights: In, out: Out) -> None:
     """Slides `weights` over `x`, one step at a time, with no flip and no padding:
 

@@ -8,6 +8,7 @@ import numpy as np
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
 from taskgraph.ops.dtypes import common, working
+from taskgraph.ops.subclasses import for_subclasses, skipped_in_rows, skipped_in_total
 
 
 def _total(x: Outline) -> Layout:
@@ -16,6 +17,7 @@ def _total(x: Outline) -> Layout:
 
 
 @op(out=_total)
+@for_subclasses(skipped_in_total)
 def sum(x: In, out: Out) -> None:
     """The sum of all elements. As in NumPy, integers widen to 64 bits."""
     out[...] = np.sum(x, dtype=working(out.dtype))
@@ -29,6 +31,7 @@ def _inner(a: Outline, b: Outline) -> Layout:
 
 
 @op(out=_inner)
+@for_subclasses()
 def dot(a: In, b: In, out: Out) -> None:
     """The inner product of two vectors of one length, without conjugation."""
     work = working(out.dtype)
@@ -44,6 +47,7 @@ def _like_rows(x: Outline) -> Layout:
 
 
 @op(out=_like_rows)
+@for_subclasses(skipped_in_rows)
 def softmax(x: In, out: Out) -> None:
     """`exp(x) / sum(exp(x))` along the last axis, without overflow.
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from numba import njit
+from numba import njit, typeof
 from numba.core.registry import CPUDispatcher
 
 from taskgraph.graph.arguments import pick
@@ -52,6 +52,11 @@ def is_compiled(function: Any) -> bool:
     return isinstance(function, CPUDispatcher) and not function.targetoptions.get("forceobj")
 
 
+def code_version(dispatcher: Any) -> object:
+    """Stays the same object until `recompile()`, which replaces every overload. None before the first is compiled."""
+    return next(iter(dispatcher.overloads.values()), None)
+
+
 def uses_threads(dispatcher: Any) -> bool:
     """Whether it, or a function that it names, is `parallel=True`."""
     pending, seen = [dispatcher], {id(dispatcher)}
@@ -95,15 +100,28 @@ def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 def _nogil_caller(dispatcher: Any) -> Callable[..., Any]:
     """Wraps the function rather than compiling it again, which could freeze other values of its globals."""
     wrappers: dict[Any, Callable[..., Any]] = {}
+    version: object = None  # of the code that the wrappers have linked in
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal version
+        if version is None or code_version(dispatcher) is not version:
+            _compile_for(dispatcher, args, kwargs)
+            wrappers.clear()
+            version = code_version(dispatcher)
         shape = (len(args), *kwargs)
         wrapper = wrappers.get(shape)
         if wrapper is None:
             wrapper = wrappers[shape] = _nogil_wrapper(dispatcher, len(args), list(kwargs))
-        return wrapper(*args, **kwargs)
+        return wrapper(*args, **kwargs) if version is not None else dispatcher(*args, **kwargs)
 
     return call
+
+
+def _compile_for(dispatcher: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Gives the function a version before a wrapper is made. One that is inlined in its wrapper would never get one."""
+    with contextlib.suppress(Exception):  # the call raises it again, in numba's usual words
+        if not dispatcher.overloads:
+            dispatcher.get_call_template(tuple(map(typeof, args)), {name: typeof(x) for name, x in kwargs.items()})
 
 
 def _nogil_wrapper(dispatcher: Any, count: int, keywords: Sequence[str]) -> Callable[..., Any]:

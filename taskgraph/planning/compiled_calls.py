@@ -88,6 +88,8 @@ class CompiledCalls:
             fits = _UNFIT not in signature and _is_plain(function, len(signature))
             types = tuple(map(self._types.get, signature))
             target = self._targets[key] = target_of(function, types) if fits else None
+            if target is not None:
+                plan.hold_code(function)
         if target is None:
             return False
         self._kinds[call], self.trampolines[call], self.machine_code[call] = target

@@ -15,10 +15,10 @@ from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
-from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
-from taskgraph.graph.task import Task
+from taskgraph.graph.task import Owner, Task
+from taskgraph.planning.callers import code_version
 from taskgraph.planning.distinct import IN_BULK_FROM
 from taskgraph.planning.ordering import UNORDERED, ordering_of
 from taskgraph.planning.uses import Uses
@@ -32,15 +32,22 @@ _MOST_TEMPLATES = 256
 _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
 
 
-def plan_of(graph: Graph) -> "Plan":
+def plan_of(graph: Owner) -> "Plan":
     """Works for a cyclic graph too, so that it can be drawn."""
     plan: Plan | None = graph._plan
-    if plan is None:
+    if plan is None or (plan.compiled_code and _was_recompiled(plan.compiled_code)):
         plan = graph._plan = _from_template(graph) or Plan(graph)
     return plan
 
 
-def _from_template(graph: Graph) -> "Plan | None":
+def _was_recompiled(versions: dict[Any, object]) -> bool:
+    for dispatcher, version in versions.copy().items():  # noqa: SIM110  (a generator would slow every small run)
+        if code_version(dispatcher) is not version:
+            return True
+    return False
+
+
+def _from_template(graph: Owner) -> "Plan | None":
     """Loops and recursions make the same few small graphs over and over, which differ only in functions and constants.
 
     So those with nothing but plain calls share their arrays and programs with the first graph of their shape.
@@ -74,8 +81,9 @@ class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
+    compiled_code: dict[Any, object] | None = None  # by `@njit` function: the version that its programs call
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Owner) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
         self.graph_name = graph.name
         self.call_count = calls = len(table.functions)
@@ -202,6 +210,10 @@ class Plan:
         """Those with an `on=`."""
         pinned = (call for call, options in self.call_options().items() if options.on is not None)
         return [self.table.tasks_of(call)[0] for call in pinned]
+
+    def hold_code(self, dispatcher: Any) -> None:
+        """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""
+        vars(self).setdefault("compiled_code", {}).setdefault(dispatcher, code_version(dispatcher))
 
     def call_options(self) -> dict[int, Options]:
         """Only for the calls that were given any."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
-from taskgraph.graph.arguments import PLAIN, contents, view_of
+from taskgraph.graph.arguments import PLAIN, contents, data_in_keys, view_of
 from taskgraph.graph.table import Table
 
 
@@ -41,7 +41,7 @@ def indexed_arrays(table: Table, call: int, operands: Sequence[Any]) -> list[NDA
         if position in table.keys:
             target, exact = follow(operand, table.keys[position])
             if not exact or (isinstance(target, np.ndarray) and target.ndim == 0):  # an element is a copy too
-                found += arrays_in(target)
+                found += arrays_in([target, *data_in_keys(table.keys[position])])
     return found
 
 

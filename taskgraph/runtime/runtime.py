@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
     from taskgraph.device.machine import Machine
     from taskgraph.events.events import Events
+    from taskgraph.graph.task import Owner
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
 
@@ -252,7 +253,7 @@ class Runtime:
             self._start(execution, awaited=False)
         submission.wait()
 
-    def _prepare(self, graph: Graph, callers: Callers) -> tuple[Plan, Program, Any]:
+    def _prepare(self, graph: Owner, callers: Callers) -> tuple[Plan, Program, Any]:
         plan = plan_of(graph)
         holds = self._flights.holds
         routing = self._devices_on_demand().route(plan, holds) if plan.may_leave_cpu or holds else None

@@ -173,3 +173,19 @@ def test_another_tasks_broadcast_array_causes_no_warning():
     g.add(identity, 1)
     task = g.add(np.sum, np.broadcast_arrays(np.ones(3), np.ones((2, 3)))[0])
     assert tg.run(g)[task] == 6
+
+
+@pytest.mark.parametrize("options", [{}, {"inline": "always"}, {"nogil": True}])
+def test_a_graph_runs_the_new_code_after_recompile(options):
+    gain = 1
+    amplify = njit(**options)(lambda x: x * gain)
+    graphs = [tg.Graph(), tg.Graph()]
+    tasks = [graphs[0].add(amplify, graphs[0].add(abs, 10)), graphs[1].add(amplify, 10)]  # from Python; directly
+    with cpu() as rt:
+        for gain in (1, 5, 0.5):  # the last changes the result's type too
+            amplify.recompile()
+            assert [rt.run(g)[task] for g, task in zip(graphs, tasks, strict=True)] == [10 * gain] * 2
+        plan = graphs[1]._plan
+        amplify(np.ones(1))  # another overload is no reason to plan again
+        rt.run(graphs[1])
+        assert graphs[1]._plan is plan

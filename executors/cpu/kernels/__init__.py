@@ -7,6 +7,7 @@ BLAS already run many at the speed of memory, without the GIL.
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
+from inspect import unwrap
 from typing import Any
 
 _SHARED_MODULES = {"add": "binary", "multiply": "binary"}  # any other operator's is named after it
@@ -14,4 +15,5 @@ _SHARED_MODULES = {"add": "binary", "multiply": "binary"}  # any other operator'
 
 @cache
 def fastest(name: str, reference: Callable[..., Any]) -> Callable[..., Any]:
-    return partial(import_module(f"{__name__}.{_SHARED_MODULES.get(name, name)}").run, reference)
+    """For plain arrays, so it skips the reference's outer layer, which is for subclasses."""
+    return partial(import_module(f"{__name__}.{_SHARED_MODULES.get(name, name)}").run, unwrap(reference))

@@ -14,8 +14,9 @@ import numpy as np
 
 from taskgraph.access import Access
 from taskgraph.errors import RunError
-from taskgraph.graph.arguments import Layout, pick
+from taskgraph.graph.arguments import pick
 from taskgraph.graph.graph import Graph
+from taskgraph.graph.layout import Layout
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.remote.packing import opened, sealed

@@ -1,0 +1,145 @@
+"""Reading the function and the arguments of a call: which data it uses, and how. Nothing here changes the graph."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from taskgraph.access import Access
+from taskgraph.callables import is_lazy
+from taskgraph.errors import GraphError
+from taskgraph.graph import functions
+from taskgraph.graph.arguments import ATOMS, Operand, Original, data_in_keys, flatten, flatten_holder, has_references
+from taskgraph.graph.containers import holder_of
+from taskgraph.graph.layout import Layout, Nest
+from taskgraph.graph.marks import Mark
+from taskgraph.graph.op import Op
+from taskgraph.graph.options import Options
+from taskgraph.graph.recording import Call, borrows, check_writable, writes_what_it_reads
+from taskgraph.graph.table import Borrowed, function_name
+from taskgraph.graph.task import Owner, Task, index_in
+
+_READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
+
+
+def is_simple(graph: Owner, fn: Any, args: Sequence[Any]) -> bool:
+    """Whether a call uses nothing but its arguments, so that `Graph.add` may record it in line."""
+    table = graph._table
+    if not functions.is_plain(fn, graph):
+        return False
+    if table.borrowed:
+        return not any(borrows(table, arg) for arg in args)
+    if type(fn) is partial or not holder_of(type(fn)):  # a dataclass may be given a Task before the next call
+        table.plain_function = fn
+    return True
+
+
+def parse_call(
+    graph: Owner, fn: Any, args: Sequence[Any], kwargs: Any, options: Options, indexed: bool = False
+) -> Call:
+    """With `indexed`, the function takes the task's place in its group before `args`."""
+    if not callable(fn):
+        raise GraphError(f"a task's function must be callable, and a {type(fn).__name__} is not")
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
+        raise GraphError("kwargs must be a dict whose keys are strings")
+
+    operands: list[Operand] = []
+    keywords: tuple[str, ...] = ()
+    aliases: tuple[int | None, ...] = ()
+    borrowed: Borrowed = ()
+    if isinstance(fn, Op):
+        nests, aliases = _flatten_for_op(graph, fn, fn.arrange(args, kwargs), operands)
+    elif fn is graph._table.plain_function or functions.is_plain(fn, graph):
+        if kwargs:
+            args, keywords = (*args, *kwargs.values()), tuple(kwargs)
+        nests = []
+        for arg in args:
+            nests.append(flatten(arg, operands, graph))
+    else:
+        inner, inner_args, inner_kwargs = functions.unwrapped(fn, args, kwargs or {})
+        if isinstance(inner, Op) and not indexed:  # as the operator itself, it may go to a device
+            return parse_call(graph, inner, inner_args, inner_kwargs, options)
+        if inner is not fn and not (indexed or vars(fn)) and functions.is_plain(inner, graph):
+            passed = {id(arg) for arg in (*args, *(kwargs or {}).values())}
+            fn, keywords = inner, tuple(inner_kwargs)
+            nests = [
+                flatten(arg, operands, graph, held=id(arg) not in passed)
+                for arg in (*inner_args, *inner_kwargs.values())
+            ]
+        else:
+            fn, nests, keywords, borrowed = _flatten_layered(graph, fn, args, kwargs or {}, options, indexed, operands)
+
+    indirect: list[Operand] = []
+    for value, access, keys in operands:
+        if isinstance(value, Task):
+            if value._graph is not graph:
+                index_in(graph, value)  # raises
+            if keys:
+                indirect += [(key, _READ, ()) for key in data_in_keys(keys)]
+        elif access and not (type(value) is np.ndarray and value.flags.writeable):
+            check_writable(value, f"task {function_name(fn)!r}")
+        if access and options.retries and access.reads:
+            raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
+    operands += indirect
+    layout = Layout(nests, keywords) if keywords or indirect or any(nests) else None
+    if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
+        raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")
+    return tuple.__new__(Call, (fn, operands, layout, options, aliases, borrowed))
+
+
+def _flatten_for_op(
+    graph: Owner, op: Op, arguments: Sequence[Any], operands: list[Operand]
+) -> tuple[list[Nest | None], tuple[int | None, ...]]:
+    """An operator's annotations are its marks."""
+    nests: list[Nest | None] = []
+    starts: list[int | None] = []
+    for argument, access in zip(arguments, op.accesses):  # noqa: B905  (`arrange` made them equal, and strict is slow)
+        if access is None or argument is None:
+            access = _READ
+        if isinstance(argument, Mark):
+            if argument.access.writes != access.writes:
+                use = "writes" if access.writes else "only reads"
+                mark, name = argument.access.name.lower(), op.parameters[len(nests)].name
+                raise GraphError(f"{op.name} {use} {name!r}, so it can't be marked {mark}; leave the mark off")
+            if argument.access is Access.ACCUMULATE and access is Access.UPDATE:
+                access = Access.ACCUMULATE
+            argument = argument.target
+        starts.append(None if arguments[len(nests)] is None else len(operands))
+        nests.append(flatten(argument, operands, graph, access))
+    aliases = tuple([starts[position] for position in op.value_positions])
+    return nests, aliases if aliases.count(None) < len(aliases) else ()
+
+
+def _flatten_layered(
+    graph: Owner,
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    indexed: bool,
+    operands: list[Operand],
+) -> tuple[Any, list[Nest | None], tuple[str, ...], Borrowed]:
+    """For a function that brings data of its own, wraps an operator, or has a result that uses its arguments.
+
+    Returns the function to call, the arguments' layout, and the operands that the result goes on using.
+    """
+    lazy = is_lazy(fn)
+    wraps_operator = functions.operator_beneath(fn) is not None
+    if wraps_operator:
+        fn, args, kwargs = functions.with_operators_marks(fn, args, kwargs, indexed, bool(options.retries))
+    nests = [flatten(arg, operands, graph) for arg in (*args, *kwargs.values())]
+    keywords = tuple(kwargs)
+    holder = holder_of(type(fn))
+    if holder and (functions.binds_data(fn) if isinstance(fn, partial) else has_references(fn, graph)):
+        nests.append(flatten_holder(fn, holder, operands, graph))
+        fn, keywords = functions.Indirect(function_name(fn)), (*keywords, functions.Indirect.KEYWORD)
+    data = [
+        (at, access)
+        for at, (value, access, _) in enumerate(operands)
+        if type(value) not in ATOMS and type(value) is not Original
+    ]
+    if lazy:  # it writes a part at a time, so each consumer needs what was there
+        return fn, nests, keywords, tuple((at, Access.UPDATE if access else _READ) for at, access in data)
+    # An operator's value is what it wrote.
+    return fn, nests, keywords, tuple((at, None) for at, access in data if access and wraps_operator)
