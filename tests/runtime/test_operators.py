@@ -147,3 +147,30 @@ def test_an_implementations_error_says_whose_it_is(double):
 def test_a_tolerance_that_means_nothing_is_refused(options):
     with pytest.raises(ValueError, match="finite number"):
         tg.verify("relu", np.ones(3), **options)
+
+
+def test_verify_judges_a_record_field_by_field():
+    particle = np.dtype([("id", "i4"), ("at", "f4", 2), ("more", [("mass", "f8")])])
+
+    def verified(fault):
+        @tg.op(out=lambda p: p)
+        def copy(p: tg.In, out: tg.Out):
+            out[...] = p
+
+        def faulty(p, out):
+            for field in "id", "at", "more":
+                out[field] = p[field] if fault(field) is not None else out[field]
+            out["id"] += fault("id") or 0
+            out["at"] *= 1 + (fault("at") or 0)
+
+        copy.register("cpu", faulty)
+        return tg.verify(copy, np.array([(1, (np.nan, 2), (0,)), (2, (3, 4), (0,))], particle), rtol=1e-2, atol=0)
+
+    assert "the worst element, out['at']" in str(verified({"id": 0, "at": 1e-3, "more": 0}.get))
+    for faults, message in [
+        ({"id": 0, "at": 0.1, "more": 0}, r"out\['at'\]\[\d, \d\].*3 of 4 elements are wrong"),
+        ({"id": 1, "at": 0, "more": 0}, r"out\['id'\]\[0\].*2 of 2"),  # also beside a NaN
+        ({"id": 0, "at": 0}, r"out\['more'\]\['mass'\].*never have been written"),  # though it should be zero
+    ]:
+        with pytest.raises(AssertionError, match=message):
+            verified(faults.get)

@@ -2,12 +2,13 @@
 
 An element may differ by `atol + rtol * abs(reference)`. `rtol` follows the dtype. `atol` is `rtol` times the median
 size of the reference's elements: it forgives cancellation, yet results that are all tiny don't all pass. Infinities,
-NaNs and all that isn't a float must match exactly.
+NaNs and all that isn't a float must match exactly. A record is judged field by field, and a masked array by its mask
+and by the elements that show.
 """
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.op import Op
+from taskgraph.graph.subclasses import is_masked
 
 Array: TypeAlias = NDArray[Any]
 
@@ -55,11 +57,13 @@ class Expectation:
             for (name, access), got, given, expected in zip(
                 self._op.parameters, results, self._arguments, self._expected, strict=True
             ):
-                if access is Access.READ:
-                    if (changed := ~_identical(got, given)).any():
-                        return False, f"it changed {_element(name, np.argmax(changed), got)}, which is an input"
-                elif access is not None and got.size:
-                    findings.append(self._worst(name, np.asarray(got), np.asarray(expected)))
+                if access is None:
+                    continue
+                for part, ours, theirs in _parts(name, got, given if access is Access.READ else expected):
+                    if access is not Access.READ:
+                        findings += [self._worst(part, ours, theirs)] if ours.size else []
+                    elif (changed := ~_identical(ours, theirs)).any():
+                        return False, f"it changed {_element(part, np.argmax(changed), ours)}, which is an input"
         excess, sentence = max(findings, default=(0, "the results are empty"))
         return excess <= 1, sentence
 
@@ -103,6 +107,19 @@ class Expectation:
         return np.asarray(atol + rtol * sizes)
 
 
+def _parts(name: str, got: Any, expected: Any) -> Iterator[tuple[str, Array, Array]]:
+    """Pairs of plain arrays, each of one simple dtype, and their names."""
+    if got.dtype.names:
+        for field in got.dtype.names:
+            yield from _parts(f"{name}[{field!r}]", got[field], expected[field])
+    elif is_masked(got):
+        mask = np.ma.getmaskarray(expected)
+        yield f"{name}.mask", np.ma.getmaskarray(got), mask
+        yield name, np.where(mask, np.asarray(expected), np.asarray(got)), np.asarray(expected)
+    else:
+        yield name, np.asarray(got), np.asarray(expected)
+
+
 def _rounding_of_sums(op: Op, arguments: Sequence[Any]) -> Any:
     *inputs, out = arguments
     if out.dtype.kind not in "fc":
@@ -114,10 +131,13 @@ def _rounding_of_sums(op: Op, arguments: Sequence[Any]) -> Any:
 def _unlike(expected: Array) -> Array:
     """An array that differs from this one everywhere, if it holds numbers."""
     unlike = np.zeros_like(expected, order="C")
-    if expected.dtype.kind in "fc":
-        unlike[~np.isnan(expected)] = np.nan
-    elif expected.dtype.kind in "biu":
-        unlike[...] = ~expected
+    for _, part, right in _parts("", np.asarray(unlike), np.asarray(expected)):
+        if right.dtype.kind in "fc":
+            part[~np.isnan(right)] = np.nan
+        elif right.dtype.kind in "biu":
+            part[...] = ~right
+    if is_masked(unlike):
+        unlike.mask = False  # type: ignore[attr-defined]
     return unlike
 
 
