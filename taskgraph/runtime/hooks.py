@@ -39,7 +39,9 @@ def _call_with_retries(execution: Execution, task: int) -> Any:
     while True:
         try:
             checker = execution.submission.checker
-            return _call(execution, task) if checker is None else checker.call(execution, task, _call)
+            if checker is None:
+                return _call(execution, task)
+            return checker.call(execution, task, execution.submission.callers, _call)
         except Exception as error:
             if isinstance(error, RaceError) or not execution.may_retry(task, error):
                 raise

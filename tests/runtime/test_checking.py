@@ -173,3 +173,53 @@ def test_the_printed_seed_repeats_the_shuffled_order(capsys):
     first = order(True)
     seed = int(capsys.readouterr().err.split("check=")[1].split()[0])
     assert first == order(seed) != order(seed + 1) and first != sorted(first) == order(False)
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [lambda g: [g.add(abs, 1), g.add(abs, 2)], lambda g: {"k": g.add(abs, 1)[0]}, lambda g: g.add_many(abs, 2)],
+)
+def test_returned_tasks_that_never_run_are_warned_of(returned):
+    with cpu(check=2) as rt, pytest.warns(RuntimeWarning, match="'lambda#0' returned.*'inner' never runs") as caught:
+        value(rt, lambda: returned(tg.Graph("inner")))
+    assert caught[0].filename.endswith("helpers.py")  # where the task was added
+
+
+def test_tasks_that_come_with_their_graph_or_have_run_are_not():
+    def built():
+        g = tg.Graph()
+        return g, g.add(abs, -1)
+
+    def ran():
+        g, task = built()
+        return [task, tg.run(g)[task]]
+
+    with cpu(check=2) as rt:
+        g, task = value(rt, built)
+        assert rt.run(g)[task] == value(rt, ran)[1] == len(value(rt, lambda: built()[0])) == 1
+
+
+class Settings:
+    def __init__(self, size):
+        self.size = size
+
+
+@pytest.mark.parametrize("hide", [Settings, lambda task: np.array([task], object), lambda task: iter([task])])
+def test_a_task_that_arrives_in_place_of_its_value_is_warned_of(hide):
+    g = tg.Graph()
+    g.add(id, hide(g.add(abs, 1)))
+    with cpu(check=2) as rt, pytest.warns(RuntimeWarning, match="gets <Task 'abs#0'> itself, not its value"):
+        rt.run(g)
+
+
+@pytest.mark.parametrize("rows", [lambda a: (x for x in a), lambda a: map(float, a[:]), lambda a: a.flat])
+def test_an_iterator_over_an_argument_that_is_written_later(rt, rows):
+    def build(ordered):
+        a, g = np.ones(4), tg.Graph()
+        total = g.add(sum, g.add(rows, a))
+        g.add(np.copyto, tg.write(a), 100, after=[total] * ordered)
+        return g, total
+
+    assert "goes on reading its argument 1" in race(rt, build(False)[0])
+    g, total = build(True)
+    assert rt.run(g)[total] == 4

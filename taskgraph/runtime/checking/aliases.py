@@ -1,22 +1,22 @@
 """Results that share memory with arguments, and continuations that write what their task may only read.
 
 Edges are inferred as if each plain function's result were new data. If it is really a view of an argument, a later
-write to either isn't ordered against the users of the other.
+write to either isn't ordered against the users of the other. The same goes for an iterator over an argument, unless
+the task's function is known to make one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from taskgraph.errors import RaceError
-from taskgraph.graph.graph import Graph
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
+from taskgraph.graph.task import Owner
 from taskgraph.planning.plan import Plan, plan_of
-from taskgraph.runtime.checking.uses import Use, data_in, overlap
-from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.checking.uses import Running, Use, data_in, overlap, reachable
 from taskgraph.runtime.operands import bytes_of, follow
 
 
@@ -54,13 +54,19 @@ class _Writes:
         return writes
 
 
-def check_result(execution: Execution, task: int, uses: Sequence[Use], result: Any) -> None:
+def is_written(plan: Plan, datum: Any) -> bool:
+    return plan.has_writes and bool(_Writes.of(plan).writers(datum))
+
+
+def check_result(execution: Running, task: int, uses: Sequence[Use], result: Any) -> None:
     plan = execution.plan
-    if not (plan.has_writes and plan.consumers[task]):
+    if not (plan.has_writes and plan.consumers[task]) or task in plan.table.aliases:
         return
     for returned in data_in(result):
+        if isinstance(returned, Iterator | Awaitable | AsyncIterator) and task not in plan.table.borrowed:
+            _check_iterator(execution, task, uses, result, returned)
         shared = next((use for use in uses if overlap(returned, use.datum)), None)
-        if shared is None:
+        if shared is None or (shared.access.writes and task in plan.table.borrowed):  # what a wrapped operator wrote
             continue
         for writer in _writers(execution, task, result, returned):
             if writer > task:
@@ -71,7 +77,33 @@ def check_result(execution: Execution, task: int, uses: Sequence[Use], result: A
                 )
 
 
-def _writers(execution: Execution, task: int, result: Any, datum: Any) -> Iterator[int]:
+def _check_iterator(execution: Running, task: int, uses: Sequence[Use], result: Any, iterator: Any) -> None:
+    plan = execution.plan
+    for held in reachable(iterator):
+        use = None if held is iterator else next((use for use in uses if overlap(held, use.datum)), None)
+        for writer in _writers(execution, task, result, held) if use else ():
+            consumers = (other for other in range(task + 1, plan.task_count) if task in plan.sources(other))
+            if use and writer > task and not all(_are_ordered(plan, writer, other) for other in consumers):
+                raise RaceError(
+                    f"task {plan.name(task)!r} returned a {type(iterator).__name__} that goes on reading its "
+                    f"{use.argument}, which task {plan.name(writer)!r} writes later; return a list, or make the "
+                    "task's function a generator function"
+                )
+
+
+def _are_ordered(plan: Plan, one: int, other: int) -> bool:
+    for start, end in (one, other), (other, one):
+        seen, pending = {start}, [start]
+        while pending and end not in seen:
+            fresh = set(plan.successors(pending.pop())) - seen
+            seen |= fresh
+            pending += fresh
+        if end in seen:
+            return True
+    return False
+
+
+def _writers(execution: Running, task: int, result: Any, datum: Any) -> Iterator[int]:
     plan = execution.plan
     writes = _Writes.of(plan)
     yield from writes.writers(datum)
@@ -83,7 +115,7 @@ def _writers(execution: Execution, task: int, result: Any, datum: Any) -> Iterat
                 yield writer
 
 
-def check_continuation(name: str, uses: Sequence[Use], graph: Graph) -> None:
+def check_continuation(name: str, uses: Sequence[Use], graph: Owner) -> None:
     plan = plan_of(graph)
     if not plan.has_writes:
         return

@@ -10,7 +10,7 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,26 +18,28 @@ from taskgraph.access import Access
 from taskgraph.errors import RaceError
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
-from taskgraph.runtime.checking import aliases
+from taskgraph.runtime.checking import aliases, strays
 from taskgraph.runtime.checking.snapshots import Poison, cells, has_changed, snapshot
-from taskgraph.runtime.checking.uses import Use, overlap, uses_of
-from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.checking.uses import Running, Use, overlap, uses_of
 
 _TURN_SECONDS = 0.5
+
+R = TypeVar("R", bound=Running)
+Callers: TypeAlias = Sequence[tuple[Running, int]]  # the tasks that are waiting for a run
 
 
 class _Visit:
     """A task that is running."""
 
-    def __init__(self, execution: Execution, task: int) -> None:
-        self.execution, self.task = execution, task
+    def __init__(self, execution: Running, task: int, callers: Callers) -> None:
+        self.execution, self.task, self.callers = execution, task, callers
         self.name = execution.plan.name(task)
         self.uses = uses_of(execution, task)
         self.watched = [use.datum for use in self.uses if isinstance(use.datum, np.ndarray | list | dict | set)]
         self.company: set[str] = set()
 
     def meets(self, other: "_Visit") -> bool:
-        if (other.execution, other.task) in self.execution.submission.callers:
+        if (other.execution, other.task) in self.callers:
             return False
         return any(overlap(ours, theirs) for ours in self.watched for theirs in other.watched)
 
@@ -56,9 +58,10 @@ class Checker:
         """Each run gets another order. Never 0, which means no shuffling."""
         return (hash((self.seed, serial)) >> 2) | 1
 
-    def call(self, execution: Execution, task: int, call: Callable[[Execution, int], Any]) -> Any:
-        visit = _Visit(execution, task)
+    def call(self, execution: R, task: int, callers: Callers, call: Callable[[R, int], Any]) -> Any:
+        visit = _Visit(execution, task, callers)
         plan = execution.plan
+        strays.warn_of_placeholders(plan, task, visit.uses)
         is_op = type(plan.table.function(task)) is Op
         with self._turn(visit):
             saved = [
@@ -72,8 +75,9 @@ class Checker:
                 for array in written
                 if isinstance(array, np.ndarray) and any(overlap(array, use.datum) for use, _ in saved)
             ]
-            # A group's tasks overwrite an array only together.
-            poisons = self._poisons(visit.uses) if plan.first_of_group[plan.call_of[task]] < 0 else []
+            # A group's tasks overwrite an array only together, and a generator only when it is consumed.
+            writes_now = plan.first_of_group[plan.call_of[task]] < 0 and task not in plan.table.borrowed
+            poisons = self._poisons(visit.uses) if writes_now else []
             try:
                 result = call(execution, task)
             except BaseException:
@@ -93,6 +97,8 @@ class Checker:
                     raise _undeclared_write(visit, use, is_op)
         if not is_op:
             aliases.check_result(execution, task, visit.uses, result)
+            if not isinstance(result, Task | Item):
+                strays.warn_of_unrun_tasks(plan, task, result)
         return result
 
     @contextlib.contextmanager
