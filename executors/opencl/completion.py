@@ -8,15 +8,17 @@ start a thread for every event.
 import ctypes
 import threading
 from contextlib import suppress
-from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
 import pyopencl as cl
 
+from executors.opencl.loader import entry_point
 from taskgraph.device import Doorbell
 
 _COMPLETE = 0
+# PYFUNCTYPE keeps the GIL: the call is short, and getting the GIL back from a busy thread takes milliseconds.
+_SetEventCallback = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class NativeWatcher:
@@ -56,18 +58,5 @@ class ThreadWatcher:
 
 
 def make_watcher(doorbell: Doorbell, wants_waiter: bool) -> NativeWatcher | ThreadWatcher:
-    entry_point = None if wants_waiter else _set_event_callback()
-    return ThreadWatcher(doorbell) if entry_point is None else NativeWatcher(doorbell, entry_point)
-
-
-@cache
-def _set_event_callback() -> Any:
-    """Looked up through pyopencl's extension, to get the very loader that it is linked with."""
-    try:
-        # PyDLL keeps the GIL: the call is short, and getting the GIL back from a busy thread takes milliseconds.
-        function = ctypes.PyDLL(cl._cl.__file__).clSetEventCallback
-    except (OSError, AttributeError):
-        return None
-    function.argtypes = ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p
-    function.restype = ctypes.c_int32
-    return function
+    address = None if wants_waiter else entry_point("clSetEventCallback")
+    return ThreadWatcher(doorbell) if address is None else NativeWatcher(doorbell, _SetEventCallback(address))

@@ -71,7 +71,7 @@ def test_copies_take_any_dtype_and_read_only_sources(opencl, either_link, dtype)
 @pytest.mark.parametrize("native", [True, False], ids=["callbacks", "threads"])
 def test_random_programs_keep_their_order_and_their_times(opencl, either_link, monkeypatch, streams, native):
     if not native:
-        monkeypatch.setattr(completion, "_set_event_callback", lambda: None)
+        monkeypatch.setattr(completion, "entry_point", lambda name: None)
     monkeypatch.setattr(staging, "LIMIT", 1 << 20)  # two blocks, so copies queue for them
     rng = np.random.default_rng(streams)
     with Rig(opencl(streams=streams), timed=True) as rig:
