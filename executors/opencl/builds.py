@@ -11,13 +11,15 @@ import os
 import re
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 LIMIT = 256 << 20  # bytes; beyond it, the files used longest ago go
-_FORMAT = b"taskgraph OpenCL build 1\n"  # then a line with the checksum of the rest, a line of JSON, and the binary
+_FORMAT = b"taskgraph OpenCL build 2\n"  # then a line with the checksum of the rest, a line of JSON, and the binary
 _SETTINGS = ("AMD_OCL_", "CL_CONFIG_", "IGC_", "POCL_", "RUSTICL_")  # variables that steer drivers' compilers
 _UNSEEN_INPUT = re.compile(r"(#\s*|-|__has_)include|__DATE__|__TIME__")
 
@@ -28,28 +30,42 @@ class Declaration(NamedTuple):
     name: str
     type_name: str
     is_local: bool
+    is_const: bool  # a pointer that the kernel can't write through
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     handle: Any
+    device: Any
     kernels: dict[str, list[Declaration]]
 
+    @cached_property
+    def largest_group(self) -> int:
+        """The work-items that a group of any of its kernels may have, which their registers can put below the device's
+        limit."""
+        limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return int(min(kernel.get_work_group_info(limit, self.device) for kernel in self.handle.all_kernels()))
 
-def describe(handle: Any) -> Program:
+
+def describe(handle: Any, device: Any) -> Program:
     """`handle` was built from source, with `-cl-kernel-arg-info`."""
-    about = cl.kernel_arg_info
     kernels = {
-        kernel.function_name: [
-            Declaration(
-                kernel.get_arg_info(index, about.NAME).rstrip("\0"),
-                kernel.get_arg_info(index, about.TYPE_NAME).rstrip("\0"),
-                kernel.get_arg_info(index, about.ADDRESS_QUALIFIER) == cl.kernel_arg_address_qualifier.LOCAL,
-            )
-            for index in range(kernel.num_args)
-        ]
+        kernel.function_name: [_declaration(kernel, index) for index in range(kernel.num_args)]
         for kernel in (handle.all_kernels() if handle.get_info(cl.program_info.NUM_KERNELS) else ())
     }
-    return Program(handle, kernels)
+    return Program(handle, device, kernels)
+
+
+def _declaration(kernel: Any, index: int) -> Declaration:
+    about, spaces = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
+    space = kernel.get_arg_info(index, about.ADDRESS_QUALIFIER)
+    is_const = kernel.get_arg_info(index, about.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
+    return Declaration(
+        kernel.get_arg_info(index, about.NAME).rstrip("\0"),
+        kernel.get_arg_info(index, about.TYPE_NAME).rstrip("\0"),
+        space == spaces.LOCAL,
+        space == spaces.CONSTANT or bool(is_const),
+    )
 
 
 def path_for(device: Any, source: str, options: str) -> Path | None:
@@ -75,7 +91,8 @@ def load(path: Path, context: Any, device: Any, options: bytes) -> Program | Non
         return None
     with suppress(OSError):
         os.utime(path)
-    return Program(handle, {name: [Declaration(*each) for each in slots] for name, slots in json.loads(text).items()})
+    kernels = {name: [Declaration(*each) for each in slots] for name, slots in json.loads(text).items()}
+    return Program(handle, device, kernels)
 
 
 def store(path: Path, program: Program) -> None:

@@ -97,7 +97,7 @@ class Device:
         flags = f"-cl-kernel-arg-info {options}".encode()
         path = builds.path_for(self.handle, source, options) if self.caches_builds else None
         if path is None or (program := builds.load(path, self.context, self.handle, flags)) is None:
-            program = builds.describe(self._compile(source, options, flags))
+            program = builds.describe(self._compile(source, options, flags), self.handle)
             if path is not None:
                 builds.store(path, program)
         with self._lock:

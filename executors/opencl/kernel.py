@@ -2,11 +2,12 @@
 
 import operator
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from executors.opencl import headers
 
 Extent = int | Sequence[int]
 
@@ -25,8 +26,8 @@ class Local:
 class Kernel:
     """OpenCL C that implements an operator: `op.register("gpu", Kernel(source))`.
 
-    `source` is the text, or the path of a `.cl` file, which may include headers beside it. `name` picks a kernel where
-    it has several, and `options` go to the compiler.
+    `source` is the text, or the path of a `.cl` file, which may include headers beside it. Either may include
+    pyopencl's. `name` picks a kernel where it has several, and `options` go to the compiler.
 
     `grid`, `group` and `args` are tuples, or functions of the operator's arguments, in which arrays have
     only `shape`, `dtype`, `size`, `ndim` and `nbytes`. A string in `args` names one of the operator's parameters.
@@ -53,7 +54,10 @@ class Kernel:
         if not (args is None or callable(args) or isinstance(args, tuple | list)):
             raise TypeError(f"args must be a tuple or a function, not {args!r}")
         if not isinstance(source, str) or (source.endswith(".cl") and "{" not in source):
-            source = _read(Path(source).absolute())
+            source = headers.read_source(Path(source).absolute())
+        if "include" in source or "include" in options:
+            included = headers.find(source, options)
+            source, options = source + included.fingerprint(), options + included.options()
         self.source = source
         self.name = name
         self.grid = grid if grid is None or callable(grid) else extent("grid", grid)
@@ -105,14 +109,3 @@ def extent(what: str, value: Any) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3 or min(sizes) < least:
         raise ValueError(f"{what} must be one to three integers of at least {least}, not {value!r}")
     return sizes
-
-
-def _read(path: Path) -> str:
-    """The file's text, with the headers beside it named in full: not every driver takes an `-I` with spaces in it."""
-
-    def located(match: re.Match[str]) -> str:
-        header = path.parent / match[2]
-        return f'{match[1]}"{header.as_posix()}"' if header.is_file() else match[0]
-
-    text = path.read_text(encoding="utf-8-sig", errors="replace")  # old comments are often in Latin-1
-    return re.sub(r'(#[ \t]*include[ \t]*)"([^"\n]+)"', located, text)

@@ -10,12 +10,13 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel, Local, extent
 from executors.opencl.signature import Slot, read_slots
-from taskgraph.device import DeviceArray, DeviceError, Operator, Unsupported
+from taskgraph.device import Access, DeviceArray, DeviceError, Operator, Unsupported
 
 _Sizes = tuple[int, ...]
 
@@ -154,6 +155,8 @@ class Launch:
             if isinstance(value, DeviceArray):
                 if not slot.holds(value.dtype):
                     raise self._misfit(slot, f"{self._names[value.buffer]}, an array of {value.dtype}")
+                if difference := slot.difference(value.dtype):
+                    raise self._misfit(slot, f"{self._names[value.buffer]}, an array of {value.dtype}: {difference}")
                 binding.buffers.append((index, value.buffer))
             elif isinstance(value, Local) and slot.space == "local":
                 binding.scratch.append((index, cl.LocalMemory(value.nbytes)))
@@ -163,11 +166,31 @@ class Launch:
             elif position is None:
                 binding.constants.append((index, self.packed(index, pack, value)))
             else:
+                if isinstance(value, np.void):
+                    pack(value)  # a record that doesn't fit leaves the call to another kernel
                 binding.scalars.append((index, position, pack))
+        self._check_writes(binding)
         if local_bytes > entry.spare_local:  # some drivers abort the process instead of refusing
             room = f"the device has {entry.spare_local:,} to spare"
             raise Unsupported(f"kernel {entry.name} asks for {local_bytes:,} bytes of local memory, and {room}")
         return binding
+
+    def _check_writes(self, binding: Binding) -> None:
+        """Refuses a kernel that can't write its results. With arguments in the wrong order it would write an input."""
+        entry, accesses = self.entry, [parameter.access for parameter in self.parameters]
+        written = {position for position, access in enumerate(accesses) if access is not None and access.writes}
+        writable = {position for index, position in binding.buffers if not entry.slots[index].is_const}
+        writes_only_results = bool(writable) and writable <= written
+        for index, position in binding.buffers:
+            # Of several InOut arrays, a kernel may leave some as they are.
+            if position in written - writable and (accesses[position] is Access.WRITE or not writes_only_results):
+                raise Unsupported(
+                    f"kernel {entry.name} takes {entry.slots[index]} as const, but was given {self._names[position]}, "
+                    "which the operator writes; check the order of the kernel's parameters, or give args="
+                )
+        if written and writable and not written & writable:
+            results = " or ".join(self._names[position] for position in sorted(written))
+            raise Unsupported(f"args doesn't give kernel {entry.name} {results}, which the operator writes")
 
     def packed(self, index: int, pack: Callable[[Any], bytes], value: Any) -> bytes:
         try:

@@ -1,7 +1,8 @@
 """A built kernel's parameters, and which values fit them.
 
 The types come from the compiler, so macros and typedefs are seen through. An array must have exactly the element type
-that the kernel reads, since any other would be reinterpreted silently. A number is converted, if its kind allows.
+that the kernel reads, since any other would be reinterpreted silently, and a record must lie as the struct does.
+A number is converted, if its kind allows.
 """
 
 import re
@@ -13,7 +14,8 @@ import numpy as np
 import pyopencl as cl
 
 from executors.opencl.device import Device
-from taskgraph.device import DeviceError
+from executors.opencl.records import Struct, fields
+from taskgraph.device import DeviceError, Unsupported
 
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(code)
@@ -36,12 +38,14 @@ class Slot(NamedTuple):
     space: str  # "buffer", "local" or "value"
     dtype: np.dtype[Any] | None  # of one component; None for a struct or void
     width: int  # components in a vector type
+    is_const: bool  # a pointer that the kernel can't write through
+    record: Struct | None  # the type, if it is a struct
 
     def __str__(self) -> str:
         return f"`{'__local ' * (self.space == 'local')}{self.type_name} {'*' * (self.space != 'value')}{self.name}`"
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
-        """Whether an array of `dtype` can be passed here."""
+        """Whether an array of `dtype` can be passed here, if `difference` finds none."""
         if self.space != "buffer" or dtype.hasobject:
             return False
         if self.dtype is None:
@@ -52,12 +56,24 @@ class Slot(NamedTuple):
             return self.width == 2 and self.dtype.kind == "f" and dtype == np.dtype(f"c{2 * self.dtype.itemsize}")
         return dtype == self.dtype
 
+    def difference(self, dtype: np.dtype[Any]) -> str | None:
+        """How a record of `dtype` differs from the parameter's struct or vector, if it does."""
+        if self.record is not None:
+            return self.record.difference(dtype)
+        if self.space == "value" and self.dtype is not None:
+            size, lanes = self.dtype.itemsize, self.width + (self.width == 3)
+            found = [(field.offset, field.dtype) for field in fields(dtype)][: self.width]
+            wanted = [(lane * size, self.dtype) for lane in range(self.width)]
+            if dtype.itemsize != lanes * size or found not in (wanted, []):
+                return f"it isn't {self.width} of {self.dtype} in {lanes * size} bytes"
+        return None
+
     def packer(self, value: Any) -> Callable[[Any], bytes] | None:
         """What turns values of this one's type into the parameter's bytes, or None if they don't fit."""
         if self.space != "value":
             return None
-        if isinstance(value, np.void):  # a struct, or one of pyopencl's vectors: the driver checks its size
-            return np.void.tobytes if self.dtype is None or self.width > 1 else None
+        if isinstance(value, np.void):  # a struct, or one of pyopencl's vectors
+            return self._pack_record if self.dtype is None or self.width > 1 else None
         if self.dtype is None:
             return None
         code = _STRUCT_CODES[self.dtype]
@@ -73,10 +89,19 @@ class Slot(NamedTuple):
             return pack
         return None
 
+    def _pack_record(self, value: np.void) -> bytes:
+        """Each value is checked, since records of every dtype have one Python type, and so share a prepared kernel."""
+        native = value.dtype.newbyteorder("=")
+        if value.dtype.hasobject or (difference := self.difference(native)):
+            reason = "it holds Python objects" if value.dtype.hasobject else difference
+            raise Unsupported(f"{self} was given a record of {value.dtype}: {reason}")
+        return np.asarray(value).astype(native, copy=False).tobytes()
+
 
 def read_slots(device: Device, kernel_name: str, source: str, options: str) -> list[Slot]:
     slots = []
-    for name, declared, is_local in device.build(source, options).kernels[kernel_name]:
+    structs: dict[str, Struct] = {}
+    for name, declared, is_local, is_const in device.build(source, options).kernels[kernel_name]:
         space = "local" if is_local else "buffer" if "*" in declared else "value"
         type_name = declared.replace("*", "").strip()
         if match := _BUILT_IN.fullmatch(type_name.replace("unsigned ", "u").removeprefix("signed ")):
@@ -85,7 +110,9 @@ def read_slots(device: Device, kernel_name: str, source: str, options: str) -> l
             element = None, 1
         else:
             element = _resolve_typedef(device, type_name, source, options)
-        slots.append(Slot(name, type_name, space, *element))
+            if element[0] is None:
+                structs.setdefault(type_name, Struct(device, type_name, source, options))
+        slots.append(Slot(name, type_name, space, *element, is_const, structs.get(type_name)))
     return slots
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel
-from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types
+from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types, within_limit
 from taskgraph.device import DeviceArray, Unsupported
 
 
@@ -57,5 +57,7 @@ def _alike(device: Device, x: DeviceArray, out: DeviceArray) -> dict[str, Any]:
 
 def _flat(device: Device, text: str, items: int, args: tuple[Any, ...], group: int = 0) -> Kernel:
     # A CPU runs a group as a loop, which is better long.
-    group = min(group or (1024 if device.emulated else 256), device.handle.max_work_group_size)
-    return Kernel(text, grid=items, group=group, args=args, options=QUIET)
+    wanted = group or (1024 if device.emulated else 256)
+    return within_limit(
+        device, lambda most: Kernel(text, grid=items, group=min(wanted, most), args=args, options=QUIET)
+    )

@@ -1,27 +1,36 @@
 """The tiled kernels. A CPU gets small groups with wide vectors, and a GPU large groups with narrow ones."""
 
 import math
+from functools import partial
 
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel, Routine
 from executors.opencl.kernels import reductions
-from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types
+from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types, within_limit
 from taskgraph.device import DeviceArray
 
 _LARGEST_PART = 7  # rows and columns of a window that are in local memory at once
 
 
 def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel | Routine:
-    height, depth = (1, *a.shape)[-2:]
-    width = b.shape[-1] if b.ndim > 1 else 1
-    if width == 1 and b.ndim <= 2:  # tiles would be all padding
+    if b.ndim == 1 or b.shape[1:] == (1,):  # tiles would be all padding
         return reductions.dot(device, a, b, out)
+    return within_limit(device, partial(_matmul, device, a, b, out))
+
+
+def conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArray) -> Kernel:
+    return within_limit(device, partial(_conv2d, device, x, weights, out))
+
+
+def _matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray, most: int) -> Kernel:
+    height, depth = (1, *a.shape)[-2:]
+    width = b.shape[-1]
     stack = out.shape[: max(a.ndim, b.ndim, 2) - 2]
     work = arithmetic(out.dtype)
     if device.emulated:
-        (across, down), rows, lanes = _group(device, 4, 16), 4, 64 // work.itemsize
+        (across, down), rows, lanes = _group(device, most, 4, 16), 4, 64 // work.itemsize
     else:
-        (across, down), rows, lanes = _group(device, 16, 16), 4, 4
+        (across, down), rows, lanes = _group(device, most, 16, 16), 4, 4
     step = 64 if device.emulated else 16
     while step > lanes and step * (down * rows + across * lanes) * work.itemsize > device.handle.local_mem_size:
         step //= 2
@@ -37,11 +46,11 @@ def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> 
     )
 
 
-def conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArray) -> Kernel:
+def _conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArray, most: int) -> Kernel:
     images, channels, height, width = (1, 1, *x.shape)[-4:]
     filters, _, rows, columns = (1, 1, *weights.shape)[-4:]
     work = arithmetic(out.dtype)
-    across, down = _group(device, 4 if device.emulated else 16, 16)
+    across, down = _group(device, most, 4 if device.emulated else 16, 16)
     lanes = 64 // work.itemsize if device.emulated else 1
     together = 1 if filters < 3 else 4
     macros = types(device, work, x=x, weights=weights, out=out)
@@ -61,11 +70,8 @@ def _part(side: int) -> int:
     return 3 if side <= 3 else _LARGEST_PART
 
 
-def _group(device: Device, across: int, down: int) -> tuple[int, int]:
-    """The group, halved until the device allows it."""
-    most, sides = device.handle.max_work_group_size, device.handle.max_work_item_sizes
-    while down > 1 and (across * down > most or down > sides[1]):
+def _group(device: Device, most: int, across: int, down: int) -> tuple[int, int]:
+    """The group, halved until it has at most `most` work-items and the device allows its height."""
+    while down > 1 and (across * down > most or down > device.handle.max_work_item_sizes[1]):
         down //= 2
-    while across > min(most, sides[0]):
-        across //= 2
-    return across, down
+    return min(across, most), down

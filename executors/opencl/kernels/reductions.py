@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel, Routine
-from executors.opencl.kernels.templates import QUIET, Macros, arithmetic, source, types
+from executors.opencl.kernels.templates import QUIET, Macros, arithmetic, group_size, source, types, within_limit
 from taskgraph.device import DeviceArray
 
 LONG = 1 << 18  # elements; a GPU's one team is done with fewer before a second launch could start
@@ -42,15 +42,12 @@ def softmax(device: Device, x: DeviceArray, out: DeviceArray) -> Kernel:
 
 
 def _by_rows(device: Device, name: str, macros: Macros, rows: int, length: int, args: tuple[Any, ...]) -> Kernel:
-    text, team = _source(device, name, macros, length)
-    return Kernel(text, grid=rows * team, group=team, args=args, options=QUIET)
+    def make(most: int) -> Kernel:
+        team, lanes = (1, 8) if device.emulated else (min(32 if length <= 512 else 256, most), 1)
+        text = source(macros | {"TEAM": team, "LANES": lanes}, "lanes", "team", name)
+        return Kernel(text, grid=rows * team, group=team, args=args, options=QUIET)
 
-
-def _source(device: Device, name: str, macros: Macros, length: int) -> tuple[str, int]:
-    """The source for rows of this length, and the size of its team."""
-    largest = 1 << device.handle.max_work_group_size.bit_length() - 1
-    team, lanes = (1, 8) if device.emulated else (min(32 if length <= 512 else 256, largest), 1)
-    return source(macros | {"TEAM": team, "LANES": lanes}, "lanes", "team", name), team
+    return within_limit(device, make)
 
 
 def _is_long(device: Device, x: DeviceArray) -> bool:
@@ -67,8 +64,8 @@ class _InPieces:
         self._launching = threading.Lock()  # a kernel holds its arguments
 
     def _build(self, device: Device, length: int, **arrays: DeviceArray) -> tuple[Any, int]:
-        text, team = _source(device, "totals", types(device, self._pieces.dtype, **arrays), length)
-        return cl.Kernel(device.build(text, QUIET).handle, "totals"), team
+        kernel = _by_rows(device, "totals", types(device, self._pieces.dtype, **arrays), 1, length, ())
+        return cl.Kernel(device.build(kernel.source, kernel.options).handle, "totals"), group_size(kernel)
 
     def __call__(self, queue: Any, a: Any, *others: Any) -> None:
         *b, out = others

@@ -1,7 +1,7 @@
 """Turns the `.cl` templates into sources, by defining the macros that describe a call's arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeAlias
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from executors.opencl.device import Device
+from executors.opencl.kernel import Kernel
 from executors.opencl.signature import DTYPES
 from taskgraph.device import DeviceArray, Unsupported
 
@@ -29,6 +30,24 @@ def source(macros: Macros, *templates: str) -> str:
 @cache
 def _template(name: str) -> str:
     return files("executors.opencl.kernels").joinpath(f"{name}.cl").read_text(encoding="utf-8")
+
+
+def within_limit(device: Device, make: Callable[[int], Kernel]) -> Kernel:
+    """The kernel with the largest group that the device can run. `make` is given the most work-items, a power of two.
+
+    A kernel's own limit follows from the registers that it needs, and so is known only once it is built.
+    """
+    most = min(device.handle.max_work_group_size, device.handle.max_work_item_sizes[0])
+    while True:
+        kernel = make(1 << most.bit_length() - 1)
+        most = device.build(kernel.source, kernel.options).largest_group
+        if group_size(kernel) <= most:
+            return kernel
+
+
+def group_size(kernel: Kernel) -> int:
+    assert isinstance(kernel.group, tuple)
+    return math.prod(kernel.group)
 
 
 def types(device: Device, work: np.dtype[Any], **arrays: DeviceArray) -> Macros:

@@ -58,7 +58,7 @@ def test_a_build_is_reused_with_its_types_until_the_options_change(opencl, compi
     assert compilations(3) == 2
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b.replace(b"build 1", b"build 9", 1)])
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b.replace(b"build 2", b"build 9", 1)])
 def test_a_damaged_or_newer_file_is_replaced(compilations, tmp_path, damage):
     compilations(source=PLAIN)
     (path,) = tmp_path.glob("taskgraph/opencl/*")
@@ -78,14 +78,33 @@ def test_the_cache_is_bounded_optional_and_needs_no_folder(device, compilations,
 
 
 @pytest.mark.parametrize("name", ["kernels", "my kernels"])
-def test_a_file_finds_its_headers_and_sees_them_change(opencl, device, compilations, tmp_path, monkeypatch, name):
+def test_a_file_finds_its_headers_and_sees_them_change(opencl, tmp_path, name):
     folder = tmp_path / name
-    folder.mkdir()
-    (folder / "scale.cl").write_bytes(b'\xef\xbb\xbf// Andr\xe9\n#include "factor.h"\n' + PLAIN.encode())
+    (folder / "inner").mkdir(parents=True)
+    (folder / "scale.cl").write_bytes(b'\xef\xbb\xbf// Andr\xe9\n#include "inner/all.h"\n' + PLAIN.encode())
+    (folder / "inner" / "all.h").write_text('#pragma once\n#include "all.h"\n#include "factor.h"\n')
     for factor in (2, 5):
-        (folder / "factor.h").write_text(f"#define FACTOR {factor}\n")
-        monkeypatch.setattr(device, "_programs", {})
+        (folder / "inner" / "factor.h").write_text(f"#define FACTOR {factor}\n")
         assert_array_equal(scaled(opencl, Kernel(str(folder / "scale.cl"))), factor * X)
+
+
+@pytest.mark.parametrize("line", ["#include <factor.h>", '#define NAME "factor.h"\n#include NAME'])
+def test_a_header_on_the_include_path_is_seen_to_change(opencl, tmp_path, line):
+    for factor in (2, 5):
+        (tmp_path / "factor.h").write_text(f"#define FACTOR {factor}\n")
+        assert_array_equal(scaled(opencl, Kernel(f"{line}\n{PLAIN}", options=f"-I{tmp_path}")), factor * X)
+
+
+def test_kernels_share_a_build_while_their_headers_stay_the_same(opencl, device, tmp_path):
+    (tmp_path / "factor.h").write_text("#define FACTOR 2 // as in #include guards\n")
+    kernels = [Kernel(f'#include "factor.h"\n{PLAIN}', options=f"-I {tmp_path}") for _ in range(2)]
+    first, second = (device.build(kernel.source, kernel.options) for kernel in kernels)
+    assert first is second
+
+
+def test_pyopencls_headers_are_found(opencl):
+    factor = "#include <pyopencl-complex.h>\n#define FACTOR cfloat_abs(cfloat_new(3, 4))\n"
+    np.testing.assert_allclose(scaled(opencl, Kernel(factor + PLAIN)), 5 * X, rtol=1e-6)
 
 
 def test_a_missing_file_is_named_at_once():

@@ -1,9 +1,14 @@
+import math
+
 import numpy as np
+import pyopencl as cl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from executors.opencl.kernels import reductions
 from taskgraph import ops
 from taskgraph.device import Unsupported
+from tests.executors.opencl.rig import Rig
 from tests.ops.calls import SHAPES, check, hard_to_round, numbers, operands
 
 TOLERANCE = {"float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
@@ -158,3 +163,27 @@ def test_a_long_sum_goes_in_pieces(rig, either_tuning, monkeypatch, op, dtype):
     monkeypatch.setattr("executors.opencl.kernels.reductions.LONG", 100)
     arrays = operands([(1031,)] * (len(op.parameters) - 1), dtype)
     check(op, arrays, rig.call(op, *arrays))
+
+
+@pytest.mark.parametrize("limit", [1, 24])
+def test_groups_keep_to_each_kernels_own_limit(opencl, device, monkeypatch, limit):
+    """A card allows a kernel with many registers a smaller group than the device's largest."""
+    ask, enqueue, groups = cl.Kernel.get_work_group_info, cl.enqueue_nd_range_kernel, []
+
+    def limited(kernel, what, device):
+        return limit if what == cl.kernel_work_group_info.WORK_GROUP_SIZE else ask(kernel, what, device)
+
+    def recorded(queue, kernel, grid, group, *rest):
+        groups.append(math.prod(group or [1]))
+        return enqueue(queue, kernel, grid, group, *rest)
+
+    monkeypatch.setattr(device, "emulated", False)
+    monkeypatch.setattr(device, "_programs", {})
+    monkeypatch.setattr(reductions, "LONG", 300)
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", limited)
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", recorded)
+    x = numbers((19, 19), "float32")
+    with Rig(opencl()) as rig:
+        for op, *args in (ops.relu, x), (ops.matmul, x, x), (ops.conv2d, x, x[:3, :3]), (ops.softmax, x), (ops.sum, x):
+            assert_allclose(rig.call(op, *args), op(*args), rtol=1e-4, atol=1e-4)
+    assert max(groups) == min(limit, 16)
