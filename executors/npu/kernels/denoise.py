@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from executors import npu
+from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     Inlet,
@@ -22,6 +22,7 @@ from executors.npu.kernels.support import (
     width,
 )
 from executors.npu.language.memory import Array
+from executors.npu.launch import kernel
 from executors.npu.replay import Launcher
 
 _RADIUS = 2
@@ -34,7 +35,7 @@ _MAX_VALUES = 4_000_000  # more would take many seconds to simulate
 _INT32 = np.dtype(np.int32)
 
 
-@npu.kernel
+@kernel
 def bilateral(
     high: int, wide: int, reach: int, image: npu.GlobalTensor, table: npu.GlobalTensor, out: npu.GlobalTensor
 ) -> None:

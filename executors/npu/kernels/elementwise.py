@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from executors import npu
+from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     MAX_SCRAPS,
@@ -26,10 +26,11 @@ from executors.npu.kernels.support import (
     tile_length,
 )
 from executors.npu.language.memory import Array
+from executors.npu.launch import kernel
 from executors.npu.replay import Launcher
 
 
-@npu.kernel
+@kernel
 def each_element(
     formula: Callable[..., None],
     work: np.dtype[Any],

@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from executors import npu
+from executors.npu import language as npu
 from executors.npu.kernels.elementwise import cast
 from executors.npu.kernels.support import FLOAT32, MAX_SCRAPS, ceil_div, grains, laid_out, mine, pieces, width
 from executors.npu.language.copies import MAX_REPEATS
 from executors.npu.language.memory import Array
+from executors.npu.launch import kernel
 from executors.npu.replay import Launcher
 
 _SIDE = 128  # of a tile of the result
@@ -62,7 +63,7 @@ class _Cube:
         self._results.free_tensor(result)
 
 
-@npu.kernel
+@kernel
 def multiply(m: int, k: int, n: int, a: npu.GlobalTensor, b: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     cube = _Cube(a.dtype.itemsize, m, k, n, k * grains(n))
     stacks = itertools.product(*map(range, out.shape[:-2]))
@@ -72,7 +73,7 @@ def multiply(m: int, k: int, n: int, a: npu.GlobalTensor, b: npu.GlobalTensor, o
         cube.sum_of_products(out[(*stack, rows, columns)], pairs)
 
 
-@npu.kernel
+@kernel
 def convolve(
     tile: tuple[int, int, int, int], x: npu.GlobalTensor, weights: npu.GlobalTensor, out: npu.GlobalTensor
 ) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from executors import npu
+from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
@@ -15,10 +15,11 @@ from executors.npu.kernels.support import (
     tile_length,
 )
 from executors.npu.language.memory import Array
+from executors.npu.launch import kernel
 from executors.npu.replay import Launcher
 
 
-@npu.kernel
+@kernel
 def add_up(length: int, totals: npu.GlobalTensor, *factors: npu.GlobalTensor) -> None:
     inlets = [Inlet(factor.dtype, FLOAT32, length) for factor in factors]
     outlet = Outlet(totals.dtype, FLOAT32, GRAIN)

@@ -1,6 +1,6 @@
 """Softmax, in float32. Short rows go several to a tile; a row longer than a tile is read three times."""
 
-from executors import npu
+from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
@@ -15,12 +15,13 @@ from executors.npu.kernels.support import (
     width,
 )
 from executors.npu.language.memory import Array
+from executors.npu.launch import kernel
 from executors.npu.replay import Launcher
 
 _SPARE = 4096  # bytes, for a number for each row of a tile
 
 
-@npu.kernel
+@kernel
 def short_rows(rows: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     length = rows * grains(x.shape[1])
     inlet, outlet = Inlet(x.dtype, FLOAT32, length), Outlet(out.dtype, FLOAT32, length)
@@ -36,7 +37,7 @@ def short_rows(rows: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
         outlet.send()
 
 
-@npu.kernel
+@kernel
 def long_rows(length: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     inlet, outlet = Inlet(x.dtype, FLOAT32, length), Outlet(out.dtype, FLOAT32, length)
     largest, total, part = (scratch(FLOAT32, GRAIN)[:1] for _ in range(3))

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from executors import npu
+from executors.npu import language as npu
+from executors.npu.chips import Chip
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ def grains(count: int) -> int:
     return ceil_div(count, GRAIN) * GRAIN
 
 
-def tile_length(chip: npu.Chip, size: int, bytes_per_element: int, spare: int = 0) -> int:
+def tile_length(chip: Chip, size: int, bytes_per_element: int, spare: int = 0) -> int:
     """Elements in a tile: equal tiles for all the cores, unless those would be too short to copy efficiently."""
     most = (chip.unified_buffer - spare) // bytes_per_element // 256 * 256
     tiles = ceil_div(size, most * chip.vector_cores) * chip.vector_cores
