@@ -1,6 +1,5 @@
 """Atomic operations, as LLVM instructions with the memory orderings of C11."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -97,9 +96,9 @@ def _fence(typingctx: Any, order: Any) -> Any:
 @intrinsic
 def _pause(typingctx: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        machine = platform.machine().lower()
+        machine = builder.module.triple.partition("-")[0]  # under emulation, platform.machine() names the host
         name, hints = "llvm.donothing", []
-        if machine in ("x86_64", "amd64"):
+        if machine == "x86_64":
             name = "llvm.x86.sse2.pause"
         elif machine in ("aarch64", "arm64"):
             name, hints = "llvm.aarch64.hint", [ir.IntType(32)(1)]  # YIELD

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ from taskgraph.core.pointers import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-if sys.maxsize < 2**32 or "t" in getattr(sys, "abiflags", ""):
+if sys.maxsize < 2**32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
     raise ImportError("taskgraph needs a 64-bit CPython with the GIL")
 
 _OPTIONS: dict[str, Any] = {

@@ -1,7 +1,6 @@
 """Memory, locks and the clock. They come from CPython, which has them on every system, and none needs the GIL."""
 
 import ctypes
-import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -98,7 +97,7 @@ stack_words: Callable[[int], Array[int]] = _stack_words  # uninitialised, and go
 @intrinsic
 def _ticks(typingctx: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if platform.machine().lower() not in ("x86_64", "amd64"):  # elsewhere the counter may be privileged
+        if not builder.module.triple.startswith("x86_64"):  # elsewhere the counter may be privileged
             return WORD(0)
         return builder.call(
             builder.module.declare_intrinsic("llvm.readcyclecounter", (), ir.FunctionType(WORD, ())), ()
