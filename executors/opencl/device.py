@@ -1,11 +1,16 @@
 """Finding devices that work, and building programs for them.
 
 A driver may list a device and then fail every build, so a device counts only once it has run a kernel. Contexts and
-built programs are kept for the life of the process and shared by every executor of a device.
+built programs are shared by every executor of a device.
+
+On a card, a kernel that strays outside its buffers can kill the whole context. Every later call then fails, often with
+a code for being out of memory. So after an error the test kernel is run again, and if that fails too, the `Device` is
+given up: its errors say so, and later executors get a new one.
 """
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -14,11 +19,14 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from executors.opencl import builds
+from executors.opencl import builds, clock
 from executors.opencl.drivers import INSTALL_HINT, has_cache_folder, register_intel_runtime
 from taskgraph.device import DeviceError
 
-_PROBE = "__kernel void probe(__global int *x) { x[get_global_id(0)] += 1; }"
+# It reads nothing, because Oclgrind takes a buffer over host memory to be uninitialised.
+_PROBE = "__kernel void probe(__global int *x) { x[get_global_id(0)] = get_global_id(0) + 1; }"
+_OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_PATIENCE = 0.1  # seconds for the test kernel to fail; one that is still waiting its turn is on a busy device
 _KEPT_PROGRAMS = 512
 _ALIGNMENTS = (16, 64, 128, 4096)  # NumPy gives 16; drivers ask for a cache line, their widest type or a page
 # These keep their own builds on disk, or are debuggers, which must see the source.
@@ -32,8 +40,9 @@ if not has_cache_folder():  # as in a read-only container, where pyopencl would 
 
 
 class Device:
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, is_successor: bool = False) -> None:
         self.handle = handle
+        self.is_successor = is_successor  # of one whose context was lost
         self.name = f"{handle.name.strip()} ({handle.platform.name.strip()})"
         self.emulated = bool(handle.type & cl.device_type.CPU)
         self.shares_memory = self.emulated or _has_unified_memory(handle)
@@ -46,6 +55,9 @@ class Device:
         self.caches_builds = not any(known in handle.platform.name.lower() for known in _NOT_CACHED)
         self._programs: dict[tuple[str, str], builds.Program] = {}
         self._lock = threading.RLock()
+        self.tick_ns: float = 1  # the nanoseconds in a unit of profiling time, known once `fault` is
+        self._test: _Probe | None = None  # kept, so that running it again needs no memory
+        self.lost_to: str | None = None  # the error that showed the context to be dead
 
     @property
     def context(self) -> Any:
@@ -60,9 +72,13 @@ class Device:
     def fault(self) -> str | None:
         """Why the device is of no use, or None if it ran a kernel and gave the right answer."""
         try:
-            values = np.arange(4, dtype=np.int32)
-            queue, buffer = self._probe(values, cl.mem_flags.COPY_HOST_PTR)
-            cl.enqueue_copy(queue, values, buffer)
+            values = np.zeros(4, np.int32)
+            probe = _Probe(self, values, cl.mem_flags.COPY_HOST_PTR)
+            probe.launch().wait()
+            cl.enqueue_copy(probe.queue, values, probe.buffer)
+            self._test = probe
+            with suppress(cl.Error):  # now, while none of our work keeps the device busy
+                self.tick_ns = clock.measure_tick(probe.launch)
         except (cl.Error, DeviceError) as error:
             return str(error)
         return None if values.tolist() == [1, 2, 3, 4] else "a test kernel gave a wrong answer"
@@ -76,19 +92,35 @@ class Device:
             start = (alignment - memory.ctypes.data) % (2 * alignment)  # aligned to this, and to nothing larger
             values = memory[start : start + alignment].view(np.int32)
             with suppress(cl.Error):
-                self._probe(values, cl.mem_flags.USE_HOST_PTR)
+                probe = _Probe(self, values, cl.mem_flags.USE_HOST_PTR)
+                probe.launch().wait()
                 if values[:4].all():
                     return alignment
         return None
 
-    def _probe(self, values: Any, flags: int) -> tuple[Any, Any]:
-        """Adds one to the first four values, in a buffer made of them. Returns the queue and the buffer."""
-        queue = cl.CommandQueue(self.context, self.handle)
-        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, hostbuf=values)
-        kernel = cl.Kernel(self.build(_PROBE).handle, "probe")
-        kernel.set_arg(0, buffer)
-        cl.enqueue_nd_range_kernel(queue, kernel, (4,), None).wait()
-        return queue, buffer
+    def failure(self, code: int, message: str) -> Exception:
+        """The exception for one of the driver's errors."""
+        if (loss := self.loss()) is not None:
+            return loss
+        if code in _OUT_OF_MEMORY:
+            return MemoryError(f"{self.name} ran out of memory: {message}")
+        return DeviceError(f"a command failed on {self.name}: {message}")
+
+    def loss(self) -> DeviceError | None:
+        """The exception to raise if the context has died, or None while it works."""
+        if self.lost_to is None and self._test is not None:
+            self.lost_to = self._test.failure()
+        if self.lost_to is None:
+            return None
+        return DeviceError(
+            f"{self.name} has lost its context ({self.lost_to}), and the data in it. The usual causes are a kernel "
+            "that reached outside its buffers, and one that ran past the driver's time limit. A new Runtime opens a "
+            "new context; some drivers need a new process."
+        )
+
+    def working(self) -> "Device":
+        """This device, or a successor with a new context if this one's was lost. Raises `DeviceError` if that fails."""
+        return self if self.lost_to is None else choose_device(self.handle)
 
     def build(self, source: str, options: str = "") -> builds.Program:
         """Raises `DeviceError` with the compiler's log."""
@@ -113,10 +145,37 @@ class Device:
         try:
             program._build(options=flags, devices=[self.handle])
         except cl.Error as error:
+            if (loss := self.loss()) is not None:
+                raise loss from error
             log = program.get_build_info(self.handle, cl.program_build_info.LOG).strip()
             using = f" with {options!r}" if options else ""
             raise DeviceError(f"the kernel doesn't compile{using} for {self.name}: {error}\n{log}") from None
         return program
+
+
+class _Probe:
+    """The test kernel, which writes 1, 2, 3 and 4 at the start of a buffer made of `values`."""
+
+    def __init__(self, device: Device, values: Any, flags: int) -> None:
+        self.queue = cl.CommandQueue(device.context, device.handle, cl.command_queue_properties.PROFILING_ENABLE)
+        self.buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE | flags, hostbuf=values)
+        self._kernel = cl.Kernel(device.build(_PROBE).handle, "probe")
+        self._kernel.set_arg(0, self.buffer)
+
+    def launch(self) -> Any:
+        return cl.enqueue_nd_range_kernel(self.queue, self._kernel, (4,), None)
+
+    def failure(self) -> str | None:
+        """Polls, because waiting for an event of a dead context may never return."""
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            event = self.launch()
+            self.queue.flush()
+            while (status := event.command_execution_status) > 0 and time.monotonic() < deadline:
+                time.sleep(0.0002)
+        except cl.Error as error:
+            return str(error)
+        return cl.status_code.to_string(status, "status %d") if status < 0 else None
 
 
 def usable_devices() -> Iterator[Device]:
@@ -159,7 +218,11 @@ def _forked() -> bool:
 def _shared(handle: Any) -> Device:
     global _driver_pid
     _driver_pid = os.getpid()
-    return _devices.get(handle.int_ptr) or _devices.setdefault(handle.int_ptr, Device(handle))
+    device = _devices.get(handle.int_ptr) or _devices.setdefault(handle.int_ptr, Device(handle))
+    # A successor that failed its own test is tried again: a card can take some time to reset.
+    if device.lost_to is not None or (device.is_successor and device.fault is not None):
+        device = _devices[handle.int_ptr] = Device(handle, is_successor=True)
+    return device
 
 
 def _listed_devices() -> list[Device]:

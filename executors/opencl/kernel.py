@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from executors.opencl import headers
+from taskgraph.device import Operator
 
 Extent = int | Sequence[int]
 
@@ -97,6 +98,11 @@ class Routine:
 
     def __repr__(self) -> str:
         return f"<opencl.Routine {getattr(self._function, '__name__', type(self._function).__name__)}>"
+
+
+def usable(op: Operator) -> bool:
+    """Whether anything registered for `"gpu"` is of a type that OpenCL runs."""
+    return any(isinstance(each, Kernel | Routine) for each in op.implementations("gpu"))
 
 
 def extent(what: str, value: Any) -> tuple[int, ...]:
