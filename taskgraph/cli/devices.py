@@ -7,7 +7,7 @@ from taskgraph.cli.terminal import say, show_table, size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no options."""
+    parser.add_argument("--check", action="store_true", help="test each real device, and measure it")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -16,4 +16,8 @@ def run(options: argparse.Namespace) -> int:
     show_table(["Device", "Type", "Memory", "Name"], rows, numeric=["Memory"])
     if note := left_out(devices):
         say(note, "yellow")
+    if options.check:
+        from taskgraph.cli.checkup import check_devices  # the other commands needn't import the conformance suite
+
+        return 0 if check_devices([device for device in devices if device.nature != "simulated"]) else 1
     return 0

@@ -1,5 +1,7 @@
 """The devices that the commands can use on this machine, and what to install for those that are missing."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from taskgraph.cli.terminal import complain
@@ -18,6 +20,12 @@ class Device(NamedTuple):
         if self.info and self.info.simulated:
             return "simulated"
         return "OpenCL on CPU" if self.info and self.info.emulated else "real"
+
+    @property
+    def maker(self) -> Callable[[], Executor]:
+        """What makes another executor for this device."""
+        kind, _, index = self.label.partition(":")
+        return partial(registry.load(kind), *([int(index)] if kind == "gpu" else []))
 
     def runs(self, *ops: Operator) -> bool:
         return isinstance(self.executor, HostExecutor) or all(map(self.executor.implements, ops))

@@ -48,7 +48,7 @@ def check_executor(
         raise ValueError(f"timeout must be above 0, not {timeout!r}")
     outcomes, failures = {}, {}
     for name in names:
-        error = _outcome(_CHECKS[name], Subject(make, add, failing, timeout))
+        error = outcome(name, _CHECKS[name], Subject(make, add, failing, timeout))
         if error is None or isinstance(error, Inapplicable):
             outcomes[name] = "passed" if error is None else f"skipped: {error}"
         else:
@@ -58,7 +58,8 @@ def check_executor(
     return outcomes
 
 
-def _outcome(check: Callable[[Subject], None], subject: Subject) -> BaseException | None:
+def outcome(name: str, check: Callable[[Subject], None], subject: Subject) -> BaseException | None:
+    """What the check raised, if anything, or a `TimeoutError` if it stopped making steps."""
     raised: list[BaseException] = []
 
     def run() -> None:
@@ -68,7 +69,7 @@ def _outcome(check: Callable[[Subject], None], subject: Subject) -> BaseExceptio
             except BaseException as error:
                 raised.append(error)
 
-    thread = threading.Thread(target=run, name=f"taskgraph check {check.__name__}", daemon=True)
+    thread = threading.Thread(target=run, name=f"taskgraph check {name}", daemon=True)
     thread.start()
     steps = -1
     while thread.is_alive() and steps != subject.steps:
