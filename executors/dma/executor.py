@@ -50,6 +50,7 @@ class SimulatedExecutor(Executor):
     """
 
     profile: Profile
+    _kernel_types = "a Python callable"
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class SimulatedExecutor(Executor):
         self._allocated = 0
 
     def implements(self, op: Operator) -> bool:
-        return op.builtin or bool(op.implementations(self._info.kind))
+        return op.builtin or any(map(callable, op.implementations(self._info.kind)))
 
     def prepare(self, op: Operator, arguments: Sequence[Any]) -> Prepared:
         seconds = self.profile.kernel_seconds(Workload.of(arguments))
@@ -163,7 +164,7 @@ class SimulatedExecutor(Executor):
         for function in registered:
             if callable(function):
                 return function  # type: ignore[no-any-return]
-        if registered:
+        if registered and not op.builtin:
             raise Unsupported(f"a kernel for the simulated {kind} is a Python callable, not {registered[0]!r}")
         if not op.builtin:
             raise Unsupported(self._no_kernel(op))

@@ -12,6 +12,7 @@ from typing import Any
 from executors.cpu.kernels import fastest
 from executors.dma import Modelled, Profile, SimulatedExecutor, Workload
 from executors.npu import chips
+from executors.npu.kernels import HOSTS, support
 from executors.npu.launch import Kernel
 from executors.npu.replay import Launcher
 from executors.npu.timing import Timing, in_turn
@@ -41,6 +42,7 @@ class NPUExecutor(SimulatedExecutor):
     """A simulated NPU: `on="npu"`. Its results are real; its times come from a model of `chip`."""
 
     profile = _profile(chips.find(chips.DEFAULT))
+    _kernel_types = "an npu.Kernel or a Python callable"
 
     def __init__(
         self,
@@ -60,6 +62,9 @@ class NPUExecutor(SimulatedExecutor):
         super().close()
         self._launcher = Launcher(self.chip)
 
+    def implements(self, op: Operator) -> bool:
+        return super().implements(op) or any(isinstance(each, Kernel) for each in op.implementations("npu"))
+
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         refusals = []
         for implementation in op.implementations("npu"):
@@ -73,8 +78,6 @@ class NPUExecutor(SimulatedExecutor):
                 return partial(self._simulate, implementation)
         if not op.builtin:
             raise Unsupported("; ".join(refusals) or self._no_kernel(op))
-        from executors.npu.kernels import HOSTS, support  # they are written in this package's public names
-
         arrays = [argument for argument in arguments if isinstance(argument, DeviceArray)]
         roomy = self.chip.unified_buffer >= support.LEAST_BUFFER
         if roomy and op.name in HOSTS and all(array.size and array.dtype in support.FLOATS for array in arrays):

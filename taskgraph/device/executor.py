@@ -112,6 +112,8 @@ class Executor(ABC):
     exactly once, and never before those in its `after`.
     """
 
+    _kernel_types = ""  # what users may register, for error messages. Not yet part of the contract.
+
     @abstractmethod
     def describe(self) -> DeviceInfo:
         """May be called from any thread, before `start`."""
@@ -126,7 +128,7 @@ class Executor(ABC):
 
     @abstractmethod
     def implements(self, op: Operator) -> bool:
-        """Whether there is any kernel for `op`. May be called from any thread, before `start`."""
+        """Whether it has any kernel that it can use for `op`. May be called from any thread, before `start`."""
 
     @abstractmethod
     def prepare(self, op: Operator, arguments: Sequence[Any]) -> Any:

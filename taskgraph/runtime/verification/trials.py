@@ -14,6 +14,7 @@ import numpy as np
 
 from taskgraph.core.doorbell import Doorbell
 from taskgraph.device import DeviceArray, DeviceError, Executor, Job, Parameter, Unsupported, registry
+from taskgraph.device.refusal import no_implementation
 from taskgraph.graph.op import Op
 
 _POLL_SECONDS = 0.05  # some drivers never ring for a job that failed
@@ -96,7 +97,7 @@ def _on_host(op: _Narrowed, arguments: list[Any]) -> None:
 
 def _on_device(executor: Executor, op: _Narrowed, arguments: list[Any]) -> None:
     if not executor.implements(op):
-        raise Unsupported(f"it has no kernel for {op.name}")
+        raise Unsupported(no_implementation(op, [executor]) if op.registered else f"it has no kernel for {op.name}")
     arrays = {i: argument for i, argument in enumerate(arguments) if op.parameters[i].access is not None}
     if any(array.dtype.hasobject or type(array) is not np.ndarray for array in arrays.values()):
         raise Unsupported("a device takes only plain arrays, without Python objects")

@@ -148,6 +148,7 @@ def test_only_built_in_and_registered_operators_are_implemented():
     with pytest.raises(Unsupported, match="register"):
         npu.prepare(mine, [])
     mine.register("npu", object())
+    assert not npu.implements(mine)
     with pytest.raises(Unsupported, match="Python callable"):
         npu.prepare(mine, [])
     assert not FPGAExecutor().implements(mine)
