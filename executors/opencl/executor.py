@@ -12,7 +12,7 @@ from executors.opencl.builtin import BUILTINS
 from executors.opencl.commands import Compute, Download, Upload
 from executors.opencl.copies import FromPeer, Publish, Within
 from executors.opencl.device import choose_device, require_own_driver, usable_devices
-from executors.opencl.kernel import Kernel, Routine
+from executors.opencl.kernel import Kernel, Routine, usable
 from executors.opencl.launch import Launch, Library
 from executors.opencl.layout import address_of, bytes_at
 from executors.opencl.queues import Queues
@@ -33,6 +33,7 @@ class OpenCLExecutor(Executor):
     """
 
     _queues: Queues  # only while started
+    _kernel_types = "an opencl.Kernel or an opencl.Routine"
 
     def __init__(self, device: Any = None, streams: int | None = None, memory: int | None = None) -> None:
         may_borrow = streams is None and memory is None
@@ -71,12 +72,14 @@ class OpenCLExecutor(Executor):
         require_own_driver()
         if hasattr(self, "_queues"):
             raise DeviceError(f"{self._info.name} is in use by another runtime; give each its own OpenCLExecutor")
+        if (device := self._device.working()) is not self._device:
+            self._device, self._library = device, Library(device)
         try:
             if not self._device.shares_memory:
                 self._allocation_queue = cl.CommandQueue(self._device.context, self._device.handle)
             self._queues = Queues(self._device, self._info.streams, doorbell, timed)
         except cl.Error as error:
-            raise DeviceError(f"{self._info.name} couldn't be opened: {error}") from error
+            raise self._device.loss() or DeviceError(f"{self._info.name} couldn't be opened: {error}") from error
 
     def close(self) -> None:
         if hasattr(self, "_queues"):
@@ -87,7 +90,7 @@ class OpenCLExecutor(Executor):
                 self.free(buffer)
 
     def implements(self, op: Operator) -> bool:
-        return bool(op.implementations(_KIND)) or (op.builtin and op.name in BUILTINS)
+        return usable(op) or (op.builtin and op.name in BUILTINS)
 
     def prepare(self, op: Operator, arguments: Sequence[Any]) -> Launch | Call:
         reasons = []
@@ -104,7 +107,8 @@ class OpenCLExecutor(Executor):
         except Unsupported as reason:
             reasons.append(str(reason))
         except cl.Error as error:
-            raise DeviceError(f"{op.name} couldn't be prepared for {self._info.name}: {error}") from error
+            failure = DeviceError(f"{op.name} couldn't be prepared for {self._info.name}: {error}")
+            raise self._device.loss() or failure from error
         raise Unsupported(f"{op.name} can't run on {self._info.name}: {'; '.join(reasons) or 'it has no kernel'}")
 
     def allocate(self, nbytes: int) -> Any:
@@ -120,7 +124,8 @@ class OpenCLExecutor(Executor):
                 undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
                 cl.enqueue_migrate_mem_objects(self._allocation_queue, [buffer], undefined).wait()
         except cl.Error as error:
-            raise MemoryError(f"{info.name} couldn't allocate {nbytes:,} bytes: {error}") from error
+            shortage = MemoryError(f"{info.name} couldn't allocate {nbytes:,} bytes: {error}")
+            raise self._device.loss() or shortage from error
         self._buffers[buffer] = nbytes
         self._allocated += nbytes
         return buffer

@@ -24,7 +24,7 @@ from executors.opencl.device import Device
 from executors.opencl.lane import Lane
 from executors.opencl.staging import Block, Staging
 from executors.opencl.threads import Finished, Threads
-from taskgraph.device import DeviceError, Doorbell
+from taskgraph.device import Doorbell
 
 _RUNNING = cl.command_execution_status.RUNNING
 _PATIENCE_NS = 1_000_000_000  # for a command to start or end, after another has failed
@@ -39,7 +39,7 @@ class Queues:
         self.shares_memory = device.shares_memory
         self._device = device
         self._doorbell = doorbell
-        self._clock = Clock() if timed else None
+        self._clock = Clock(device.tick_ns) if timed else None
         names = ["queue 0"] if streams == 1 else ["upload 0", *(f"compute {i}" for i in range(streams)), "download 0"]
         self._lanes = [Lane(name, device, timed, doorbell) for name in names]
         self.upload_lane, self.download_lane = self._lanes[0], self._lanes[-1]
@@ -137,7 +137,7 @@ class Queues:
                     return None
                 command.event = command.enqueue(lane.queue, self.wait_list(command, lane) if crosses else None)
             except cl.Error as error:
-                command.error = self._translate(error.code, str(error))
+                command.error = self._device.failure(error.code, str(error))
             except Exception as error:  # from a kernel's `args` or `grid`, or a host array
                 command.error = error
         command.lane, command.queue_lane = lane.name, lane
@@ -188,7 +188,7 @@ class Queues:
                 self._write_off(command, lane)
             elif command.error is None:
                 if status < 0:
-                    self._fail_all(self._translate(status, cl.status_code.to_string(status, "status %d")))
+                    self._fail_all(self._device.failure(status, cl.status_code.to_string(status, "status %d")))
                 elif self._clock and not command.internal:
                     self._time(command, lane, self._clock)
             commands.popleft()
@@ -255,8 +255,3 @@ class Queues:
             self._staging.write_off(command.block)
             command.block = None
             self._feed_starved()
-
-    def _translate(self, code: int, message: str) -> Exception:
-        if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
-            return MemoryError(f"{self._device.name} ran out of memory: {message}")
-        return DeviceError(f"a command failed on {self._device.name}: {message}")

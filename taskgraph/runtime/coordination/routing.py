@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.device.cluster import prefers_cluster
+from taskgraph.device.refusal import no_implementation
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
 from taskgraph.graph.regions import Region
@@ -121,10 +122,8 @@ def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue)
     able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))
     if able:
         return able
-    kinds = list(dict.fromkeys(site.info.kind for site in allowed if isinstance(site, Device)))
+    executors = [site.executor for site in allowed if isinstance(site, Device)]
     if op is None:
-        raise GraphError(f"a plain function runs only on the CPU, not on {kinds[0]!r}; make it an operator with @tg.op")
-    raise GraphError(
-        f"{op.name} has no implementation for {' or '.join(map(repr, kinds))}; "
-        f"add one with {op.name}.register({kinds[0]!r}, ...), or allow 'cpu' in on="
-    )
+        kind = executors[0].describe().kind
+        raise GraphError(f"a plain function runs only on the CPU, not on {kind!r}; make it an operator with @tg.op")
+    raise GraphError(no_implementation(op, executors))
