@@ -19,6 +19,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("names", nargs="*", metavar="NAME[:SECTION]", help="what to run; by default everything")
     parser.add_argument("--list", action="store_true", help="list the sections, and run nothing")
     parser.add_argument("--quick", action="store_true", help="tiny sizes: checks the results, and judges no target")
+    parser.add_argument(
+        "--setup", default="", metavar="TEXT", help='only OpenCL setups with this in their label, as "pocl, copying"'
+    )
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write every sample and ratio to this file")
     parser.add_argument("--plot", type=Path, metavar="DIR", help="also draw the results, as PNG files in this folder")
     parser.add_argument("--markdown", action="store_true", help="print Markdown tables; the text goes to stderr")
@@ -59,12 +62,12 @@ def _saved(paths: Sequence[Path], names: Sequence[str]) -> Results:
     return found
 
 
-def _measure(sections: Sequence[discovery.Section], quick: bool, path: Path | None) -> Results:
+def _measure(sections: Sequence[discovery.Section], quick: bool, setup: str, path: Path | None) -> Results:
     found = Results(machine.describe(), quick, [])
     report.print_machine(found.machine)
     for section in sections:
         report.print_heading(section.name, section.title)
-        bench = Bench(section.name, section.title, quick=quick)
+        bench = Bench(section.name, section.title, quick=quick, setup=setup)
         found.benches.append(bench)
         start = time.monotonic()
         try:
@@ -96,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _prepare_outputs(parser, options)
 
     with contextlib.redirect_stdout(sys.stderr if options.markdown else sys.stdout):
-        found = saved or _measure(sections, options.quick, options.json)
+        found = saved or _measure(sections, options.quick, options.setup, options.json)
         if saved and options.json:
             results.save(saved, options.json)
         if saved and not options.markdown:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import taskgraph as tg
-from benchmarks.harness import WORKERS, Bench, Contender, Missing, Samples, expect_equal, section, timed
+from benchmarks.harness import WORKERS, Bench, Contender, Missing, expect_equal, section, timed
 from benchmarks.peers import launch
 from benchmarks.workloads import bulk
 from executors import CPUExecutor
@@ -143,13 +143,8 @@ def scaling(bench: Bench) -> None:
     in_bulk, on_views = bench.size((100_000, 1500), quick=(16, 8))
     bench.note(f"N is about {in_bulk:,} tasks in bulk and {on_views:,} on views, {WORKERS} workers")
 
-    def measure(case: str, small: Contender, large: Contender) -> None:
-        result = bench.compare(case, {"N tasks": small, "10 N tasks": large}, unit="task", rounds=5)
-        growth = Samples(tuple(10 * each for each in result.speedup("N tasks", over="10 N tasks").values))
-        bench.ratio(f"{case}: time for ten times the tasks", growth, at_most=15)
-
     with tg.Runtime(CPUExecutor(threads=WORKERS)) as runtime:
-        measure("bulk", _per_bulk_task(runtime, in_bulk), _per_bulk_task(runtime, 10 * in_bulk))
+        bench.growth("bulk", _per_bulk_task(runtime, in_bulk), _per_bulk_task(runtime, 10 * in_bulk), unit="task")
         for pattern in (halos, rows_then_columns, growing_prefixes_read, growing_prefixes_written):
             sizes = (_per_task(runtime, pattern, tasks) for tasks in (on_views, 10 * on_views))
-            measure(pattern.__name__.replace("_", " "), *sizes)
+            bench.growth(pattern.__name__.replace("_", " "), *sizes, unit="task")

@@ -1,6 +1,7 @@
 """Placement with no hints against placement by hand, and simulated makespans against live ones.
 
-The devices are simulated, except where a case says OpenCL. Learned costs start empty, and are not saved.
+The devices are simulated, except where a case names OpenCL or one of its drivers.
+Learned costs start empty, and are not saved.
 """
 
 import contextlib
@@ -18,7 +19,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import taskgraph as tg
-from benchmarks.harness import WORKERS, Bench, Contender, Samples, expect_equal, section, timed
+from benchmarks.harness import WORKERS, Bench, Contender, Samples, expect_close, expect_equal, section, timed
+from benchmarks.harness.opencl import setups
+from benchmarks.workloads.cholesky import tiled_cholesky
 from benchmarks.workloads.paced import paced, pipeline
 from examples import heat, image_stream, large_gemm, mixed_mlp
 from executors import CPUExecutor, DSPExecutor, FPGAExecutor, NPUExecutor, opencl
@@ -51,6 +54,17 @@ def _running(rt: tg.Runtime, stages: Sequence[Any], items: Sequence[Any], hand: 
     return timed(partial(rt.run, g), check=check)
 
 
+def _against_the_best(
+    bench: Bench, case: str, auto: Contender, by_hand: Sequence[Contender], target: float, rounds: int
+) -> None:
+    third = [auto() for _ in range(3)][-1]
+    best = min(by_hand, key=lambda run: min(run(), run()))
+    result = bench.compare(case, {"auto": auto, "the best by hand": best}, rounds=rounds)
+    bench.ratio(f"{case}: time over the best by hand", result.speedup("the best by hand", "auto"), at_most=target)
+    first = Samples((third / result.seconds["the best by hand"].median,))
+    bench.ratio(f"{case}: the same, in the third run", first, at_most=target)
+
+
 @section
 def live(bench: Bench) -> None:
     """No hints, from the third run on, against the best device by hand for each operator and size (simulated NPU)."""
@@ -72,16 +86,49 @@ def live(bench: Bench) -> None:
     for case, (names, items, link, target) in cases.items():
         ops, items = [stages[name] for name in names], [item.copy() for item in items]
         with _runtime(NPUExecutor(**link)) as rt, _runtime(NPUExecutor(**link), policy="eager") as other:
-            auto = _running(rt, ops, items)
-            third = [auto() for _ in range(3)][-1]
             choices = list(dict.fromkeys((op, item.size) for op in ops for item in items))
             hands = [dict(zip(choices, kinds, strict=True)) for kinds in itertools.product(KINDS, repeat=len(choices))]
             by_hand = [_running(other, ops, items, hand) for hand in hands]
-            contenders = {"auto": auto, "the best by hand": min(by_hand, key=lambda run: min(run(), run()))}
-            result = bench.compare(f"simulated: {case}", contenders, rounds=3)
-        bench.ratio(f"{case}: time over the best by hand", result.speedup("the best by hand", "auto"), at_most=target)
-        first = Samples((third / result.seconds["the best by hand"].median,))
-        bench.ratio(f"{case}: the same, in the third run", first, at_most=target)
+            _against_the_best(bench, f"simulated: {case}", _running(rt, ops, items), by_hand, target, rounds=3)
+
+
+def _products(count: int, side: int, rt: tg.Runtime, on: str | None) -> Contender:
+    a, b = np.random.default_rng(0).random((2, side, side), np.float32)
+    g, products, expected = tg.Graph("products"), np.empty((count, side, side), np.float32), a @ b
+    for product in products:
+        g.add(tg.ops.matmul, a, b, product, on=on)
+
+    def check(_: object) -> None:
+        for product in products:
+            expect_close(product, expected, 1e-3)
+
+    return timed(partial(rt.run, g), reset=partial(products.fill, 0), check=check)
+
+
+def _factoring(n: int, tile: int, rt: tg.Runtime, on: str | None) -> Contender:
+    original = np.random.default_rng(0).random((n, n))
+    original += original.T + n * np.eye(n)
+    matrix, expected = original.copy(), np.linalg.cholesky(original)
+    return timed(
+        partial(rt.run, tiled_cholesky(matrix, tile, on)),
+        reset=partial(np.copyto, matrix, original),
+        check=lambda _: expect_close(np.tril(matrix), expected, 1e-9),
+    )
+
+
+@section
+def settled(bench: Bench) -> None:
+    """Short tasks with no hints, from the third run on, against the better of the CPU and an OpenCL device."""
+    count, side = bench.size((64, 384), quick=(3, 16))
+    n, tile = bench.size((1536, 128), quick=(48, 16))
+    cases = {
+        f"{count} products of about 1 ms": partial(_products, count, side),
+        "tiled Cholesky": partial(_factoring, n, tile),
+    }
+    for setup, (case, running) in itertools.product(setups(bench), cases.items()):
+        with _runtime(setup.executor()) as rt, _runtime(setup.executor(), policy="eager") as other:
+            by_hand = [running(other, kind) for kind in ("cpu", "gpu")]
+            _against_the_best(bench, f"{setup.label}: {case}", running(rt, None), by_hand, 1.15, rounds=7)
 
 
 @section

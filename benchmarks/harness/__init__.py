@@ -1,7 +1,7 @@
 """All that a benchmark file needs in order to time contenders and state its targets."""
 
 from benchmarks.harness.bench import WORKERS, Bench
-from benchmarks.harness.contender import Contender, Missing, WrongResult, expect_equal, timed
+from benchmarks.harness.contender import Contender, Missing, WrongResult, expect_close, expect_equal, timed
 from benchmarks.harness.discovery import section
 from benchmarks.harness.figures import Comparison, Samples, geometric_mean
 
@@ -13,6 +13,7 @@ __all__ = [
     "Missing",
     "Samples",
     "WrongResult",
+    "expect_close",
     "expect_equal",
     "geometric_mean",
     "section",

@@ -25,7 +25,7 @@ class Ratio:
     at_least: float | None
     at_most: float | None
     verdict: str | None  # "met", "missed" or "not judged"; None without a target
-    unit: str = "x"  # or " B", for the few figures that are amounts
+    unit: str = "x"  # or " B" or " calls", for the few figures that are amounts
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Bench:
     ratios: list[Ratio] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    setup: str = ""  # only OpenCL setups with this in their label are measured
 
     def size(self, full: T, *, quick: T) -> T:
         return quick if self.quick else full
@@ -91,3 +92,12 @@ class Bench:
             too_high = at_most is not None and figure.median > at_most
             verdict = "missed" if too_low or too_high else "met"
         self.ratios.append(Ratio(label, figure, at_least, at_most, verdict, unit))
+
+    def growth(self, case: str, small: Contender, large: Contender, *, unit: str, rounds: int = 5) -> None:
+        """Judges how time grows with the work. Both give seconds a unit, and `large` does ten times the units."""
+        names = f"N {unit}s", f"10 N {unit}s"
+        result = self.compare(case, dict(zip(names, (small, large), strict=True)), unit=unit, rounds=rounds)
+        each = result.speedup(names[0], over=names[1])
+        assert isinstance(each, Samples)
+        growth = Samples(tuple(10 * value for value in each.values))
+        self.ratio(f"{case}: time for ten times the {unit}s", growth, at_most=15)

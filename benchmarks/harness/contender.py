@@ -28,6 +28,13 @@ def expect_equal(actual: Any, expected: Any) -> None:
         raise WrongResult(f"got {np.asarray(actual)}, expected {np.asarray(expected)}")
 
 
+def expect_close(actual: Any, expected: Any, tolerance: float = 1e-5) -> None:
+    if np.shape(actual) != np.shape(expected):
+        raise WrongResult(f"got the shape {np.shape(actual)}, expected {np.shape(expected)}")
+    if not (error := np.abs(actual - expected).max()) < tolerance:
+        raise WrongResult(f"an element is off by {error}")
+
+
 def timed(
     work: Callable[[], T],
     *,

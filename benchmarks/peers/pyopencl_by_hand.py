@@ -1,4 +1,4 @@
-"""The OpenCL workloads as a careful author would write them with pyopencl.
+"""A batch of frames as a careful author would write it with pyopencl.
 
 Programs, queues and device buffers are made once, off the clock. Nothing blocks until the end, and every queue is
 flushed before another waits for it. Each class is called to do its work once.
@@ -17,12 +17,12 @@ _SLOTS = 4  # frames in flight: one going up, two in kernels, one coming down
 _FLAGS = cl.mem_flags
 
 
-class _Program:
-    def __init__(self, device: Any) -> None:
+class Program:
+    def __init__(self, device: Any, source: str = SOURCE) -> None:
         self.context = cl.Context([device])
         self.shares_memory = bool(device.type & cl.device_type.CPU or device.host_unified_memory)
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            self.program = cl.Program(self.context, SOURCE).build()
+            self.program = cl.Program(self.context, source).build()
 
     def buffer(self, like: NDArray[Any]) -> Any:
         return cl.Buffer(self.context, _FLAGS.READ_WRITE, like.nbytes)
@@ -34,7 +34,7 @@ class _Program:
         return kernel
 
 
-class Pipeline(_Program):
+class Pipeline(Program):
     """An upload queue, two compute queues and a download queue, around a ring of buffers. A card's copies pass through
     pinned memory, without which they wouldn't overlap."""
 
@@ -83,12 +83,11 @@ class Pipeline(_Program):
         self._results[i] = self._pinned[i % _SLOTS][1]
 
 
-class InPlace(_Program):
+class InPlace(Program):
     """Where the device shares the host's memory: two queues, whose kernels work on the host's arrays themselves."""
 
     def __init__(self, device: Any, frames: NDArray[Any], results: NDArray[Any]) -> None:
         super().__init__(device)
-        self.possible = self.shares_memory
         self._frames, self._results = frames, results
         self._lanes = [(cl.CommandQueue(self.context), self.buffer(frames[0])) for _ in range(2)]
         self._blur, self._tone = self.kernel("blur"), self.kernel("tone")
@@ -110,23 +109,3 @@ class InPlace(_Program):
             queue.flush()
         for queue, _ in self._lanes:
             queue.finish()
-
-
-class Chain(_Program):
-    """One queue, and two buffers that change places at each launch."""
-
-    def __init__(self, device: Any, start: NDArray[Any], end: NDArray[Any], length: int) -> None:
-        super().__init__(device)
-        self._start, self._end, self._length = start, end, length
-        self._queue = cl.CommandQueue(self.context)
-        self._buffers = self.buffer(start), self.buffer(start)
-        self._kernel = self.kernel("advance")
-
-    def __call__(self) -> None:
-        queue, kernel, shape, (here, there) = self._queue, self._kernel, self._start.shape, self._buffers
-        upload = cl.enqueue_copy(queue, here, self._start, is_blocking=False)
-        for _ in range(self._length):
-            kernel(queue, shape, None, here, there)
-            here, there = there, here
-        cl.enqueue_copy(queue, self._end, here)
-        upload.wait()
