@@ -12,7 +12,9 @@ from taskgraph.cli.terminal import CommandError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     files.add_file_arguments(parser)
-    parser.add_argument("-o", "--output", type=Path, metavar="PATH", help="write a .svg, .png, .pdf or .dot file")
+    parser.add_argument(
+        "-o", "--output", default=files.STANDARD, metavar="PATH", help="write a .svg, .png, .pdf or .dot file"
+    )
     parser.add_argument(
         "--group",
         action=argparse.BooleanOptionalAction,
@@ -21,14 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    files.check_outputs(options.file, options.output)
+    output = None if options.output == files.STANDARD else Path(options.output)
+    files.check_outputs(options.file, output)
     with files.plain_messages():
         graph = files.load(options)
-        if options.output is None:
+        if output is None:
             _print(graph.to_dot(bool(options.group)))
             return 0
         try:
-            graph.render(options.output, options.group)
+            graph.render(output, options.group)
         except RuntimeError as error:  # Graphviz is missing, or refused
             raise CommandError(str(error)) from None
     return 0

@@ -2,30 +2,47 @@
 
 import argparse
 import contextlib
+import os
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import taskgraph as tg
 from taskgraph.cli.terminal import CommandError, complain
 
+STANDARD = "-"  # in place of a path; a file of that name is ./-
+
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a DOT or WfFormat file")
+    parser.add_argument("file", metavar="FILE", help="a DOT or WfFormat file, or - for standard input")
     parser.add_argument(
         "--flops", type=float, metavar="RATE", help="the size= of a DOT node that takes a second (default: 1e9)"
     )
 
 
 def load(options: argparse.Namespace) -> tg.Graph:
-    return tg.load(options.file) if options.flops is None else tg.load(options.file, flops=options.flops)
+    from taskgraph.formats.reading.loader import FLOPS, load_from
+
+    flops = FLOPS if options.flops is None else options.flops
+    if options.file == STANDARD:
+        return load_from(_standard_input(), Path("stdin"), flops)
+    return tg.load(Path(options.file), flops=flops)
 
 
-def check_outputs(source: Path, *outputs: Path | None) -> None:
+def _standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise CommandError("standard input is closed")
+    return sys.stdin.buffer
+
+
+def check_outputs(file: str, *outputs: Path | None) -> None:
     """Before the work, so that none of it is lost."""
+    source = os.stat(_standard_input().fileno() if file == STANDARD else file)
     paths = [path for path in outputs if path is not None]
     for path in paths:
-        if path.exists() and source.exists() and path.samefile(source):
+        if path.exists() and os.path.samestat(path.stat(), source):
             raise CommandError(f"{path} is the file being read; choose another name")
         if path.is_dir() or not path.parent.is_dir():
             raise CommandError(f"can't write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))

@@ -1,11 +1,14 @@
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import taskgraph as tg
 from taskgraph.cli import main
+from tests.helpers import ROOT
 
 # a, then b and c, which each get 2 GB from it. Each takes 4 s.
 FORK = 'digraph "[red]fork\x1b" { node [size="4e9"]; a -> {b c} [size="2e9"] }'
@@ -28,6 +31,29 @@ def test_dot_prints_a_file_that_loads(capsys):
     Path("out.dot").write_text(capsys.readouterr().out, "utf-8")
     G = tg.load("out.dot").to_networkx()
     assert (G.nodes["a"]["cost"], G.edges["a", "c"]["nbytes"]) == (2, 2e9)
+
+
+def test_a_dash_is_a_pipe():
+    command = [sys.executable, "-m", "taskgraph", "dot", "-", "-o", "-"]
+    piped = "[12:00] starting\ndigraph { é -> b }".encode("utf-16")
+    child = subprocess.run(command, input=piped, cwd=ROOT, capture_output=True, timeout=100, check=True)
+    Path("out.dot").write_bytes(child.stdout)
+    g = tg.load("out.dot")
+    assert (g.name, list(g.to_networkx().edges)) == ("stdin", [("é", "b")])
+    assert b"warning: the graph starts on line 2" in child.stderr
+
+
+def test_standard_input_from_a_file_and_a_file_called_dash(capsys, monkeypatch):
+    Path("-").write_text("digraph { only }")
+    with Path("fork.dot").open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert main(["dot", "-", "-o", "fork.dot"]) == 2
+        assert "is the file being read" in capsys.readouterr().err
+        for name, said in [("./-", "1 task,"), ("-", "3 tasks,")]:
+            assert main(["simulate", name, "-p", "heft"]) == 0
+            assert said in capsys.readouterr().out
+        assert main(["dot", "-"]) == 2
+        assert "stdin: the file is empty" in capsys.readouterr().err
 
 
 def test_dot_draws(dot_program):

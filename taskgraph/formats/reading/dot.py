@@ -18,7 +18,6 @@ from taskgraph.formats.dot import FORMAT_VERSION
 from taskgraph.formats.reading import limits
 from taskgraph.formats.reading.dot_syntax import Digraph, parse
 from taskgraph.formats.reading.dot_tokens import Attributes, Html, error_at, line_of
-from taskgraph.formats.reading.encoding import declared
 from taskgraph.formats.reading.outline import Outline, quoted
 from taskgraph.graph.options import DEFAULTS, Options, checked_options
 
@@ -30,11 +29,14 @@ _NUMBER = re.compile(r"\s*[-+]?([0-9]++\.?|\.[0-9])[0-9]*+([eE][-+]?[0-9]+)?\s*"
 _LONGEST_LABEL = 4000  # characters, markup included
 
 
-def read_dot(data: bytes, text: str, default_name: str, flops: float) -> Outline:
-    """`text` is the likeliest reading of `data`, whose own `charset` is known only once it has been parsed."""
+def read_dot(in_charset: Callable[[str], str], default_name: str, flops: float) -> Outline:
+    """`in_charset` gives the file's text. Its own `charset` is known only once it has been parsed without one."""
+    text = in_charset("")
     digraph = parse(text, _KEPT)
-    if meant := declared(data, digraph.attributes.get("charset", ("",))[0]):
+    if "charset" in digraph.attributes and (meant := in_charset(digraph.attributes["charset"][0])) != text:
         text, digraph = meant, parse(meant, _KEPT)
+    if digraph.doubt:
+        warnings.warn(digraph.doubt, stacklevel=5)
     return _Reader(text, digraph, flops).outline(default_name)
 
 
@@ -90,7 +92,7 @@ class _Reader:
         if sizes:
             value, position = min(sizes, key=lambda size: size[1])
             cause = f"size={quoted(value)} is not a number of flops or bytes, so it is ignored"
-            warnings.warn(str(error_at(self.text, position, cause)), stacklevel=5)
+            warnings.warn(str(error_at(self.text, position, cause)), stacklevel=7)
         return False
 
     def _add_nodes(self, outline: Outline) -> list[int]:

@@ -4,6 +4,7 @@ Defaults reach what is first mentioned after them, in their subgraph and those i
 edge stands for all its nodes, also those from where it was opened before. Ports are read and dropped.
 """
 
+from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise, product
@@ -29,16 +30,33 @@ class Digraph:
     nodes: dict[str, int] = field(default_factory=dict)
     node_attributes: list[Attributes] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
+    doubt: str = ""  # a warning about text that probably doesn't mean what its writer thought
+
+
+_NO_DEFAULTS: dict[str, Attributes] = {"node": {}, "edge": {}}
 
 
 class _Scope:
-    def __init__(self, parent: "_Scope | None") -> None:
-        self.parent = parent
-        self.depth: int = 0 if parent is None else parent.depth + 1
+    """The graph, or a subgraph.
+
+    A node belongs to every subgraph around it, so a set for each would multiply memory by the depth. Instead the parser
+    lists each mention of a node once, and a subgraph keeps the stretches of that list during which it was open. Only a
+    subgraph at an end of an edge gathers its members, and then there are at least as many edges.
+    """
+
+    __slots__ = ("defaults", "depth", "members", "own", "stretches")
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.own = self.defaults = _NO_DEFAULTS  # the second includes those that it inherits
+        self.stretches: list[slice] = []  # not yet gathered
         self.members: dict[int, None] = {}
-        self.subgraphs: dict[str, _Scope] = {}
-        self.own: dict[str, Attributes] = {"node": {}, "edge": {}}
-        self.defaults = dict(self.own)  # with those that it inherits
+
+    def __bool__(self) -> bool:
+        return bool(self.stretches or self.members)
+
+
+_End = list[int] | _Scope
 
 
 def parse(text: str, kept: frozenset[str]) -> Digraph:
@@ -52,6 +70,8 @@ class _Parser:
         self.strict = False
         self.known_edges: dict[tuple[int, int, str], int] = {}
         self.edges_written = 0
+        self.mentions = array("i")  # of nodes, inside subgraphs
+        self.subgraphs: dict[tuple[_Scope, str], _Scope] = {}  # by parent and name
 
     def file(self) -> Digraph:
         tokens = self.tokens
@@ -61,11 +81,12 @@ class _Parser:
         tokens.take("digraph", "DOT's 'digraph', or WfFormat's '{'")
         if tokens.kind == ID:
             self.graph.name = str(tokens.take(ID))
-        self._body(_Scope(None))
+        self._body(_Scope(0))
         tokens.skip(";")
         if tokens.kind in ("strict", "graph", "digraph"):
             raise tokens.error("a second graph starts here; give each a file of its own")
         tokens.take(END, "nothing after the graph's last '}'")
+        self.graph.doubt = tokens.doubt
         return self.graph
 
     def _body(self, scope: _Scope) -> None:
@@ -86,25 +107,26 @@ class _Parser:
                 raise tokens.error(f"expected '[' after the keyword {kind!r}; put it in quotes to use it as a name")
             attributes = tokens.attributes(self.kept)
             if kind != "graph":
-                scope.own[kind] = scope.own[kind] | attributes
-                scope.defaults[kind] = scope.defaults[kind] | attributes
-            elif scope.parent is None:
+                scope.own = scope.own | {kind: scope.own[kind] | attributes}
+                scope.defaults = scope.defaults | {kind: scope.defaults[kind] | attributes}
+            elif not scope.depth:
                 self.graph.attributes |= attributes
             return
 
+        nodes: list[int] = []
         if kind == ID:
             name = tokens.take(ID)
             if tokens.skip("="):
                 value = tokens.take(ID, "a value")
-                if scope.parent is None and name in self.kept:
+                if not scope.depth and name in self.kept:
                     self.graph.attributes[name] = value, start
                 return
-            ends = [self._nodes(scope, name)]
-        else:
-            ends = [self._subgraph(scope, "a statement")]
+            nodes = self._nodes(scope, name)
+        ends: list[_End] = [nodes or self._subgraph(scope, "a statement")]
         arrows = []
         while tokens.kind == "->":
             arrows.append(tokens.start)
+            self._check_edges(len(arrows))
             tokens.advance()
             named = tokens.kind == ID
             ends.append(self._nodes(scope, tokens.take(ID)) if named else self._subgraph(scope, "a node after '->'"))
@@ -114,14 +136,16 @@ class _Parser:
         if arrows:
             for (tails, heads), arrow in zip(pairwise(ends), arrows, strict=True):
                 self._connect(tails, heads, scope.defaults["edge"], attributes, arrow)
-        elif attributes and kind == ID:
-            for node in ends[0]:
+        elif attributes:
+            for node in nodes:
                 self.graph.node_attributes[node] = self.graph.node_attributes[node] | attributes
 
-    def _nodes(self, scope: _Scope, first: str) -> Collection[int]:
+    def _nodes(self, scope: _Scope, first: str) -> list[int]:
         nodes = [self._node(scope, first)]
         while self.tokens.skip(","):
             nodes.append(self._node(scope, self.tokens.take(ID, "a node after ','")))
+            if len(nodes) > limits.TASKS:
+                raise self.tokens.error(str(limits.too_many("nodes in one list", limits.TASKS)))
         return nodes
 
     def _node(self, scope: _Scope, name: str) -> int:
@@ -136,32 +160,47 @@ class _Parser:
             if node >= limits.TASKS:
                 raise tokens.error(str(limits.too_many("nodes", limits.TASKS)))
             graph.node_attributes.append(scope.defaults["node"])
-        while scope.parent is not None and node not in scope.members:
-            scope.members[node] = None
-            scope = scope.parent
+        if scope.depth:
+            self.mentions.append(node)
         return node
 
-    def _subgraph(self, parent: _Scope, wanted: str) -> Collection[int]:
-        tokens, scope = self.tokens, _Scope(parent)
+    def _subgraph(self, parent: _Scope, wanted: str) -> _Scope:
+        tokens, scope = self.tokens, _Scope(parent.depth + 1)
         if scope.depth > limits.DEPTH:
             raise tokens.error(str(limits.too_many("levels of nesting", limits.DEPTH)))
         if tokens.kind != "{":
             tokens.take("subgraph", wanted)
             if tokens.kind == ID:
-                scope = parent.subgraphs.setdefault(tokens.take(ID), scope)
+                scope = self.subgraphs.setdefault((parent, tokens.take(ID)), scope)
+                if len(self.subgraphs) > limits.SUBGRAPHS:
+                    raise tokens.error(str(limits.too_many("named subgraphs", limits.SUBGRAPHS)))
         scope.defaults = {kind: parent.defaults[kind] | own for kind, own in scope.own.items()}
+        start = len(self.mentions)
         self._body(scope)
-        return scope.members
+        scope.defaults = _NO_DEFAULTS  # they are worked out again if it is reopened
+        if len(self.mentions) > start:
+            scope.stretches.append(slice(start, len(self.mentions)))
+        return scope
 
-    def _connect(
-        self, tails: Collection[int], heads: Collection[int], defaults: Attributes, given: Attributes, position: int
-    ) -> None:
-        """An edge that is repeated in a strict graph, or with the same `key`, is the same edge."""
-        if not (tails and heads):
-            return
-        self.edges_written += len(tails) * len(heads)
-        if self.edges_written > limits.EDGES:
+    def _members(self, end: _End) -> Collection[int]:
+        if isinstance(end, list):
+            return end
+        for stretch in end.stretches:
+            end.members |= dict.fromkeys(self.mentions[stretch])
+        end.stretches.clear()
+        return end.members
+
+    def _check_edges(self, more: int) -> None:
+        if self.edges_written + more > limits.EDGES:
             raise self.tokens.error(str(limits.too_many("edges", limits.EDGES)))
+
+    def _connect(self, left: _End, right: _End, defaults: Attributes, given: Attributes, position: int) -> None:
+        """An edge that is repeated in a strict graph, or with the same `key`, is the same edge."""
+        if not (left and right):
+            return
+        tails, heads = self._members(left), self._members(right)
+        self._check_edges(len(tails) * len(heads))
+        self.edges_written += len(tails) * len(heads)
         edges, attributes = self.graph.edges, defaults | given if given else defaults
         key = "" if self.strict else given["key"][0] if "key" in given else None
         for tail, head in product(tails, heads):

@@ -27,6 +27,14 @@ _PLAIN_ATTRIBUTE = re.compile(
 _ESCAPE = re.compile(r'\\[\\"\n]')
 _UNESCAPED = {'\\"': '"', "\\\n": "", "\\\\": "\\\\"}
 _ANGLE = re.compile("[<>]")
+# What word processors and input methods put in place of DOT's marks. To Graphviz they are all letters.
+_LOOKALIKE = re.compile(
+    r"""(?P<arrow> [\u2190-\u21ff\u2794-\u27be\u27f0-\u27ff\u2900-\u297f\u2b00-\u2b0d\u2b95\u2010-\u2015\u2212] )
+      | (?P<quote> [\u2018-\u201f\xab\xbb\uff02] )
+      | (?P<wide> [\uff0c\uff0d\uff1b\uff1d\uff1e\uff3b\uff3d\uff5b\uff5d] )""",
+    re.VERBOSE,
+)
+_INSTEAD = {"arrow": "write '->' for an edge", "quote": 'write straight quotes (")', "wide": "write the ASCII mark"}
 
 Attributes = dict[str, tuple[str, int]]  # each value, and where in the text it is
 
@@ -41,6 +49,7 @@ class Tokens:
     kind: str
     value: str
     start: int
+    doubt = ""  # about the first unquoted name that holds a lookalike
 
     def __init__(self, text: str) -> None:
         self.text, self._end = text, 0
@@ -102,7 +111,13 @@ class Tokens:
         return self.error(f"expected {wanted}, but found {found}{hint}")
 
     def error(self, cause: str) -> GraphError:
+        cause = f"{cause} ({self.doubt})" if self.doubt else cause
         return error_at(self.text, min(self.start, len(self.text.rstrip())), cause)
+
+    def _note_lookalike(self) -> None:
+        if not self.doubt and (found := _LOOKALIKE.search(self.value)):
+            advice = f"{_INSTEAD[found.lastgroup or '']}, or put the name in quotes"
+            self.doubt = f"line {line_of(self.text, self.start)}: {found[0]!r} is read as part of a name; {advice}"
 
     def _match(self) -> re.Match[str]:
         match = _TOKEN.match(self.text, self._end)
@@ -120,12 +135,15 @@ class Tokens:
         elif group == "word":
             if value.lower() in _KEYWORDS:
                 self.kind = value.lower()
+            elif not value.isascii():
+                self._note_lookalike()
         elif group == "string":
             self._joinable = True
             self.value = (
                 _ESCAPE.sub(lambda escape: _UNESCAPED[escape[0]], value[1:-1]) if "\\" in value else value[1:-1]
             )
         elif group == "glued":  # Graphviz would warn, and make two nodes of it
+            self._note_lookalike()
             raise self.error(f"{quoted(match['number'] + value)} starts as a number but isn't one; put it in quotes")
         elif group == "other":
             self._scan_other()

@@ -4,59 +4,43 @@ A byte-order mark decides, and then DOT's `charset`. Otherwise a file is UTF-8 i
 Graphviz. Latin-1 is taken as Windows extends it, with letters and punctuation in place of unused control codes.
 """
 
-import codecs
-import json
-
 from taskgraph.errors import GraphError
 from taskgraph.formats.reading.outline import quoted
 
-_LATIN_1 = ("latin1", "latin-1", "l1", "iso-8859-1", "iso_8859-1", "iso8859-1", "iso-ir-100", "windows-1252", "cp1252")
-_WINDOWS = "".join(bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(256))
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
+_USUAL = ["utf-8", "windows-1252", "latin-1"]
+_LATIN_1 = ("latin1", "latin-1", "l1", "iso-8859-1", "iso_8859-1", "iso8859-1", "iso-ir-100", "windows-1252", "cp1252")
+# The encodings to try for each of DOT's charsets. A Latin-1 file that is also UTF-8 has been saved again by an editor.
+_CHARSETS = dict.fromkeys(["", *_LATIN_1], _USUAL)
+_CHARSETS |= {"utf-8": ["utf-8"], "utf8": ["utf-8"], "big-5": ["big5"], "big5": ["big5"]}
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, charset: str = "") -> str:
+    from bs4.dammit import UnicodeDammit
+
     if data.startswith(_ARCHIVES):
         raise GraphError("it is compressed; unpack it first")
-    encoding = json.detect_encoding(data)  # by the mark, or by the zeros in a first character that is ASCII
-    if encoding == "utf-8" and not _is_utf_8(data):
-        text = _with_newlines(codecs.charmap_decode(data, "strict", _WINDOWS)[0])
-    else:
-        text = _decoded(data, encoding)
+    if not data.strip(b"\xef\xbb\xbf\xfe\xff"):  # at most a byte-order mark, for which the library would log a warning
+        return ""
+    encodings = _CHARSETS.get(charset.lower(), ["utf-8"])
+    decoded = UnicodeDammit(data, user_encodings=encodings)
+    mark = decoded.detector.sniffed_encoding
+    if decoded.original_encoding not in ([mark] if mark else encodings):  # the library has gone on to guess
+        if not mark and charset.lower() not in _CHARSETS:
+            raise GraphError(f"its charset {quoted(charset)} is not one of DOT's; save it as UTF-8")
+        claimed = mark or encodings[0]
+        line = _line_of(_with_newlines(data.decode(claimed, "replace")), "\ufffd")
+        raise GraphError(f"line {line}: the file says that it is {claimed}, but isn't")
+    text = _with_newlines(decoded.unicode_markup or "")
     text = text.rstrip("\0\x1a")  # a C string's end, or the mark that DOS's `copy` adds
     if "\0" in text:
-        raise GraphError(f"line {text.count(chr(10), 0, text.index(chr(0))) + 1}: a zero byte: this is not a text file")
+        cause = "a zero byte: this is not a text file, or is UTF-16 with no byte-order mark; save it as UTF-8"
+        raise GraphError(f"line {_line_of(text, chr(0))}: {cause}")
     return text.lstrip("\ufeff")
 
 
-def declared(data: bytes, charset: str) -> str | None:
-    """The text in a charset that the file names, or None if `decode` already has it right."""
-    charset = charset.lower()
-    if not charset or data.isascii() or json.detect_encoding(data) != "utf-8":
-        return None
-    if charset in ("big-5", "big5"):
-        return _decoded(data, "big5")
-    if _is_utf_8(data) or charset in _LATIN_1:  # Latin-1 that is also UTF-8 has been saved again by an editor
-        return None
-    if charset in ("utf-8", "utf8"):
-        return _decoded(data, "utf-8")
-    raise GraphError(f"its charset {quoted(charset)} is not one of DOT's; save it as UTF-8")
-
-
-def _is_utf_8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _decoded(data: bytes, encoding: str) -> str:
-    try:
-        return _with_newlines(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = _with_newlines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise GraphError(f"line {line}: the file says that it is {error.encoding}, but isn't: {error.reason}") from None
+def _line_of(text: str, character: str) -> int:
+    return text.count("\n", 0, text.find(character)) + 1
 
 
 def _with_newlines(text: str) -> str:

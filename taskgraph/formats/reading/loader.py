@@ -3,18 +3,26 @@
 import math
 import os
 import re
+import warnings
 from numbers import Real
 from pathlib import Path
+from typing import BinaryIO
 
 from taskgraph.errors import GraphError
 from taskgraph.formats.reading import limits
 from taskgraph.formats.reading.dot import read_dot
 from taskgraph.formats.reading.encoding import decode
+from taskgraph.formats.reading.outline import Outline, quoted
 from taskgraph.formats.reading.wfformat import read_wfformat
 from taskgraph.graph.graph import Graph
 
 FLOPS = 1e9
-_JSON = re.compile(r"(?:\s++|//[^\n]*+|#[^\n]*+|/\*.*?\*/)*+[{\[]", re.DOTALL)  # a comment is reported as JSON's fault
+_COMMENTS = r"(?:\s++|//[^\n]*+|#[^\n]*+|/\*.*?\*/)*+"
+_JSON = re.compile(_COMMENTS + r"([{\[])", re.DOTALL)  # a comment is reported as JSON's fault
+_WORKFLOW = re.compile(r"""workflow["'\u201d]?\s*+:""")  # in the wrong quotes too, which are then JSON's fault
+_HEADER = r'(?:strict\s++)?(?:digraph\b|graph\b\s*+(?:\w++|"[^"\n]*+")?\s*+\{)'
+_DOT = re.compile(rf"{_COMMENTS}(?:strict\b|{_HEADER})", re.DOTALL | re.IGNORECASE)
+_LATER_DOT = re.compile(rf"\n[ \t]*+(?={_HEADER})", re.IGNORECASE)
 
 
 def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
@@ -22,22 +30,49 @@ def load(path: str | os.PathLike[str], *, flops: float = FLOPS) -> Graph:
 
     `flops` is the work done in a second, which turns the `size` of a DOT node into a cost.
     """
-    if not isinstance(flops, Real) or not 0 < flops < math.inf:
-        raise ValueError(f"flops must be a finite number above 0, not {flops!r}")
     if isinstance(path, str) and re.match(r"\s*((strict\s+)?digraph\b[^{]*)?\{.*\n", path):
         raise ValueError("load takes the path of a file, not its text")
-    path = Path(path)
+    with Path(path).open("rb") as file:
+        return load_from(file, Path(path), flops)
+
+
+def load_from(file: BinaryIO, path: Path, flops: float = FLOPS) -> Graph:
+    """`path` names the file in messages, and names a graph that has no name of its own."""
+    if not isinstance(flops, Real) or not 0 < flops < math.inf:
+        raise ValueError(f"flops must be a finite number above 0, not {flops!r}")
     try:
-        data = _read(path)
-        text = _unfenced(decode(data))
-        if not text or text.isspace():
-            raise GraphError("the file is empty")
-        if _JSON.match(text):
-            return read_wfformat(text, path.stem).graph()
-        return read_dot(data, text, path.stem, float(flops)).graph()
+        return _outline(_read(file), path.stem, float(flops)).graph()
     except GraphError as error:
         hint = " (loading never runs Python; save the graph with g.render('graph.dot'))" if path.suffix == ".py" else ""
         raise type(error)(f"{path}: {error}{hint}") from None
+
+
+def _outline(data: bytes, default_name: str, flops: float) -> Outline:
+    text = _unfenced(decode(data))
+    if not text or text.isspace():
+        raise GraphError("the file is empty")
+    bracket = _JSON.match(text)
+    if bracket and bracket[1] == "{" and _WORKFLOW.search(text):
+        return read_wfformat(text, default_name)
+    if start := _end_of_log(text):
+        first = quoted(text[:start].strip().partition("\n")[0])
+        line = text.count("\n", 0, start) + 1
+        warnings.warn(f"the graph starts on line {line}; the text before it, from {first}, is ignored", stacklevel=4)
+    elif bracket:
+        raise GraphError("it is not WfFormat, which is an object with a \"workflow\" in it, and has no DOT 'digraph'")
+
+    def in_charset(charset: str) -> str:
+        decoded = _unfenced(decode(data, charset)) if charset else text
+        end = _end_of_log(decoded)
+        return "\n" * decoded.count("\n", 0, end) + decoded[end:]
+
+    return read_dot(in_charset, default_name, flops)
+
+
+def _end_of_log(text: str) -> int:
+    """Workflow tools print log lines before their DOT. Returns where the DOT starts, or 0 if there are none."""
+    later = None if _DOT.match(text) else _LATER_DOT.search(text)
+    return later.end() if later else 0
 
 
 def _unfenced(text: str) -> str:
@@ -47,9 +82,8 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        if size > limits.FILE_BYTES or len(data := file.read(limits.FILE_BYTES + 1)) > limits.FILE_BYTES:
-            raise limits.too_many("bytes", limits.FILE_BYTES)
+def _read(file: BinaryIO) -> bytes:
+    size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+    if size > limits.FILE_BYTES or len(data := file.read(limits.FILE_BYTES + 1)) > limits.FILE_BYTES:
+        raise limits.too_many("bytes", limits.FILE_BYTES)
     return data

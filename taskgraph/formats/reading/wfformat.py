@@ -4,24 +4,24 @@ A task's cost is its recorded runtime. An edge carries the files that its parent
 known by `id`, since names repeat; only files of version 1.4 may link them by name.
 """
 
-import json
 import math
 import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from taskgraph.errors import GraphError
 from taskgraph.formats.reading import limits
+from taskgraph.formats.reading.json_syntax import parse
 from taskgraph.formats.reading.outline import Outline, quoted
 from taskgraph.graph.options import DEFAULTS, Options
 
 Object = dict[str, Any]
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_SCANNED_AT_ONCE = 1 << 20
+_OF_WORKFLOWS = ("schemaVersion", "workflow", "specification", "execution", "tasks", "files", "id", "name")
+_OF_TASKS = ("category", "command", "program", "runtime", "runtimeInSeconds", "parents", "children")
+_OF_FILES = ("inputFiles", "outputFiles", "sizeInBytes", "path", "link")
+_KEPT = frozenset([*_OF_WORKFLOWS, *_OF_TASKS, *_OF_FILES])  # every key that is read below
 
 
 class _Task(NamedTuple):
@@ -35,7 +35,7 @@ class _Task(NamedTuple):
 
 
 def read_wfformat(text: str, default_name: str) -> Outline:
-    document = _parse(text)
+    document = parse(text, _KEPT)
     if not isinstance(document, dict) or not isinstance(document.get("workflow"), dict):
         raise GraphError('it is JSON, but not WfFormat: it has no "workflow" object')
     _check_version(document.get("schemaVersion"))
@@ -45,36 +45,6 @@ def read_wfformat(text: str, default_name: str) -> Outline:
     options = [DEFAULTS if task.seconds is None else Options(cost=task.seconds) for task in tasks]
     name = name if name and isinstance(name, str) else default_name
     return Outline(name, [task.name for task in tasks], [task.title for task in tasks], options, edges=_edges(tasks))
-
-
-def _parse(text: str) -> Any:
-    _check_depth(text)
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if text.startswith(("//", "/*", "#"), error.pos):
-            cause = "JSON has no comments"
-        elif text.startswith(("]", "}"), error.pos) and text[: error.pos].rstrip().endswith(","):
-            cause = "the comma before this bracket has nothing after it"
-        raise GraphError(f"line {error.lineno}, column {error.colno}: broken JSON: {cause}") from None
-    except ValueError:
-        raise GraphError("it holds a number with thousands of digits") from None
-
-
-def _check_depth(text: str) -> None:
-    """The parser recurses, and how deep it may go depends on the version of Python."""
-    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth = quotes = 0
-    for start in range(0, len(marks), _SCANNED_AT_ONCE):
-        part = marks[start : start + _SCANNED_AT_ONCE]
-        quotes_so_far = quotes + np.cumsum(part == ord('"'))
-        steps = np.isin(part, list(b"[{")).astype(np.int8) - np.isin(part, list(b"]}"))
-        depths = depth + np.cumsum(steps * (quotes_so_far % 2 == 0))
-        if depths.max() > limits.DEPTH:
-            raise limits.too_many("levels of nesting", limits.DEPTH)
-        depth, quotes = depths[-1], quotes_so_far[-1]
 
 
 def _check_version(version: Any) -> None:
@@ -165,15 +135,13 @@ def _edges(tasks: list[_Task]) -> dict[tuple[int, int], int]:
         unsized.update(file for file in shared if writes[file] is None)
     if unsized:
         message = f"{len(unsized):,} of the files that pass between tasks, such as {quoted(min(unsized))}, have no size"
-        warnings.warn(f"{message}; they count as empty", stacklevel=4)
+        warnings.warn(f"{message}; they count as empty", stacklevel=6)
     return edges
 
 
 def _task_records(owner: Object, where: str) -> list[Object]:
     if owner.get("tasks") is None:
         raise GraphError(f'{where} has no "tasks"')
-    if isinstance(owner["tasks"], list) and len(owner["tasks"]) > limits.TASKS:
-        raise limits.too_many("tasks", limits.TASKS)
     return _objects(owner, "tasks", where)
 
 

@@ -1,5 +1,6 @@
 import random
 import subprocess
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -70,15 +71,79 @@ def test_labels_are_kept_for_pictures(load):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "latin-1", "cp1252"])
 @pytest.mark.parametrize("charset", ["", "charset=latin1"])
 def test_encodings_and_line_ends(load, encoding, newline, charset):
     text = f'digraph {{ {charset} // note\n"caf\\\né" -> ü\n}}\n'.replace("\n", newline)
     assert sizes(load(text.encode(encoding))) == {("café", "ü"): 0}
 
 
-def test_big5(load):
-    assert list(costs(load('digraph { charset="big-5"; "中文" }'.encode("big5")))) == ["中文"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("charset", ["", "charset=big5", 'charset="koi8-r"'])
+def test_a_byte_order_mark_decides(load, encoding, charset):
+    assert list(costs(load(f"\ufeffdigraph {{ {charset} Δt }}".encode(encoding)))) == ["Δt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Δt", "utf-8"), ("µ", "utf-8"), ("5 € \u2013 œ", "cp1252"), ("é\x81", "latin-1")]
+)
+def test_an_encoding_is_never_guessed(load, name, encoding):
+    assert list(costs(load(f'digraph {{ "{name}" }}'.encode(encoding)))) == [name]
+
+
+@pytest.mark.filterwarnings("error")  # read as Latin-1, the last name has a quotation mark
+@pytest.mark.parametrize("wrapping", ["{}", "```dot\n{}\n```"])
+def test_big5(load, wrapping):
+    text = wrapping.format('digraph { charset="big-5"; "中文"; 姻 }')
+    assert list(costs(load(text.encode("big5")))) == ["中文", "姻"]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "[2024-01-01T00:00:00.000+0000] {dagbag.py:538} INFO - Filling up the DagBag",
+        "[\x1b[34m2024-01-01\x1b[0m] {\x1b[34mdagbag.py:\x1b[0m538} INFO\x1b[0m - it's \"ready",
+        "{'samples': ['a', 'b']}",
+        '{"level": "info", "message": "writing a digraph"}',
+        "Building DAG of jobs...",
+        "Graph has 2 nodes",
+    ],
+)
+def test_log_lines_before_the_graph_are_skipped(load, log):
+    with pytest.warns(UserWarning, match="the graph starts on line 3; the text before it") as caught:
+        assert sizes(load(f"{log}\n\ndigraph flow {{\na -> b\n}}\n")) == {("a", "b"): 0}
+    assert caught[0].filename.endswith("conftest.py")
+    with pytest.warns(UserWarning), pytest.raises(tg.GraphError, match="line 3: expected a node"):
+        load(f"{log}\nstrict digraph {{\na -> }}")
+    with pytest.warns(UserWarning), pytest.raises(tg.GraphError, match="line 2: the graph is undirected"):
+        load(f"{log}\ngraph g {{ a -- b }}")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_graph_in_a_comment_is_not_taken_for_the_start(load):
+    assert list(costs(load("/* it was\ndigraph { old }\n*/\ndigraph { new }"))) == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("a → b", "'→' is read as part of a name; write '->'"),
+        ("a⟶b", "write '->'"),
+        ("a — b", "write '->'"),
+        ("“load data” -> b", "'“' is read as part of a name; write straight quotes"),
+        ("a [label=\u2018x\u2019]", "straight quotes"),
+        ("a -> b\uff1b", "ASCII mark"),
+    ],
+)
+def test_marks_from_a_word_processor_are_pointed_out_once(load, body, advice):
+    with pytest.warns(UserWarning, match=f"line 2: .*{advice}") as caught:
+        load(f"digraph {{\n{body}\n{body} }}")
+    assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_same_marks_are_fine_in_strings_and_comments(load):
+    assert sizes(load('digraph { "a → b" -> "“c”" [label=<→>] // d → e\n}')) == {("a → b", "“c”"): 0}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +178,14 @@ def test_big5(load):
         ("digraph {\ntg_version=2 }", "line 2: it is in version 2 .* upgrade taskgraph"),
         ("print('hello')", "line 1: expected DOT's 'digraph', or WfFormat's '{', but found 'print'"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+        ("digraph { a }".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (b"\xef\xbb\xbf", "the file is empty"),
+        (b"\xef\xbb\xbfdigraph {\n\xe9 }", "line 2: the file says that it is utf-8"),
+        ("\ufeffdigraph {\na }".encode("utf-16-le")[:-1], "line 2: the file says that it is utf-16"),
+        ("[2024-01-01] ERROR - no such workflow", "not WfFormat, .* no DOT 'digraph'"),
+        ("digraph {\na \u2013> b }", "line 2: unexpected '>'.* write '->'"),
+        ("digraph {\n1→2 }", "line 2: '1→2' starts as a number.* write '->'"),
+        ("digraph {\na [label=“x y”] }", "line 2: expected '='.* straight quotes"),
         (b"\x1f\x8b\x08\0", "compressed"),
         (b"digraph { charset=utf8\n\xe9 }", "line 2: the file says that it is utf-8"),
         (b'digraph { charset="koi8-r"\n\xe9 }', "charset 'koi8-r'"),
@@ -145,6 +218,28 @@ def test_limits(load, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "TASKS", 2)
     with pytest.raises(tg.GraphError, match="more than 2 nodes"):
         load("digraph { a b c }")
+    with pytest.raises(tg.GraphError, match="more than 2 nodes in one list"):
+        load("digraph { a, a, a }")
+    monkeypatch.setattr(limits, "SUBGRAPHS", 2)
+    with pytest.raises(tg.GraphError, match="more than 2 named subgraphs"):
+        load("digraph { subgraph a {} subgraph b {} subgraph c {} }")
+    monkeypatch.setattr(limits, "EDGES", 2)
+    with pytest.raises(tg.GraphError, match="line 1: it has more than 2 edges"):
+        load("digraph { a -> a -> a -> a\n-> a }")
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("{", "}"), ("subgraph s {", "}"), ("{", "} -> {}")])
+def test_nesting_takes_no_memory(opening, closing):
+    def peak(depth):
+        text = "digraph {" + opening * depth + " ".join(f"n{i}" for i in range(3000)) + closing * depth + "}"
+        tracemalloc.start()
+        try:
+            assert len(parse(text, frozenset()).nodes) == 3000
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(limits.DEPTH - 1) < 1.5 * peak(0)
 
 
 def random_body(rng, depth=0):

@@ -1,8 +1,10 @@
 import json
+import tracemalloc
 
 import pytest
 
 import taskgraph as tg
+from taskgraph.formats.reading import json_syntax, limits
 from tests.formats.reading.views import costs, sample, sizes
 
 #  a --x,y--> b --z--> d     x is 10 bytes, y 200 and z 3,000
@@ -107,6 +109,56 @@ def test_a_fault_is_named(load, old, new, message):
 def test_brackets_in_strings_are_not_nesting(load):
     name = '\\"' + "[" * 500 + "\\"
     assert load(json.dumps(version_1_5() | {"name": name})).name == name
+
+
+def test_a_script_that_holds_dot_is_not_taken_for_the_graph(load):
+    text = json.dumps(version_1_5() | {"description": "SCRIPT"}).replace("SCRIPT", "cat <<END\ndigraph { a }\nEND")
+    assert costs(load(text)) == COSTS
+
+
+@pytest.mark.parametrize("junk", ["{}", "[]", '{"id": 1}', '"ab"', "0.5"])
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ("[JUNK]", "not WfFormat"),
+        ('{"runs": [JUNK]}', "not WfFormat"),
+        ('{"workflow": "build", "runs": [JUNK]}', "more than 100 JSON values for 0 tasks"),
+        ('{"workflow": {"tasks": [{"id": "a", "parents": [JUNK]}]}}', "more than 5,100 JSON values for 1 task"),
+        ('{"workflow": {"tasks": [{"id": "a"}], "machines": [JUNK]}}', "JSON values for 1 task"),
+        ('{"workflow": {"tasks": [JUNK]}}', "more than 1,000 tasks"),
+        ('{"workflow": {"specification": {"tasks": [JUNK]}}}', "more than 1,000 tasks"),
+    ],
+)
+def test_much_that_is_no_graph_is_refused_before_it_is_parsed(load, monkeypatch, junk, document, message):
+    monkeypatch.setattr(limits, "JSON_VALUES", 100)
+    monkeypatch.setattr(limits, "TASKS", 1000)
+    monkeypatch.delattr(json_syntax, "json")
+    with pytest.raises(tg.GraphError, match=message):
+        load(document.replace("JUNK", ",".join([junk] * 6000)))
+
+
+@pytest.mark.parametrize("document", [version_1_5(), version_1_4("id")])
+@pytest.mark.parametrize("at_once", [1, 7, 1 << 20])
+def test_tasks_are_counted_exactly_before_parsing(load, monkeypatch, document, at_once):
+    text = json.dumps({"description": '"tasks": [1, 2, 3, 4, 5, \\', **document})
+    monkeypatch.setattr(json_syntax, "_SCANNED_AT_ONCE", at_once)
+    monkeypatch.setattr(limits, "JSON_VALUES", 0)
+    monkeypatch.setattr(limits, "TASKS", 4)
+    assert costs(load(text)) == COSTS
+    monkeypatch.setattr(limits, "TASKS", 3)
+    with pytest.raises(tg.GraphError, match="more than 3 tasks"):
+        load(text)
+
+
+def test_ignored_fields_are_not_kept():
+    text = json.dumps({"tasks": [{"id": i, "samples": [{"at": 0.5}] * 200} for i in range(100)]})
+    tracemalloc.start()
+    try:
+        document = json_syntax.parse(text, frozenset(["tasks", "id"]))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert document == {"tasks": [{"id": i} for i in range(100)]} and held < len(text) / 2
 
 
 def test_a_cycle(load):
