@@ -5,13 +5,16 @@ chunks are dropped as early as under its threaded scheduler. Its own bookkeeping
 """
 
 import contextlib
+import contextvars
 import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from taskgraph.device import registry
 from taskgraph.errors import RunError
+from taskgraph.formats import dask_seats
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.task import Task
 from taskgraph.runtime.process import Run, Runtime, default_runtime
@@ -45,9 +48,7 @@ def dask_get(
         raise TypeError(f"runtime must be a tg.Runtime, not a {type(runtime).__name__}")
     if not (on_run is None or callable(on_run)):
         raise TypeError(f"on_run must be a function that takes a Run, not a {type(on_run).__name__}")
-    if runtime is None:
-        threads = num_workers or config.get("num_workers", None)
-        runtime = _runtime_with(threads, os.getpid()) if threads else default_runtime()
+    run_graph = _runner(runtime, num_workers, config.get("num_workers", None))
     nodes = convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__())
     wanted = set(flatten(keys)) if isinstance(keys, list) else {keys}
     cache = config.get("cache", None) if cache is None else cache
@@ -56,14 +57,45 @@ def dask_get(
             from taskgraph.formats.dask_callbacks import Books
 
             books = stack.enter_context(Books(nodes, wanted, list(active), cache).kept())
-            tasks, run = _run(runtime, books.nodes, wanted, books.places, books.step, on_run)
+            tasks, run = _run(run_graph, books.nodes, wanted, books.places, books.step, on_run)
         else:
-            tasks, run = _run(runtime, nodes, wanted, order(nodes), Step, on_run)
+            tasks, run = _run(run_graph, nodes, wanted, order(nodes), Step, on_run)
     return nested_get(keys, {key: run[tasks[key]] for key in wanted})
 
 
-@functools.lru_cache(maxsize=4)
-def _runtime_with(threads: int, process: int) -> Runtime:
+def _runner(runtime: Runtime | None, num_workers: int | None, configured: int | None) -> Callable[[Graph], Run]:
+    if runtime is None and (outer := dask_seats.current.get()):
+        seats, depth = outer
+        if seats.is_held() and num_workers in (None, seats.count):
+            return functools.partial(_run_nested, seats, depth)
+    if runtime is None:
+        threads = num_workers or configured
+        runtime = _runtime_with(threads, 0, os.getpid()) if threads else default_runtime()
+    return functools.partial(_run_outermost, runtime)
+
+
+def _run_outermost(runtime: Runtime, graph: Graph) -> Run:
+    context = contextvars.copy_context()
+    context.run(dask_seats.current.set, (dask_seats.Seats(runtime._pool.threads), 0))
+    return context.run(runtime.run, graph)
+
+
+def _run_nested(seats: dask_seats.Seats, depth: int, graph: Graph) -> Run:
+    """For a task at `depth`. It waits on an event, since `Run.wait` would add a stand-in."""
+    context, ended = contextvars.copy_context(), threading.Event()
+    context.run(dask_seats.current.set, (seats, depth + 1))
+    seats.give_up()
+    try:
+        run = context.run(_runtime_with(seats.count, depth + 1, os.getpid()).submit, graph)
+        run._submission.when_ended(ended.set)
+        ended.wait()
+    finally:
+        seats.take(depth)
+    return run.wait()
+
+
+@functools.lru_cache(maxsize=8)
+def _runtime_with(threads: int, depth: int, process: int) -> Runtime:
     return Runtime(registry.load("cpu")(threads=threads))
 
 
@@ -82,7 +114,15 @@ class Step:
         return str(key_split(self.key))
 
     def __call__(self, *values: Any) -> Any:
-        return _evaluate(self.node, dict(zip(self.node.dependencies, values, strict=True)))
+        arguments = dict(zip(self.node.dependencies, values, strict=True))
+        if (current := dask_seats.current.get()) is None:
+            return _evaluate(self.node, arguments)
+        seats, depth = current
+        seats.take(depth)
+        try:
+            return _evaluate(self.node, arguments)
+        finally:
+            seats.give_up()
 
 
 def _evaluate(node: Any, values: dict[Hashable, Any]) -> Any:
@@ -130,7 +170,7 @@ def _in_order(nodes: Nodes, pending: list[Hashable], given: Iterable[Hashable] =
 
 
 def _run(
-    runtime: Runtime,
+    run_graph: Callable[[Graph], Run],
     nodes: Nodes,
     wanted: set[Hashable],
     places: Mapping[Hashable, int],
@@ -146,7 +186,7 @@ def _run(
         tasks[key] = add(step(key, node), *map(tasks.__getitem__, node.dependencies))
 
     try:
-        run = runtime.run(graph)
+        run = run_graph(graph)
     except RunError as failure:
         run = failure.run
     except BaseException as interruption:

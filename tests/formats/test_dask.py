@@ -1,9 +1,11 @@
+import contextlib
 import io
 import operator
 import re
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import taskgraph as tg
-from tests.helpers import PATIENCE, ROOT, cpu, inc, throw
+from tests.helpers import PATIENCE, ROOT, cpu, inc, throw, value
 
 dask = pytest.importorskip("dask")
 da, db = pytest.importorskip("dask.array"), pytest.importorskip("dask.bag")
@@ -154,3 +156,62 @@ def test_a_quick_part_of_dasks_own_tests(tmp_path):
     child = subprocess.run([*command, "-k", chosen], cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert child.returncode == 0, child.stdout[-3000:]
     assert int(re.search(r"(\d+) graphs ran on taskgraph", child.stdout)[1]) > 100
+
+
+class Crowd:
+    """Counts the threads that are inside it at once."""
+
+    def __init__(self):
+        self._inside, self.most = [], 0
+
+    def __enter__(self):
+        self._inside.append(None)
+        self.most = max(self.most, len(self._inside))
+
+    def __exit__(self, *error):
+        self._inside.pop()
+
+
+@pytest.mark.parametrize("given_as", ["keyword", "setting", "runtime"])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_nested_computes_stay_within_num_workers(given_as, workers):
+    running, under_way = Crowd(), Crowd()
+
+    def work():
+        with running:
+            time.sleep(0.001)  # so that tasks overlap if they can
+        return 1
+
+    def task(depth):
+        with under_way if depth == 0 else contextlib.nullcontext():
+            inner = [dask.delayed(task)(depth + 1) for _ in range(3 if depth < 2 else 0)]
+            return work() + sum(dask.compute(*inner)) + work()
+
+    with cpu(workers) as rt, dask.config.set(num_workers=workers if given_as == "setting" else None):
+        options = {"keyword": {"num_workers": workers}, "setting": {}, "runtime": {"runtime": rt}}[given_as]
+        assert dask.compute(*(dask.delayed(task)(0) for _ in range(5)), **options) == (26,) * 5
+    assert running.most <= workers and under_way.most <= workers
+
+
+def test_a_nested_compute_gets_the_idle_workers_and_raises_its_own_error():
+    barrier = threading.Barrier(3)
+    meet = dask.delayed(lambda: dask.compute(*(dask.delayed(barrier.wait)(PATIENCE) for _ in range(3))))
+    assert sorted(meet().compute(num_workers=3)) == [0, 1, 2]
+    with pytest.raises(OSError):
+        dask.delayed(lambda: dask.delayed(throw)(OSError).compute())().compute(num_workers=3)
+
+
+def test_a_task_may_hold_a_lock_while_it_computes():
+    lock = threading.Lock()
+
+    def task():
+        with lock:
+            return da.ones(6, chunks=1).sum().compute()
+
+    assert dask.compute(*(dask.delayed(task)() for _ in range(8)), num_workers=2) == (6,) * 8
+
+
+def test_a_task_may_run_a_graph_whose_task_computes():
+    with cpu(1) as rt:
+        task = dask.delayed(lambda: value(rt, lambda: da.ones(6, chunks=1).sum().compute(runtime=rt)))
+        assert dask.compute(task(), task(), task(), runtime=rt) == (6,) * 3
