@@ -20,6 +20,7 @@ from taskgraph.core.parking import Idlers
 from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
+from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.thread_limits import thread_limits
 
 if TYPE_CHECKING:
@@ -70,13 +71,19 @@ class WorkerPool:
             thread_limits.refresh()
         self._limited_libraries = thread_limits.per_thread
         self._regulars: list[threading.Thread] = []
-        open_pools.add(self)
+
+    def start(self) -> None:
+        """Apart from `__init__`, so that the owner can first arrange to close the pool, whenever a Ctrl-C comes."""
         try:
-            for _ in range(self.threads):
-                self._regulars.append(self._start_thread())
+            shielded(self._start_regulars)
         except BaseException:
             self.close()
             raise
+
+    def _start_regulars(self) -> None:
+        open_pools.add(self)
+        for _ in range(self.threads):
+            self._regulars.append(self._start_thread())
 
     def close(self, join: bool = True) -> None:
         """Once no run is in flight."""
@@ -125,7 +132,7 @@ class WorkerPool:
             loaded_since = thread_limits.per_thread.keys() - self._limited_libraries.keys()
             self._limited_libraries = thread_limits.per_thread
             if loaded_since:
-                self._replace_workers()
+                shielded(self._replace_workers)
         thread_limits.enter(self._library_threads)
 
     def restore_library_threads(self) -> None:

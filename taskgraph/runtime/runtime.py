@@ -74,6 +74,7 @@ class Runtime:
         self._flights = Flights(self._pool)
         self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
         self._finalizer.atexit = False  # `process` cancels the runs first
+        self._pool.start()
         if cluster is not None:
             from taskgraph.runtime.remote.driver import Driver
 

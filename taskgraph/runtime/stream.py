@@ -5,7 +5,9 @@ from __future__ import annotations
 import _thread
 import contextlib
 import operator
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -107,6 +109,15 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
 
     text = TextColumn("{task.description}", markup=False)
     columns = (text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
-        bar = bars.add_task("".join(c if c.isprintable() else repr(c)[1:-1] for c in label), total=total)
+    bars = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    bar = bars.add_task("".join(c if c.isprintable() else repr(c)[1:-1] for c in label), total=total)
+    # A half-read stream may be closed only after the interpreter has frozen the thread that redraws the bar, and with
+    # it a lock that `stop` needs. So the bar is stopped by an exit handler at the latest, and just once. A forked child
+    # lacks that thread, and leaves the bar to its parent.
+    owner = os.getpid()
+    stop = weakref.finalize(bars, lambda: bars.stop() if os.getpid() == owner else None)
+    try:
+        bars.start()
         yield lambda: bars.advance(bar)
+    finally:
+        stop()

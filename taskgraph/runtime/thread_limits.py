@@ -29,16 +29,17 @@ class ThreadLimits:
 
     def refresh(self) -> None:
         """Looking for libraries takes milliseconds, so it is done only when something has been imported."""
-        if len(sys.modules) == self._modules:
+        if (modules := len(sys.modules)) == self._modules:
             return
-        self._modules = len(sys.modules)
         per_thread: dict[str, _Limit] = {}
         per_process: dict[str, _Limit] = {}
         for library in ThreadpoolController().lib_controllers:
+            if _follows_openmp(library):
+                continue
             found = per_thread if _is_per_thread(library) else per_process
             known = self.per_thread.get(library.filepath) or self._per_process.get(library.filepath)
             found[library.filepath] = known or _limit_of(library)
-        self.per_thread, self._per_process = per_thread, per_process
+        self.per_thread, self._per_process, self._modules = per_thread, per_process, modules
 
     def limit_this_thread(self, most: int) -> None:
         for limit in self.per_thread.values():
@@ -71,15 +72,23 @@ class ThreadLimits:
                 limit.set(original)
 
 
+def _follows_openmp(library: Any) -> bool:
+    """Such an OpenBLAS asks its OpenMP library, which is limited in its own right, before every call.
+
+    Older versions of threadpoolctl, such as 3.5, would limit it through a call that affects the whole process.
+    """
+    return bool(library.internal_api == "openblas" and library.threading_layer == "openmp")
+
+
 def _is_per_thread(library: Any) -> bool:
-    openmp = library.user_api == "openmp" or getattr(library, "threading_layer", None) == "openmp"
-    return openmp or library.internal_api == "mkl"
+    """MSVC's OpenMP, `vcomp`, follows version 2.0 of the standard, which has one limit for the process."""
+    return bool(library.internal_api == "mkl" or (library.user_api == "openmp" and library.prefix != "vcomp"))
 
 
 def _limit_of(library: Any) -> _Limit:
     if library.internal_api == "mkl":
         return _Limit(library.get_num_threads, library.dynlib.MKL_Set_Num_Threads_Local)
-    if library.internal_api == "openblas" and library.threading_layer != "openmp":
+    if library.internal_api == "openblas":
         # threadpoolctl lets only one thread set this, and a run may end on any. These calls also keep the GIL.
         for name in (
             f"{prefix}openblas_%s_num_threads{end}" for prefix in ("", "scipy_") for end in ("", "64_", "_64")

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import taskgraph as tg
 from executors import CPUExecutor
+from taskgraph.runtime import pool, thread_limits
 from tests.helpers import PATIENCE, Gate, cpu, script, single, throw, value
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
@@ -134,3 +137,130 @@ def test_workers_are_pinned_on_request():
     with tg.Runtime(CPUExecutor(affinity=[max(allowed)])) as rt:
         assert value(rt, os.sched_getaffinity, 0) == {max(allowed)}
     assert os.sched_getaffinity(0) == allowed
+
+
+@pytest.mark.parametrize(
+    ("user_api", "internal_api", "prefix", "threading_layer", "in_tasks"),
+    [
+        ("openmp", "openmp", "vcomp", None, 1),
+        ("blas", "blis", "libblis", "openmp", 1),
+        ("blas", "openblas", "libopenblas", "openmp", 7),  # it follows its OpenMP library instead
+    ],
+)
+def test_a_limit_of_the_process_is_put_back(monkeypatch, user_api, internal_api, prefix, threading_layer, in_tasks):
+    """The libraries are stand-ins, with one limit for all threads, as threadpoolctl 3.5 presents them."""
+    limit = [7]
+    library = SimpleNamespace(user_api=user_api, internal_api=internal_api, prefix=prefix, filepath=prefix)
+    library.threading_layer = threading_layer
+    library.get_num_threads, library.set_num_threads = lambda: limit[-1], limit.append
+    monkeypatch.setattr(thread_limits, "ThreadpoolController", lambda: SimpleNamespace(lib_controllers=[library]))
+    monkeypatch.setattr(pool, "thread_limits", thread_limits.ThreadLimits())
+    with cpu(2 * CPUExecutor().cores) as rt:
+        assert value(rt, library.get_num_threads) == in_tasks
+    assert limit[-1] == 7
+
+
+@posix
+def test_ctrl_c_at_any_moment_of_opening_a_runtime():
+    source = """
+        import gc, signal, sys, threading
+        from tests.helpers import PATIENCE, cpu
+
+        def interrupt(frame, event, argument):
+            global countdown
+            if event in ("call", "c_return"):  # the interpreter looks for signals at both
+                countdown -= 1
+                if countdown == 0:
+                    signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None  # Python itself drops one that lands in a finalizer
+        for _ in range(2):
+            cpu(3).close()
+        gc.disable()
+        interrupted = countdown = 0
+        for moment in range(1, 100_000):
+            gc.collect(0)
+            for thread in threading.enumerate()[1:]:
+                thread.join(PATIENCE)
+            assert threading.active_count() == 1, moment
+            if countdown > 0:
+                break
+            countdown = moment
+            try:
+                sys.setprofile(interrupt)
+                rt = cpu(3)
+                sys.setprofile(None)
+                rt.close()
+            except KeyboardInterrupt:
+                interrupted += 1
+        print(interrupted > 20, countdown > 0)
+    """
+    assert script(source) == "True True\n"
+
+
+@posix
+def test_ctrl_c_while_a_worker_is_being_started(interrupts, monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted_start(thread):
+        started.append(thread)
+        if len(started) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    with pytest.raises(KeyboardInterrupt):
+        cpu(4)
+    assert not any(thread.is_alive() for thread in started)
+
+
+def test_a_thread_that_the_system_refuses_leaves_none_behind(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def start_two(thread):
+        if len(started) == 2:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_two)
+    with pytest.raises(RuntimeError, match="can't start"):
+        cpu(4)
+    assert [thread.is_alive() for thread in started] == [False, False]
+
+
+@posix
+def test_fork_and_exit_while_a_half_read_stream_redraws_its_bar():
+    source = """
+        import os, sys, warnings, taskgraph as tg
+        from tests.helpers import PATIENCE
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, on forking with threads
+
+        # In a namespace of its own: a frozen thread that held this module's would keep the stream from being closed.
+        exec('''if True:
+            import os, threading, time
+            drawing = threading.Event()
+            class SlowTerminal:
+                def isatty(self): return True
+                def flush(self): pass
+                def write(self, text):
+                    if "[?25h" in text:
+                        os.write(1, b"cursor shown ")
+                    if threading.current_thread() is not threading.main_thread():
+                        drawing.set()
+                        time.sleep(0.7)
+        ''', terminal := {})
+        sys.stderr = terminal["SlowTerminal"]()
+        g = tg.Graph()
+        g.add(abs, g.input("x"))
+        with tg.Runtime() as rt:
+            results = rt.stream(g, ({"x": x} for x in range(100)), progress=True)
+            next(results)
+        assert terminal["drawing"].wait(PATIENCE)
+        if os.fork():
+            os.write(1, b"child %d " % os.wait()[1])
+            terminal["drawing"].clear()
+            assert terminal["drawing"].wait(PATIENCE)
+    """
+    assert script(source, env=os.environ | {"TERM": "xterm"}) == "child 0 cursor shown "
