@@ -1,6 +1,6 @@
 """A simulated device's memory. It starts out poisoned, so a missing copy gives a wrong answer, not a lucky one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,18 +19,32 @@ class Buffer:
         self.untouched = True  # the first engine to use it does the poisoning, which would hold up the coordinator
 
 
+class Window(NamedTuple):
+    """A part of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    nbytes: int
+
+
 def contents(array: DeviceArray, overwriting: bool = False) -> NDArray[Any]:
     """The device memory behind `array`. `overwriting` promises that the caller fills all of it."""
-    buffer: Buffer = array.buffer
-    if buffer.lost:
-        raise DeviceError("this buffer was lost when the device loaded another bitstream")
-    if buffer.untouched:
-        buffer.data[array.nbytes if overwriting else 0 :] = POISON
-        buffer.untouched = False
-    return np.ndarray(array.shape, array.dtype, buffer.data)
+    buffer = array.buffer
+    if type(buffer) is Window:
+        return np.ndarray(array.shape, array.dtype, _memory(buffer.buffer)[buffer.offset :][: buffer.nbytes])
+    return np.ndarray(array.shape, array.dtype, _memory(buffer, array.nbytes if overwriting else 0))
 
 
 def box_contents(patch: Patch, box: tuple[int, int, int]) -> NDArray[np.uint8]:
     """The bytes of a box of (width, rows, slices). Raises `ValueError` if it doesn't lie within the buffer."""
-    memory = contents(DeviceArray(patch.buffer, patch.buffer.data.shape, np.dtype(np.uint8)))
-    return np.ndarray(box[::-1], np.uint8, memory, patch.offset, (patch.slice_pitch, patch.row_pitch, 1))
+    strides = patch.slice_pitch, patch.row_pitch, 1
+    return np.ndarray(box[::-1], np.uint8, _memory(patch.buffer), patch.offset, strides)
+
+
+def _memory(buffer: Buffer, overwritten: int = 0) -> NDArray[np.uint8]:
+    if buffer.lost:
+        raise DeviceError("this buffer was lost when the device loaded another bitstream")
+    if buffer.untouched:
+        buffer.data[overwritten:] = POISON
+        buffer.untouched = False
+    return buffer.data

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from executors.cpu.kernels import fastest
 from executors.dma import options
-from executors.dma.buffer import Buffer, box_contents, contents
+from executors.dma.buffer import Buffer, Window, box_contents, contents
 from executors.dma.engines import EngineJob, Engines
 from executors.dma.link import Link
 from executors.dma.profile import Profile, Workload
@@ -50,6 +50,8 @@ class SimulatedExecutor(Executor):
     """
 
     profile: Profile
+    _skips_after_failure = True
+    _window_alignment = 32
     _kernel_types = "a Python callable"
 
     def __init__(
@@ -157,6 +159,9 @@ class SimulatedExecutor(Executor):
             return max(peer._link.book("download", nbytes, start_ns), self._link.book("upload", nbytes, start_ns))
 
         return self._submit(EngineJob("upload", move, model), after)
+
+    def _window(self, buffer: Buffer, offset: int, nbytes: int) -> Window:
+        return Window(buffer, offset, nbytes)
 
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         kind = self._info.kind

@@ -41,7 +41,7 @@ class Call:
 
 
 class Batch(OnDevice):
-    __slots__ = ("arguments", "begun", "failure", "launch", "misaligned", "place")
+    __slots__ = ("arguments", "begun", "launch", "misaligned", "place")
 
     def __init__(
         self, launch: Launch | Call, arguments: Sequence[Any], misaligned: Container[Any], after: Sequence[Any]
@@ -51,7 +51,6 @@ class Batch(OnDevice):
         self.arguments = list(arguments)
         self.misaligned = [i for i, x in enumerate(arguments) if isinstance(x, DeviceArray) and x.buffer in misaligned]
         self.begun = False
-        self.failure: BaseException | None = None
         self.place: tuple[Lane, Any] | None = None  # the lane, and the queue that it had at the time
 
     def choose_lane(self, queues: "Queues") -> "Lane":
@@ -73,10 +72,6 @@ class Batch(OnDevice):
         if self.place is None or queue is not self.place[1]:
             raise DeviceError("another command failed on the device while this one was being enqueued")
         return cl.enqueue_marker(queue)
-
-    def afterwards(self, queues: "Queues") -> bool:
-        self.error = self.failure
-        return True
 
     def forget(self) -> None:
         self.arguments, self.failure = [], None

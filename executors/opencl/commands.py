@@ -15,7 +15,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from executors.opencl.layout import Rectangle, address_of, bytes_at, rectangle
+from executors.opencl.clock import Clock
+from executors.opencl.layout import Rectangle, address_of, bytes_at, located, rectangle
 from executors.opencl.staging import LARGEST_BLOCK, Block
 from taskgraph.device import Job
 
@@ -35,7 +36,8 @@ STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 class Command(Job):
     """The steps run on the coordinator's thread. `before` and `afterwards` return False to be called again later."""
 
-    __slots__ = ("after", "block", "ended", "event", "followers", "leading", "queue_lane")
+    __slots__ = ("_is_fault", "after", "block", "ended", "event", "failure", "followers", "leading", "queue_lane")
+    is_awaitable = False  # a thread may wait for it, in place of a callback
     internal = False  # a step of another command, which the runtime never sees
     begun = False  # it has work in a queue already, so it must be enqueued even after a failure
 
@@ -43,6 +45,8 @@ class Command(Job):
         self.lane = ""
         self.start_ns = self.end_ns = 0
         self.error = None
+        self._is_fault = False
+        self.failure: BaseException | None = None  # its error, to report once what it has enqueued has ended
         self.after: tuple[Command, ...] = tuple(after)
         self.followers: list[Command] | None = None  # held back until this one gets further
         self.queue_lane: Lane | None = None  # set once it has been enqueued, or has failed to be
@@ -64,7 +68,13 @@ class Command(Job):
         """OpenCL's: positive until it ends, and negative if it failed."""
         return self.event.get_info(STATUS)  # type: ignore[no-any-return]
 
+    def time(self, clock: Clock, not_before_ns: int) -> None:
+        start, end = clock.span(self.leading[0] if self.leading else self.event, self.event, self.start_ns)
+        self.start_ns = max(start, not_before_ns)
+        self.end_ns = max(self.start_ns, end)
+
     def afterwards(self, queues: "Queues") -> bool:
+        self.error = self.failure
         return True
 
     def forget(self) -> None:
@@ -104,12 +114,12 @@ class Compute(OnDevice):
 
 
 class Transfer(Command):
-    __slots__ = ("array", "buffer", "copied", "dense", "tile")
+    __slots__ = ("array", "buffer", "copied", "dense", "offset", "tile")
 
     def __init__(self, array: NDArray[Any], buffer: Any, after: Sequence[Any]) -> None:
         Command.__init__(self, after)
         self.array: Any = array
-        self.buffer = buffer
+        self.buffer, self.offset = located(buffer)
         self.dense: Any = None  # what the driver reads or writes: the array itself, or its stand-in
         self.copied = False
         self.tile: Rectangle | None = None  # set if the driver itself is to step over the array's gaps
@@ -123,7 +133,7 @@ class Transfer(Command):
             return False
         if array.flags.c_contiguous:
             return True
-        self.tile = rectangle(array)
+        self.tile = None if self.offset else rectangle(array)
         return self.tile is not None
 
     def _stage(self, queues: "Queues") -> bool:
@@ -157,7 +167,7 @@ class Transfer(Command):
             )
         if memory.dtype.kind in "mMV":  # dates have no buffer interface
             memory = memory.reshape(-1).view(np.uint8)
-        return flat(queue, self.buffer, memory, 0, wait_for, False)
+        return flat(queue, self.buffer, memory, self.offset, wait_for, False)
 
 
 class Upload(Transfer):

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from executors.opencl.commands import Command, OnDevice
 from executors.opencl.device import Device
-from executors.opencl.layout import is_dense, place
+from executors.opencl.layout import is_dense, located, place
 from executors.opencl.staging import LARGEST_BLOCK
 from taskgraph.device import DeviceArray, Patch
 
@@ -78,7 +78,8 @@ class FromPeer(Command):
         return queues.upload_lane
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
-        return cl._cl._enqueue_write_buffer(queue, self.target, self.memory, 0, wait_for, False)
+        buffer, offset = located(self.target)
+        return cl._cl._enqueue_write_buffer(queue, buffer, self.memory, offset, wait_for, False)
 
     def forget(self) -> None:
         self.memory = self.read = None
@@ -96,7 +97,8 @@ class _PeerRead(Command):
         return queues.lane_on(self.peer)
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
-        return cl._cl._enqueue_read_buffer(queue, self.buffer, self.memory, 0, None, False)
+        buffer, offset = located(self.buffer)
+        return cl._cl._enqueue_read_buffer(queue, buffer, self.memory, offset, None, False)
 
     def forget(self) -> None:
         self.memory = None

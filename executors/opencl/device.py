@@ -40,8 +40,9 @@ if not has_cache_folder():  # as in a read-only container, where pyopencl would 
 
 
 class Device:
-    def __init__(self, handle: Any, is_successor: bool = False) -> None:
+    def __init__(self, handle: Any, is_successor: bool = False, context: Any = None) -> None:
         self.handle = handle
+        self._users_context = context
         self.is_successor = is_successor  # of one whose context was lost
         self.name = f"{handle.name.strip()} ({handle.platform.name.strip()})"
         self.emulated = bool(handle.type & cl.device_type.CPU)
@@ -66,7 +67,7 @@ class Device:
 
     @cached_property
     def _context(self) -> Any:
-        return cl.Context([self.handle])
+        return self._users_context or cl.Context([self.handle])
 
     @cached_property
     def fault(self) -> str | None:
@@ -120,6 +121,8 @@ class Device:
 
     def working(self) -> "Device":
         """This device, or a successor with a new context if this one's was lost. Raises `DeviceError` if that fails."""
+        if self._users_context is not None and (loss := self.lost_to and self.loss()):
+            raise loss  # only the user can replace that context
         return self if self.lost_to is None else choose_device(self.handle)
 
     def build(self, source: str, options: str = "") -> builds.Program:
@@ -203,6 +206,22 @@ def choose_device(choice: Any) -> Device:
         raise DeviceError(f"there is no OpenCL device {choice}; the usable ones are {', '.join(names)}")
     faults = "".join(f"\n{device.name} doesn't work: {device.fault}" for device in _listed_devices())
     raise DeviceError(f"no usable OpenCL device was found. {INSTALL_HINT}{faults}")
+
+
+def in_context(context: Any, choice: Any) -> Device:
+    """One of the devices of a user's context, to work in that context: the first, or an index or a pyopencl device."""
+    require_own_driver()
+    if not isinstance(context, cl.Context):
+        raise TypeError(f"context must be a pyopencl.Context, not {context!r}")
+    handles = dict(enumerate(context.devices))
+    handle = choice if isinstance(choice, cl.Device) else handles.get(choice or 0)
+    if handle is None or handle not in handles.values():
+        raise DeviceError(f"the context has no device {choice!r}; it has {', '.join(map(repr, context.devices))}")
+    _shared(handle)  # from now on, a fork can't use the driver
+    device = Device(handle, context=context)
+    if device.fault is not None:
+        raise DeviceError(f"{device.name} doesn't work: {device.fault}")
+    return device
 
 
 def require_own_driver() -> None:

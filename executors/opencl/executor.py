@@ -11,16 +11,17 @@ from executors.opencl.batch import Batch, Call
 from executors.opencl.builtin import BUILTINS
 from executors.opencl.commands import Compute, Download, Upload
 from executors.opencl.copies import FromPeer, Publish, Within
-from executors.opencl.device import choose_device, require_own_driver, usable_devices
+from executors.opencl.device import choose_device, in_context, require_own_driver, usable_devices
 from executors.opencl.kernel import Kernel, Routine, usable
 from executors.opencl.launch import Launch, Library
-from executors.opencl.layout import address_of, bytes_at
+from executors.opencl.layout import Offset, address_of, bytes_at, located
 from executors.opencl.queues import Queues
-from executors.opencl.replay import Replay, Script
+from executors.opencl.tape import TapeRecorder
 from taskgraph.device import DeviceArray, DeviceError, DeviceInfo, Doorbell, Executor, Job, Operator, Patch, Unsupported
 
 _KIND = "gpu"
 _DEFAULT_STREAMS = 2
+_JOB_METHODS = "allocate", "borrow", "upload", "download", "launch", "copy", "copy_from", "poll"
 
 
 class OpenCLExecutor(Executor):
@@ -29,17 +30,20 @@ class OpenCLExecutor(Executor):
     `device` is an index into `discover()`, or a `pyopencl.Device`; by default, the best there is. `streams` is the
     number of compute queues, beside one for uploads and one for downloads; with 1, a single queue does everything.
     `memory` limits the bytes allocated on the device. Given neither, a device that shares the host's memory works on
-    host arrays in place.
+    host arrays in place. `context` is a `pyopencl.Context` to work in, so that routines can use its buffers.
     """
 
     _queues: Queues  # only while started
     _kernel_types = "an opencl.Kernel or an opencl.Routine"
+    _skips_after_failure = True
 
-    def __init__(self, device: Any = None, streams: int | None = None, memory: int | None = None) -> None:
+    def __init__(
+        self, device: Any = None, streams: int | None = None, memory: int | None = None, *, context: Any = None
+    ) -> None:
         may_borrow = streams is None and memory is None
         streams = _DEFAULT_STREAMS if streams is None else _positive("streams", streams)
         limit = None if memory is None else _positive("memory", memory)
-        self._device = choose_device(device)
+        self._device = choose_device(device) if context is None else in_context(context, device)
         total = self._device.handle.global_mem_size
         # Leave room for the driver and the display or, where the memory is the host's, for the arrays themselves.
         default = total // 2 if self._device.shares_memory else total * 7 // 8
@@ -59,8 +63,16 @@ class OpenCLExecutor(Executor):
         self._buffers: dict[Any, int] = {}
         self._borrowed: dict[Any, int] = {}  # the address of each buffer that is a host array
         self._misaligned: set[Any] = set()  # those aligned worse than the driver's own
+        self._windows: dict[Any, dict[tuple[int, int], Any]] = {}  # each buffer's sub-buffers, by offset and size
         self._allocated = 0
         self._allocation_queue: Any = None
+
+    @property
+    def _any_thread(self) -> bool:  # type: ignore[override]
+        """Not if a subclass has replaced a method. Tapes and windows would pass that by, too."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is vars(OpenCLExecutor)[name] for name in _JOB_METHODS
+        )
 
     def __repr__(self) -> str:
         return f"<OpenCLExecutor {self._info.name}>"
@@ -80,12 +92,15 @@ class OpenCLExecutor(Executor):
             self._queues = Queues(self._device, self._info.streams, doorbell, timed)
         except cl.Error as error:
             raise self._device.loss() or DeviceError(f"{self._info.name} couldn't be opened: {error}") from error
+        if self._any_thread:
+            self._window_alignment = self._device.alignment
+            self._recorder = TapeRecorder.of(self._device, self._queues, self._info.shares_memory)
 
     def close(self) -> None:
         if hasattr(self, "_queues"):
             self._queues.close()
             del self._queues
-            self._allocation_queue = None
+            self._allocation_queue = self._recorder = None
             for buffer in [*self._buffers, *self._borrowed]:
                 self.free(buffer)
 
@@ -147,6 +162,9 @@ class OpenCLExecutor(Executor):
         return buffer
 
     def free(self, buffer: Any) -> None:
+        for window in self._windows.pop(buffer, {}).values():
+            self._misaligned.discard(window)
+            window.release()
         if self._borrowed.pop(buffer, None) is None:
             self._allocated -= self._buffers.pop(buffer)
         else:
@@ -162,8 +180,6 @@ class OpenCLExecutor(Executor):
         return self._queues.submit(Download(target, source.buffer, after))
 
     def launch(self, kernel: Any, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
-        if type(kernel) is Script:
-            return self._queues.submit(Replay(kernel, arguments, after))
         if type(kernel) is Call or (self._misaligned and kernel.needs_alignment):
             batch = Batch(kernel, arguments, self._misaligned, after)
             if type(kernel) is Call or batch.misaligned:
@@ -188,16 +204,22 @@ class OpenCLExecutor(Executor):
         nbytes = source.nbytes
         if nbytes and peer._device is not self._device:
             return self._queues.submit(FromPeer(peer._device, source, target, after))
-        here, there = Patch(target.buffer, 0, nbytes, nbytes), Patch(source.buffer, 0, nbytes, nbytes)
+        here, there = Patch(*located(target.buffer), nbytes, nbytes), Patch(*located(source.buffer), nbytes, nbytes)
         return self.copy(there, here, (nbytes, 1, 1), after)
 
     def poll(self) -> Sequence[Job]:
         return self._queues.poll() if hasattr(self, "_queues") else ()
 
-    def _chain(self, launches: Sequence[tuple[Any, Sequence[Any]]]) -> Script:
-        if any(type(kernel) is Call or (kernel.needs_alignment and self._info.shares_memory) for kernel, _ in launches):
-            raise Unsupported("a launch that may be several commands can't be in a chain")
-        return Script(launches)
+    def _window(self, buffer: Any, offset: int, nbytes: int) -> Any:
+        if offset % self._device.alignment:
+            return Offset(buffer, offset)
+        windows = self._windows.setdefault(buffer, {})
+        window = windows.get((offset, nbytes))
+        if window is None:
+            window = windows[offset, nbytes] = buffer.get_sub_region(offset, nbytes)
+            if buffer in self._misaligned:
+                self._misaligned.add(window)
+        return window
 
     def _candidates(self, op: Operator, arguments: Sequence[Any]) -> Iterator[Any]:
         yield from op.implementations(_KIND)

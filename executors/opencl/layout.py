@@ -10,6 +10,17 @@ from taskgraph.device import Patch
 _NARROWEST_ROW = 64  # bytes; drivers copy row by row, so NumPy gathers narrower ones faster
 
 
+class Offset(NamedTuple):
+    """A place in a buffer where no sub-buffer may start. Copies take it in place of a buffer."""
+
+    buffer: Any
+    offset: int
+
+
+def located(buffer: Any) -> tuple[Any, int]:
+    return buffer if type(buffer) is Offset else (buffer, 0)
+
+
 class Rectangle(NamedTuple):
     box: tuple[int, int, int]  # bytes in a row, rows, slices
     pitches: tuple[int, int]  # of a row and a slice, on the host

@@ -37,6 +37,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_forgotten))  # not even at exit
 class Queues:
     def __init__(self, device: Device, streams: int, doorbell: Doorbell, timed: bool) -> None:
         self.shares_memory = device.shares_memory
+        self.attended = False  # a thread waits for the commands that are awaitable, so those need no callback
         self._device = device
         self._doorbell = doorbell
         self._clock = Clock(device.tick_ns) if timed else None
@@ -127,8 +128,8 @@ class Queues:
                 if earlier.queue_lane is None:
                     return self.hold(command, earlier)
                 crosses = True
-            if earlier.error is not None:
-                command.error = earlier.error
+            if earlier.error is not None or earlier.failure is not None:
+                command.error = earlier.error or earlier.failure
         if command.error is None or command.begun:
             try:
                 if self._clock and not command.begun:
@@ -150,7 +151,8 @@ class Queues:
         else:
             lane.commands.append(command)
             lane.flush()
-            lane.watch(command)
+            if not (self.attended and command.is_awaitable):
+                lane.watch(command)
         if command.followers:
             self._retries += command.followers
             command.followers = None
@@ -183,14 +185,17 @@ class Queues:
                 status = error.code
             if status > 0:
                 if command.error is None or status == _RUNNING or not 0 < self._give_up_ns < perf_counter_ns():
-                    lane.watch(command)
+                    if not (self.attended and command.is_awaitable):
+                        lane.watch(command)
                     return False
                 self._write_off(command, lane)
             elif command.error is None:
                 if status < 0:
                     self._fail_all(self._device.failure(status, cl.status_code.to_string(status, "status %d")))
                 elif self._clock and not command.internal:
-                    self._time(command, lane, self._clock)
+                    # Calibration moves by microseconds, which mustn't show as work out of order.
+                    command.time(self._clock, max([lane.free_ns, *[earlier.end_ns for earlier in command.after]]))
+                    lane.free_ns = command.end_ns
             commands.popleft()
             command.event = command.leading = lane.watched = None
             try:
@@ -200,14 +205,6 @@ class Queues:
                 command.error = error
             self._end(command)
         return False
-
-    def _time(self, command: Command, lane: Lane, clock: Clock) -> None:
-        first = command.leading[0] if command.leading else command.event
-        start, end = clock.span(first, command.event, command.start_ns)
-        # Calibration moves by microseconds, which mustn't show as work out of order.
-        start = max(start, lane.free_ns, *[earlier.end_ns for earlier in command.after])
-        command.start_ns = start
-        command.end_ns = lane.free_ns = max(start, end)
 
     def _end(self, command: Command) -> None:
         if command.error is not None and self._clock:
@@ -241,7 +238,7 @@ class Queues:
         for lane in self._lanes:
             lane.flush()
             for command in lane.commands:
-                command.error = command.error or error
+                command.error, command._is_fault = command.error or error, True
                 _forgotten.append((command.event, command.leading))
             _forgotten.append(lane.queue)
             with suppress(cl.Error):  # the context is lost too, and so every later command fails

@@ -20,9 +20,10 @@ class Doorbell:
     def ring(self) -> None:
         device_entry.unpark(self.address)
 
-    def wait(self, timeout: float | None = None) -> None:
-        """May return early."""
-        device_entry.park(self.address, FOREVER if timeout is None else max(0, int(timeout * 1e6)))
+    def wait(self, timeout: float | None = None) -> bool:
+        """May return early. False if the time ran out."""
+        microseconds = FOREVER if timeout is None else max(0, int(timeout * 1e6))
+        return device_entry.park(self.address, microseconds)  # type: ignore[no-any-return]
 
     @property
     def callback(self) -> tuple[int, int]:

@@ -7,7 +7,19 @@ from taskgraph.core.jit import compiled, entry
 from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
-from taskgraph.core.state import LANE_JOIN, READER_SEATS, ROOTS, TO_LANE, TO_WORKERS, Lane, Pool, Run, Worker, item_of
+from taskgraph.core.state import (
+    LANE_JOIN,
+    READER_SEATS,
+    ROOTS,
+    TO_LANE,
+    TO_QUEUE,
+    TO_WORKERS,
+    Lane,
+    Pool,
+    Run,
+    Worker,
+    item_of,
+)
 from taskgraph.core.system import allocate, free, now_ns, yield_processor
 
 MAX_WORKERS = 4096
@@ -89,16 +101,19 @@ def free_pool(pool: Pool) -> None:
 QUEUED = 0  # behind the runs that are already there
 AWAITED = 1  # likewise, and the caller is about to wait for it
 FIRST = 2  # ahead of them, as part of a task that is running. The caller must then `announce`, or serve the lane
+DRIVEN = 3  # as QUEUED, but the caller will serve the devices' queues itself, so the coordinator sleeps on
 
 
 @compiled
-def _publish_roots(pool: Pool, run: Run, first: bool) -> None:
+def _publish_roots(pool: Pool, run: Run, manner: int) -> None:
     program = run.program
     pool.runs[run.slot] = run
     run.next_lane_root = program.worker_roots_end
     for position in range(program.lane_roots_end, program.roots_end):
         root = program.roots[position]
-        send(pool, program.routes[root], item_of(run, root))
+        queue.put(pool.device_queues[program.routes[root] - TO_QUEUE], item_of(run, root))
+    if program.roots_end > program.lane_roots_end and manner != DRIVEN:
+        parking.unpark(pool.doorbell)
     if program.worker_roots_end > 0:
         all_asleep = pool.idlers.searching.load(RELAXED) <= 0
         send(pool, TO_WORKERS, item_of(run, ROOTS))
@@ -106,7 +121,7 @@ def _publish_roots(pool: Pool, run: Run, first: bool) -> None:
             parking.wake_first_sleeper(pool.idlers)
     if program.lane_roots_end == program.worker_roots_end:
         return
-    if first:
+    if manner == FIRST:
         push_ready(pool.lane, run, ROOTS)
     else:
         queue.put(pool.lane.inbox if program.ranked != 0 else pool.lane.arrivals, item_of(run, ROOTS))
@@ -120,11 +135,11 @@ def start(pool: Pool, run: Run, manner: int) -> None:
         return
     run.started = 1
     if manner != AWAITED:
-        _publish_roots(pool, run, manner == FIRST)
+        _publish_roots(pool, run, manner)
         return
     # A short run ends before a sleeping caller could be woken. Neither side should find the GIL taken, either.
     thread_state = cpython.release_gil()
-    _publish_roots(pool, run, False)
+    _publish_roots(pool, run, manner)
     deadline = now_ns() + WAIT_SPIN_NS
     while (run.ended.load(ACQUIRE) == 0 or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
         yield_processor()

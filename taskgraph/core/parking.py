@@ -48,10 +48,12 @@ def free_parker(parker: Parker) -> None:
 
 
 @compiled
-def park(parker: Parker, microseconds: int) -> None:
-    """May return early, so look for work afterwards."""
-    if acquire_lock(parker.lock, microseconds, 0) != 0:
-        parker.posted.exchange(0, SEQ_CST)
+def park(parker: Parker, microseconds: int) -> bool:
+    """May return early, so look for work afterwards. False if the time ran out."""
+    if acquire_lock(parker.lock, microseconds, 0) == 0:
+        return False
+    parker.posted.exchange(0, SEQ_CST)
+    return True
 
 
 @compiled

@@ -3,6 +3,7 @@
 from taskgraph.access import Access
 from taskgraph.callables import signature as signature
 from taskgraph.compiling import jit as jit
+from taskgraph.device import commands as commands
 from taskgraph.device.aliasing import unaliased
 from taskgraph.device.cluster import Cluster as Cluster
 from taskgraph.device.cluster import RemoteCall as RemoteCall
@@ -17,6 +18,7 @@ from taskgraph.device.executor import (
     Patch,
     Unsupported,
 )
+from taskgraph.device.executor import DeviceView as DeviceView
 from taskgraph.device.operator import Operator, Parameter
 
 __all__ = [

@@ -61,6 +61,16 @@ class DeviceArray(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
+class DeviceView(NamedTuple):
+    """An array of any strides in a device buffer, for a prepared kernel that has `takes_views`. Units are bytes."""
+
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...]
+
+
 class Patch(NamedTuple):
     """Where a box of bytes lies in a device buffer: byte (x, y, z) is at offset + x + y * row_pitch + z * slice_pitch.
 
@@ -78,6 +88,7 @@ class Job:
     """One copy or kernel launch. The executor fills it in before `poll` returns it, and may subclass it."""
 
     __slots__ = ("end_ns", "error", "lane", "start_ns")
+    _is_fault = False  # its error came from the device itself, which may have gone on to run the jobs behind it
 
     def __init__(self, lane: str = "") -> None:
         self.lane = lane  # the queue or engine that did the work, as "upload 0"
@@ -111,8 +122,6 @@ class Executor(ABC):
     of them failed, the job fails too, and what it would have written is undefined. Every job comes out of `poll`
     exactly once, and never before those in its `after`.
     """
-
-    _kernel_types = ""  # what users may register, for error messages. Not yet part of the contract.
 
     @abstractmethod
     def describe(self) -> DeviceInfo:
@@ -205,9 +214,16 @@ class Executor(ABC):
         buffer, and nothing else is asked of it until this job has ended."""
         raise NotImplementedError
 
-    def _chain(self, launches: Sequence[tuple[Any, Sequence[Any]]]) -> Any:
-        """A kernel for `launch` that runs these prepared kernels in turn, or `Unsupported`. Each has its arguments, in
-        which an array's buffer is a position among the arguments of that `launch`. Not yet part of the contract."""
+    # The rest is not yet part of the contract.
+
+    _kernel_types = ""  # what users may register, for error messages
+    _skips_after_failure = False  # a job whose `after` failed writes nothing, so updates in place may run ahead
+    _window_alignment = 0  # of the windows that kernels can take; 0 if there is no `_window`
+    _any_thread = False  # its methods may be called from any thread, one at a time
+    _recorder: Any = None  # a `commands.Recorder`, once started
+
+    def _window(self, buffer: Any, offset: int, nbytes: int) -> Any:
+        """A part of a buffer, to use in its place until it is freed. At an unaligned offset, only copies take it."""
         raise NotImplementedError
 
 

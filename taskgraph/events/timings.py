@@ -19,9 +19,9 @@ Events = NDArray[np.void]
 
 
 class Timings:
-    """Once the run has ended, it iterates as batches of COMPUTE_FINISHED records, whose `run` is `serial`."""
+    """Once the run has ended, it iterates as batches of COMPUTE_FINISHED records, whose `run` is `first_task`."""
 
-    serial = 0
+    first_task = 0  # the number of its first task in the whole run
 
     def __init__(self, task_count: int) -> None:
         self._timings = np.zeros(task_count + 1, _TIMING)  # never empty, so that it has an address
@@ -30,7 +30,7 @@ class Timings:
     def __iter__(self) -> Iterator[Events]:
         tasks = np.flatnonzero(self._timings["end_ns"])
         timings, events = self._timings[tasks], np.zeros(len(tasks), EVENT)
-        events["type"], events["run"], events["task"] = COMPUTE_FINISHED, self.serial, tasks
+        events["type"], events["run"], events["task"] = COMPUTE_FINISHED, self.first_task, tasks
         events["source"], events["start_ns"], events["time_ns"] = (timings[f] for f in ("worker", "start_ns", "end_ns"))
         if len(events):
             yield events

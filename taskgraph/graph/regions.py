@@ -62,6 +62,12 @@ class Region(NamedTuple):
         start = address_of(array) + offset if run else 0
         return tuple.__new__(Region, (start, start + span, run, steps))
 
+    @staticmethod
+    def at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> "Region":
+        offset, span, run, steps = _layout(shape, strides, itemsize)
+        start = address + offset if run else 0
+        return Region(start, start + span, run, steps)
+
     @property
     def nbytes(self) -> int:
         """The number of bytes touched; an upper bound unless `is_nested`."""

@@ -19,25 +19,25 @@ def explain(record: Record, execution: Execution, task: int) -> str:
 
 def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
     plan = execution.plan
-    name, state, on = plan.name(task), record.tasks.states[task], plan.options(task).on
+    name, state, on = plan.name(task), record.tasks.states[execution.first_task + task], plan.options(task).on
     if task in plan.inputs.values():
         yield f"{name!r} is an input."
         return
     if state not in ("done", "failed"):
         yield f"{name!r} was {state}, and never ran."
         return
-    route = execution.routing.routes.get(task) if execution.routing is not None else None
+    route = execution.routing.sites.get(task) if execution.routing is not None else None
     site = "cpu:0"
     quotes: Any = ()
-    if (route is None or len(route.candidates) > 1) and task in getattr(execution, "decisions", ()):
+    if task in getattr(execution, "decisions", ()):
         site, reason, quotes = execution.decisions[task]
     elif route is None and execution.pool.cluster is not None and prefers_cluster(on):
         reason = "it writes to something that can't be copied back from the cluster"
     elif on is not None:
         reason = f"its on= is {', '.join(map(repr, on))}"
-        site = site if route is None else route.candidates[0].name
+        site = site if route is None else route[0].name
     elif task in plan.op_tasks:
-        reason = "it is too brief to hand over, or no device that this runtime would choose implements it"
+        reason = "no device that this runtime would choose implements it"
     else:
         reason = "a plain function runs only on the CPU"
     yield f"{name!r} {'ran' if state == 'done' else 'failed'} on {site}: {reason}."
@@ -54,11 +54,12 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
             )
 
 
-def _when(record: Record, execution: Execution, task: int) -> Iterator[str]:
+def _when(record: Record, execution: Execution, local: int) -> Iterator[str]:
     if not record.traced:
         yield "To see what it waited for, run it on a Runtime(trace=True)."
         return
-    schedule = Schedule(record)
+    schedule, task = Schedule(record), execution.first_task + local  # in a loop's last pass
+    predecessors = [execution.first_task + other for other in execution.plan.predecessors(local)]
     first = schedule.first[task]
     if first is None:
         return
@@ -77,14 +78,14 @@ def _when(record: Record, execution: Execution, task: int) -> Iterator[str]:
         return covered
 
     causes = {
-        "its data was being copied": during_wait(COPIES, None, {task, *execution.plan.predecessors(task)}),
+        "its data was being copied": during_wait(COPIES, None, {task, *predecessors}),
         f"{first.device} ran other tasks": during_wait(("compute",), first.device, None),
     }
     yield f"It waited {_time(schedule.wait(task) / 1e9)}, and ran for {_time(schedule.duration[task] / 1e9)}."
     for what, nanoseconds in causes.items():
         if nanoseconds:
             yield f"  For {_time(nanoseconds / 1e9)} of that wait, {what}."
-    if execution.plan.contends(task):
+    if execution.plan.contends(local):
         yield "  It also needed its resources, or its turn to accumulate."
 
 

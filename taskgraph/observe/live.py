@@ -1,6 +1,7 @@
 """Makes the record of a run that a runtime has finished."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,8 @@ def worker_lane(worker: int) -> str:
 
 def record_of(submission: Submission, execution: Execution) -> Record:
     history = submission.history if submission.tracing else None
-    entries = history.entries if history and history.entries else [Entry.of(execution)]
-    spans = in_order([*_worker_spans(submission, entries), *submission.spans]) if history else []
+    entries = history.entries if history and history.entries else [execution.entry()]
+    spans = in_order([*_worker_spans(submission), *chain.from_iterable(submission.spans)]) if history else []
     start_ns, end_ns = (history.start_ns, history.end_ns) if history else (0, 0)
     if spans:  # a device's clock is matched to the host's only so closely
         start_ns, end_ns = min(start_ns, spans[0].start_ns), max(end_ns, max(span.end_ns for span in spans))
@@ -46,16 +47,15 @@ def record_of(submission: Submission, execution: Execution) -> Record:
     )
 
 
-def _worker_spans(submission: Submission, entries: Sequence[Entry]) -> Iterator[Span]:
-    firsts = {entry.serial: entry.first_task for entry in entries}
+def _worker_spans(submission: Submission) -> Iterator[Span]:
     lanes: dict[int, str] = {}
     for table, batches in submission.events:
         for events in batches:
-            for run, task, worker, start_ns, end_ns in events[
+            for first, task, worker, start_ns, end_ns in events[
                 ["run", "task", "source", "start_ns", "time_ns"]
             ].tolist():
                 lane = lanes.get(worker) or lanes.setdefault(worker, worker_lane(worker))
-                yield Span(table.name(task), "compute", HOST, lane, start_ns, end_ns, task=firsts[run] + task)
+                yield Span(table.name(task), "compute", HOST, lane, start_ns, end_ns, task=first + task)
 
 
 def _graph(entry: Entry) -> GraphRecord:
@@ -76,8 +76,9 @@ def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[Devic
     """The CPU, and every device that some task could have gone to."""
     threads = submission.pool.threads
     yield DeviceRecord(HOST, [worker_lane(worker) for worker in range(threads)], threads)
-    routes = (route for entry in entries if entry.routing is not None for route in entry.routing.routes.values())
-    sites: dict[str, Any] = {site.name: site for route in routes for site in route.candidates if site.name != HOST}
+    choices = {entry.routing.choices for entry in entries if entry.routing is not None}
+    allowed = {candidates for each in choices for candidates in each.candidates.values()}
+    sites: dict[str, Any] = {site.name: site for candidates in allowed for site in candidates if site.name != HOST}
     for name, site in sorted(sites.items()):
         info = site.info
         description = f"{info.name}, OpenCL on a CPU" if info.emulated else info.name

@@ -70,6 +70,11 @@ class Stats:
         return {name: {kind: counts[kind] for kind in COPIES} for name, counts in moved.items()}
 
     @property
+    def bytes_copied_within(self) -> dict[str, int]:
+        """By device: what was copied between its own buffers, to gather a view that is no plain window, or scatter it."""
+        return {name: use.copied_bytes.get("local", 0) for name, use in self._record.memory.items()}
+
+    @property
     def seconds(self) -> float:
         self._require_trace()
         return (self._record.end_ns - self._record.start_ns) / 1e9
@@ -198,7 +203,7 @@ def device_table(stats: Stats) -> list[list[str]]:
 
 _HEADINGS = (
     *("Device", "Tasks", "Busy", "Queue mean/peak", "Wait median/max"),
-    *("Uploaded", "Downloaded", "From peers", "Copying", "Hidden", "Peak memory"),
+    *("Uploaded", "Downloaded", "From peers", "Within", "Copying", "Hidden", "Peak memory"),
 )
 
 
@@ -209,6 +214,8 @@ def _cells(stats: Stats, device: DeviceRecord) -> Iterator[tuple[str, str]]:
         yield from (("Uploaded", size(moved["h2d"])), ("Downloaded", size(moved["d2h"])))
         if moved["d2d"]:
             yield "From peers", size(moved["d2d"])
+    if stats.bytes_copied_within.get(name):
+        yield "Within", size(stats.bytes_copied_within[name])
     if name in stats.peak_memory:
         yield "Peak memory", size(stats.peak_memory[name])
     if not stats._record.traced:

@@ -1,15 +1,10 @@
-"""The events that Python records for a runtime: runs, failures, and all that happens on devices.
-
-A device may start a task before the host has heard that its predecessor ended, and copy its result before that too. So
-a device's events are held until the execution learns of them, which keeps them in order of cause and effect.
-"""
+"""The events that Python records for a runtime: runs, failures, copies, and the tasks of a cluster."""
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from taskgraph.core import event_entry, ring
 from taskgraph.core.ring import NO_DEVICE, SLOT_BITS
@@ -17,11 +12,8 @@ from taskgraph.events.batch import DIRECTIONS, Label
 from taskgraph.events.events import Events
 from taskgraph.events.hub import Hub
 from taskgraph.events.options import EventOptions
-
-if TYPE_CHECKING:
-    from taskgraph.runtime.execution import Execution
-    from taskgraph.runtime.pool import WorkerPool
-    from taskgraph.runtime.runtime import Runtime
+from taskgraph.runtime.execution import Execution
+from taskgraph.runtime.pool import WorkerPool
 
 _SMALL_GRAPH = 64  # its names are worked out at once, so that unread events don't keep many such graphs alive
 _NOTHING = (0, 0, 0, 0)
@@ -34,7 +26,6 @@ class Announcer:
         self._executions = pool.executions
         self.hub = Hub(pool.address, pool, pool.workers, options, self._describe)
         self.events = Events(self.hub, kinds)
-        self._held: dict[Execution, dict[int, list[tuple[int, ...]]]] = {}  # by task
 
     def began(self, execution: Execution) -> None:
         hub = self.hub
@@ -42,7 +33,7 @@ class Announcer:
             return
         if hub.congested:
             hub.relieve()
-        if execution.continuation is None and hub.wanted >> ring.RUN_STARTED & 1:
+        if execution.continuation is None and not execution.submission.passes and hub.wanted >> ring.RUN_STARTED & 1:
             name = execution.plan.graph_name.encode(errors="backslashreplace")
             hub.write(ring.RUN_STARTED, NO_DEVICE, _key(execution), -1, *hub.fields_of(name))
         position = 0 if hub.wanted >> ring.TASK_READY & 1 and execution.plan.size else -1
@@ -54,9 +45,6 @@ class Announcer:
         hub, submission, key = self.hub, execution.submission, _key(execution)
         if not execution.plan.size:
             self.began(execution)
-        for task in list(self._held.get(execution, ())):
-            self._release(execution, task, copies_only=True)
-        self._held.pop(execution, None)
         if execution.continuation is None and hub.wanted >> ring.RUN_FINISHED & 1:
             stopped = submission.cancelled or submission.interruption is not None
             outcome = b"cancelled" if stopped else b"failed" if submission.errors else b"done"
@@ -68,22 +56,20 @@ class Announcer:
         if self.hub.wanted >> ring.TASK_STARTED & 1:
             self._write(execution, task, ring.TASK_STARTED, self.hub.source_of(device), *_NOTHING)
 
-    def job_ended(self, execution: Execution, task: int, device: str, kind: str, ns: int, nbytes: int) -> None:
-        """`kind` is "compute" or the direction of a copy."""
-        code = ring.COMPUTE_FINISHED if kind == "compute" else ring.COPY_DONE
-        if not self.hub.wanted >> code & 1:
-            return
-        details = (0, 0) if kind == "compute" else (nbytes, DIRECTIONS.index(kind.encode()))
-        event = (code, self.hub.source_of(device), max(int(ns), 0), *details, 0)
-        held = self._held.get(execution, {}).get(task)
-        if kind == "compute" or (kind == "d2h" and (held is not None or not execution.has_ended(task))):
-            self._held.setdefault(execution, {}).setdefault(task, []).append(event)
-        else:
-            self._write(execution, task, *event)
-
-    def finished(self, execution: Execution, task: int) -> None:
+    def finished(self, execution: Execution, task: int, device: str, ns: int) -> None:
         """A task that no worker ran is about to ready its successors."""
-        self._release(execution, task, copies_only=False)
+        if self.hub.wanted >> ring.COMPUTE_FINISHED & 1:
+            self._write(execution, task, ring.COMPUTE_FINISHED, self.hub.source_of(device), max(int(ns), 0), 0, 0, 0)
+
+    def copied(self, execution: Execution, task: int, device: str, kind: str, ns: int, nbytes: int) -> None:
+        fields = max(int(ns), 0), nbytes, DIRECTIONS.index(kind.encode()), 0
+        self._write(execution, task, ring.COPY_DONE, self.hub.source_of(device), *fields)
+
+    def interest(self, device: str) -> tuple[int, bool, bool]:
+        """The device's number in events; whether anyone wants its times; and whether anyone wants its copies."""
+        wanted = self.hub.wanted
+        wants_copies = bool(wanted >> ring.COPY_DONE & 1)
+        return self.hub.source_of(device), wants_copies or bool(wanted >> ring.COMPUTE_FINISHED & 1), wants_copies
 
     def failed(self, execution: Execution, task: int, error: BaseException, device: str | None) -> None:
         """`task` is -1 for a failure of no one task."""
@@ -91,25 +77,11 @@ class Announcer:
             source = NO_DEVICE if device is None else self.hub.source_of(device)
             self._write(execution, task, ring.ERROR, source, *self.hub.fields_of(_summary(error)))
 
-    def _release(self, execution: Execution, task: int, copies_only: bool) -> None:
-        events = self._held.get(execution, {}).pop(task, [])
-        finishes = [event for event in events if event[0] == ring.COMPUTE_FINISHED]
-        copies = [event for event in events if event[0] != ring.COMPUTE_FINISHED]
-        for event in copies if copies_only else finishes[-1:] + copies:
-            self._write(execution, task, *event)
-
     def _write(self, execution: Execution, task: int, code: int, source: int, *fields: int) -> None:
         hub, key = self.hub, _key(execution)
         if hub.congested:
             hub.relieve()
-        if self._executions.get(execution.struct.slot) is execution:
-            hub.write(code, source, key, task, *fields)
-            return
-        with hub.lock:  # a copy of data that outlived its run
-            hub.labels[key] = self._label(execution)
-            while not event_entry.record(hub.pool, code, source, key, task, *fields):
-                hub.collect()
-            hub.forget(key)
+        hub.write(code, source, key, task, *fields)
 
     def _describe(self, key: int) -> Label | None:
         execution = self._executions.get(key & (1 << SLOT_BITS) - 1)
@@ -131,18 +103,6 @@ class Announcer:
                 return label.run
             execution = parent
         return int(execution.struct.serial)
-
-
-def open_events(runtime: Runtime) -> None:
-    pool = runtime._pool
-    if pool.process != os.getpid():
-        raise RuntimeError("this runtime belongs to the process that forked this one; make a new Runtime")
-    kinds = [executor.describe().kind for executor in runtime._executors]
-    with runtime._lock:
-        if pool.announcer is None:
-            pool.announcer = Announcer(pool, runtime._event_options, kinds)
-            if not runtime._finalizer.alive:
-                pool.announcer.events._close(join=True)
 
 
 def _key(execution: Execution) -> int:

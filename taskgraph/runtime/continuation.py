@@ -12,6 +12,7 @@ from taskgraph.errors import GraphError
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.inclusion import check_input_names
 from taskgraph.graph.task import Item, Task
+from taskgraph.planning.plan import plan_of
 from taskgraph.runtime.execution import Execution
 
 # A loop may run this far ahead of its earlier turns' other tasks, which hold their graphs' memory.
@@ -68,14 +69,14 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
             raise GraphError(f"it returned {result!r}, of its own graph; to continue, return a Task of a new Graph")
         if graph._table.inputs:
             check_input_names(graph.name, graph._table.inputs, {})
-        child_plan, program, routing = submission.runtime._prepare(graph, submission.callers)
-        child = Execution(submission, child_plan, program, routing, execution.depth + (not is_tail))
+        child_plan = plan_of(graph)
+        prepared = submission.runtime._prepare(child_plan, submission.callers, submission.runtime._flights.holds, {})
+        child = Execution(submission, child_plan, prepared, execution.depth + (not is_tail))
     except BaseException as error:
         execution.fail(task, error, "cpu:0")
         return
 
-    if child.values:
-        child.uses[result._index] += 1
+    child.want(result._index)
     if continuation is not None and awaited is not None:
         keys += awaited[1]
         execution.result = None
@@ -83,8 +84,8 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
         continuation = Continuation(execution, task)
     child.continuation, child.result = continuation, (result._index, keys)
     child.spawner = execution.first_task + task
-    if child.routing is not None:
-        submission.devices.inherit(child, execution, task)
+    if child.on_devices:
+        submission.devices.inherit(child, execution.arrays(task))
     with submission.lock:
         continuation.children += 1
         if continuation.children > _MOST_TURNS_IN_FLIGHT:

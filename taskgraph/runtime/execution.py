@@ -1,6 +1,7 @@
 """One graph being run: its counters and values, and the ways a task can end other than by returning on a worker.
 
 A submitted graph is one execution, and each graph that a task continues as is another. They share a `Submission`.
+The passes of a loop reuse one execution.
 """
 
 from __future__ import annotations
@@ -8,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import struct as binary
 from array import array
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping
 from ctypes import addressof
-from types import MappingProxyType
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -19,16 +21,19 @@ from taskgraph.access import Access
 from taskgraph.core import entry, state
 from taskgraph.core.state import CANCELLED, COMPILED_BOOL, COMPILED_FLOAT, COMPILED_INT, DONE, FAILED, POISONED, RUNNING
 from taskgraph.events.timings import Timings
+from taskgraph.graph import operands
+from taskgraph.graph.arguments import pick
 from taskgraph.graph.recording import writes_what_it_reads
 from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
-from taskgraph.runtime import operands
+from taskgraph.runtime.history import Entry
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
+    from taskgraph.offload.routing import Routing
+    from taskgraph.placement.choices import Decision
     from taskgraph.runtime.continuation import Continuation
-    from taskgraph.runtime.coordination.routing import Route, Routing
     from taskgraph.runtime.submission import Submission
 
 _NO_SCALAR = array("q", [0])
@@ -43,18 +48,26 @@ class Execution:
     failed = False
     first_task = 0  # in a traced run: what to add to a task's number, for its number in the whole run
     spawner = -1  # that number of the task that continued as this graph
-    decisions: dict[int, tuple[str, str, Any]]  # with devices, by task: its site, why, and what each was quoted
-    chains: Mapping[int, Route] = MappingProxyType({})  # by their first tasks
+    decisions: MutableMapping[int, Decision]  # by task, if it had a choice of places
+    on_devices = False  # some of its tasks pass through the coordinator
+    is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
+    wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
+    repeats = False  # another pass may follow
+    _timings: Timings | None = None
+    _has_entry = False  # in the history
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
-    def __init__(self, submission: Submission, plan: Plan, program: Program, routing: Any, depth: int) -> None:
+    def __init__(self, submission: Submission, plan: Plan, prepared: tuple[Program, Any, bool], depth: int) -> None:
+        """`prepared` is the program, the routing, and whether the CPU's operators are to be timed."""
+        program, routing, self.is_timed = prepared
         self.submission = submission
         self.plan = plan
         self.program = program
         self.routing: Routing = routing  # None without devices
         self.pool = pool = submission.pool
         self.depth = depth
+        self.tracing = submission.tracing
         self.progress = progress = plan.in_degrees[:]
         self.uses = uses = program.uses[:] if program.has_objects else program.uses
         self.values: list[Any] = [None] * plan.task_count if program.has_objects else []
@@ -63,7 +76,8 @@ class Execution:
             self._scalars = _NO_SCALAR * plan.task_count
             scalars = self._scalars.buffer_info()[0]
         timings = 0
-        if submission.tracing or routing is not None:  # with devices, a simulation needs the plain functions' times
+        # With devices, a simulation needs the plain functions' times.
+        if self.tracing or (routing is not None and routing.has_cpu_tasks and self.is_timed):
             self._timings = Timings(plan.task_count)
             timings = self._timings.address
         self.slot = slot = pool.register(self)
@@ -88,16 +102,34 @@ class Execution:
         struct.remaining = plan.size
         self.address = addressof(struct)
         if routing is not None:
-            self.decisions = {}
+            self.pool_address, self.holds, self.device_use = pool.address, submission.holds, submission.device_use
+            self._route(routing)
+
+    def want(self, task: int) -> None:
+        """Keeps a task's value until the graph ends. Call before it starts."""
+        self.wanted = task
+        if self.values:
+            self.uses[task] += 1
 
     def start(self, manner: int = entry.QUEUED) -> None:
-        if self.submission.tracing:
-            self.submission.history.begin(self)
+        if self.tracing and not self._has_entry:
+            self._has_entry = True  # a start that Ctrl-C interrupts is made again
+            self.first_task = self.submission.history.begin(self.entry())
         if self.pool.announcer is not None:
             self.pool.announcer.began(self)
-        if self.routing is not None:
-            self.submission.devices.begin(self)
+        if self.on_devices:
+            manner = self.submission.devices.begin(self, manner)
         entry.start(self.pool.address, self.address, manner)
+
+    def entry(self) -> Entry:
+        attempts, failures = (vars(self).setdefault(name, {}) for name in ("_attempts", "_failures"))
+        return Entry(
+            self.plan, self.program, self.routing, self.first_task, self.spawner, self.progress, attempts, failures
+        )
+
+    def _route(self, routing: Routing) -> None:
+        self.routing, self.on_devices = routing, routing.uses_queues
+        self.decisions = {} if routing.assignment is None else ChainMap({}, routing.assignment.decisions)
 
     # What the coordinator and the managed calls see.
 
@@ -107,15 +139,7 @@ class Execution:
 
     @property
     def stopped(self) -> bool:
-        return self.submission.stopped
-
-    @property
-    def tracing(self) -> bool:
-        return self.submission.tracing
-
-    @property
-    def spans(self) -> list[Span]:
-        return self.submission.spans
+        return self.submission.stop_flag.raised  # type: ignore[no-any-return]
 
     def should_skip(self, task: int) -> bool:
         return self.submission.stopped or self.progress[task] >= POISONED
@@ -125,12 +149,6 @@ class Execution:
 
     def has_ended(self, task: int) -> bool:
         return self.progress[task] < RUNNING
-
-    def mark_running(self, task: int, device: str) -> None:
-        if self.progress[task] == 0:  # until then, workers are counting in this word
-            self.progress[task] = RUNNING
-            if self.pool.announcer is not None:
-                self.pool.announcer.started(self, task, device)
 
     def value(self, task: int) -> Any:
         if self.program.has_scalars and (form := _SCALAR_FORMATS.get(self.program.kinds[task])):
@@ -164,6 +182,43 @@ class Execution:
         table = self.plan.table
         return operands.indexed_arrays(table, self.plan.call_of[task], self.operands(task)) if table.keys else []
 
+    def wanted_arrays(self) -> list[NDArray[Any]]:
+        loop = self.submission.loop if self.continuation is None else None
+        value = None if self.wanted < 0 else self.value(self.wanted)
+        return list(operands.arrays_in(value if loop is None else operands.follow(value, loop.keys)[0]))
+
+    def continued_arrays(self) -> list[NDArray[Any]]:
+        """Those of the task that continued as this graph."""
+        if self.continuation is None:
+            return []
+        return [array for array, _ in self.continuation.execution.arrays(self.continuation.task)]
+
+    def lent_arrays(self) -> list[tuple[object, NDArray[Any]]]:
+        """Those that may be written by the tasks that started this run, each with its task."""
+        uses = [(caller, *use) for caller in self.submission.callers for use in caller[0].arrays(caller[1])]
+        return [(caller, array) for caller, array, access in uses if access.writes]
+
+    def observers(self, device: str) -> tuple[int, bool, bool]:
+        """The device's number in events; whether anyone wants its times; and whether anyone wants its copies."""
+        if self.pool.announcer is None:
+            return 0, self.tracing, False
+        source, wants_times, wants_copies = self.pool.announcer.interest(device)
+        return source, wants_times or self.tracing, wants_copies
+
+    def add_spans(self, spans: Iterable[Span]) -> None:
+        self.submission.spans.append(spans)
+
+    def copy_ended(self, task: int, device: str, kind: str, ns: int, nbytes: int) -> None:
+        if self.pool.announcer is not None:
+            self.pool.announcer.copied(self, task, device, kind, ns, nbytes)
+
+    def note_spoiled(self, message: str) -> None:
+        self.submission.spoiled.append(message)
+
+    def release_resources(self, task: int) -> None:
+        if self.plan.locks or self.program.needs:
+            self.submission.resources.release(self, task)
+
     def acquire(self, task: int) -> bool:
         """Takes the task's resources and its turn to accumulate. If it can't, the task is queued again once it can."""
         return self.submission.resources.acquire(self, task)
@@ -191,13 +246,7 @@ class Execution:
         entry.release(self.pool.address, self.address, task, False)
 
     def finish(self, task: int) -> None:
-        if self.pool.announcer is not None:
-            self.pool.announcer.finished(self, task)
         self._settle(task, DONE)
-
-    def finish_all_but_last(self, chain: array[int]) -> None:
-        """Of a chain whose first task is ready. The caller must then finish the last."""
-        self.pool.finish_all_but_last(self.address, chain)
 
     def fail(self, task: int, error: BaseException, device: str) -> None:
         self.note_failure(task, error, device)
@@ -224,8 +273,7 @@ class Execution:
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""
-        if self.plan.locks or self.program.needs:
-            self.submission.resources.release(self, task)
+        self.release_resources(task)
         return entry.finish(self.pool.address, self.address, task, outcome)  # type: ignore[no-any-return]
 
     def _settle(self, task: int, outcome: int) -> None:
@@ -239,10 +287,89 @@ class Execution:
         while execution is not None:
             if execution.pool.cluster is not None and execution.pool.cluster.ends(execution, execution._fetched):
                 return
-            if execution.routing is not None:
+            if execution.repeats:
+                if execution.on_devices:
+                    execution.submission.devices.pause(execution, execution._end_pass)
+                else:
+                    execution._end_pass()
+                return
+            if execution.on_devices:
                 execution.submission.devices.end(execution, execution._written_back)
                 return
             execution = execution._leave()
+
+    def _end_pass(self) -> None:
+        """Starts the loop's next pass, or ends the run."""
+        submission = self.submission
+        try:
+            if self._goes_on():
+                prepared = self.program, self.routing, self.is_timed
+                if self.routing is not None and self.routing.choices.open:
+                    prepared = submission.runtime._prepare(self.plan, submission.callers, self.holds, submission.inputs)
+                if self.on_devices and prepared[1] is not self.routing:  # its gates don't know of this pass's replicas
+                    submission.devices.end(self, partial(self._restart, prepared))
+                else:
+                    self._restart(prepared)
+                return
+        except BaseException as error:
+            self.failed = True
+            submission.add_raised(error)
+        self.repeats = False
+        self.end()
+
+    def _goes_on(self) -> bool:
+        submission, loop = self.submission, self.submission.loop
+        assert loop is not None
+        if self.failed or (self.stopped and self.outcome != DONE):
+            return False
+        submission.passes += 1
+        try:
+            if loop.until >= 0 and pick(self.value(loop.until), loop.keys):
+                return False
+        except Exception as error:
+            error.add_note(f"while testing whether task {self.plan.name(loop.until)!r}, the until= of the run, is true")
+            raise
+        return submission.passes < loop.most and not self.stopped
+
+    def _restart(self, prepared: tuple[Program, Any, bool]) -> None:
+        submission, plan, struct = self.submission, self.plan, self.struct
+        if self.failed:  # as its arrays came home
+            self.repeats = False
+            self.end()
+            return
+        self._close_pass()
+        if self.tracing:
+            submission.history.keep(self.progress)
+            self._has_entry, self._timings = False, Timings(plan.task_count)
+            struct.timings = self._timings.address
+            del self._failures  # type: ignore[attr-defined]
+        program, routing, self.is_timed = prepared
+        if routing is not self.routing:
+            self.program, struct.program = program, program.address
+            struct.functions = id(program.callers or plan.table.functions)
+        if routing is not None:
+            self._route(routing)
+        vars(self).pop("_attempts", None)
+        self.progress[:] = plan.in_degrees
+        if self.values:
+            self.uses[:] = program.uses
+            self.values[:] = [None] * plan.task_count
+            for name, task in plan.inputs.items():
+                self.values[task] = submission.inputs[name]
+            if self.wanted >= 0:
+                self.want(self.wanted)
+        struct.remaining, struct.next_worker_root, struct.started = plan.size, 0, 0
+        self.start()
+
+    def _close_pass(self) -> None:
+        if self.plan.locks or self.program.needs:
+            self.submission.resources.release_all(self)
+        if self._timings is not None:
+            self._timings.first_task = self.first_task
+            if self.tracing:
+                self.submission.events.append((self.plan.table, self._timings))
+        if not self.failed and (self._timings is not None or self.routing is not None):
+            self.plan.timings = self._timings or vars(self.plan).get("timings", ())  # a failure's time is no cost
 
     def _fetched(self) -> None:
         self.end()
@@ -256,16 +383,9 @@ class Execution:
     def _leave(self) -> Execution | None:
         """Returns the parent, if that has now ended too."""
         submission, continuation = self.submission, self.continuation
-        if self.plan.locks or self.program.needs:
-            submission.resources.release_all(self)
-        if submission.tracing or self.routing is not None:
-            self._timings.serial = self.struct.serial
-            if not self.failed:  # how long a task took to fail says nothing of its cost
-                self.plan.timings = self._timings
-        if submission.tracing:
-            submission.events.append((self.plan.table, self._timings))
-            if continuation is None:
-                submission.history.end()
+        self._close_pass()
+        if self.tracing and continuation is None:
+            submission.history.end()
         if self.pool.announcer is not None:
             self.pool.announcer.ended(self)
         self.pool.unregister(self.slot)

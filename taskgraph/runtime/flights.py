@@ -18,7 +18,7 @@ from taskgraph.runtime.pool import WorkerPool
 from taskgraph.runtime.submission import Submission
 
 if TYPE_CHECKING:
-    from taskgraph.memory.views import Hold
+    from taskgraph.offload.holds import Hold
 
 _MOST_COMPARED = 16  # runs, one by one, before an index is worth its upkeep
 
@@ -72,6 +72,9 @@ class Flights:
 
     def __contains__(self, submission: Submission) -> bool:
         return submission in self._order
+
+    def has_any(self) -> bool:
+        return bool(self._order)
 
     def all(self) -> list[Submission]:
         with self._lock:

@@ -7,12 +7,12 @@ import numpy as np
 
 from taskgraph.errors import RaceError
 from taskgraph.graph.arguments import CONTAINERS, contents
+from taskgraph.graph.operands import bytes_of
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.recording import check_writable
 from taskgraph.graph.regions import Region
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.operands import bytes_of
 
 
 class _Data:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from taskgraph.planning.plan import Plan
-    from taskgraph.planning.program import Program
-    from taskgraph.runtime.coordination.routing import Routing
-    from taskgraph.runtime.execution import Execution
+from taskgraph.planning.plan import Plan
+from taskgraph.planning.program import Program
 
 
 class Entry(NamedTuple):
@@ -19,27 +16,12 @@ class Entry(NamedTuple):
 
     plan: Plan
     program: Program
-    routing: Routing | None
-    serial: int
+    routing: Any
     first_task: int
     spawner: int
     progress: Sequence[int]
     attempts: dict[int, int]
     failures: dict[int, BaseException]
-
-    @classmethod
-    def of(cls, execution: Execution) -> Entry:
-        return cls(
-            execution.plan,
-            execution.program,
-            execution.routing,
-            execution.struct.serial,
-            execution.first_task,
-            execution.spawner,
-            execution.progress,
-            vars(execution).setdefault("_attempts", {}),
-            vars(execution).setdefault("_failures", {}),
-        )
 
 
 class History:
@@ -49,17 +31,21 @@ class History:
         self._tasks = 0
         self._lock = threading.Lock()
 
-    def begin(self, execution: Execution) -> None:
-        """Numbers its tasks, on from those of the graphs that began before it."""
+    def begin(self, entry: Entry) -> int:
+        """Numbers the tasks of a graph, or of a pass, on from those that began before it. Returns the first number."""
         with self._lock:
-            if self.entries and execution.spawner < 0:  # a Ctrl-C interrupted its first start
-                return
-            execution.first_task = self._tasks
-            self._tasks += execution.plan.task_count
-            self.entries.append(Entry.of(execution))
-        if execution.spawner < 0:
-            self.cpu_ns = -time.process_time_ns()
-            self.start_ns = time.perf_counter_ns()
+            if not self.entries:
+                self.cpu_ns = -time.process_time_ns()
+                self.start_ns = time.perf_counter_ns()
+            first_task, self._tasks = self._tasks, self._tasks + entry.plan.task_count
+            self.entries.append(entry._replace(first_task=first_task))
+            return first_task
+
+    def keep(self, progress: Sequence[int]) -> None:
+        """A pass has ended, and the next will reuse its counters."""
+        with self._lock:
+            at = next(at for at in reversed(range(len(self.entries))) if self.entries[at].progress is progress)
+            self.entries[at] = self.entries[at]._replace(progress=progress[:])
 
     def end(self) -> None:
         if self.entries:  # an empty graph never begins

@@ -54,7 +54,7 @@ def _call(execution: Execution, task: int) -> Any:
     if type(function) is Op:
         arguments, value = function.bind(execution.arguments(task))
         kernel = execution.pool.host.kernel(function, arguments)
-        if execution.routing is None:
+        if execution.routing is None or not execution.is_timed:
             kernel(*arguments)
         else:
             execution.submission.devices.run_on_host(execution, task, kernel, arguments, value)

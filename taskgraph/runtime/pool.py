@@ -7,11 +7,11 @@ import itertools
 import os
 import threading
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import addressof
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -25,9 +25,6 @@ from taskgraph.runtime.thread_limits import thread_limits
 
 if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
-    from taskgraph.runtime.announcer import Announcer
-    from taskgraph.runtime.execution import Execution
-    from taskgraph.runtime.remote.driver import Driver
 
 MAX_RUNS = 1 << SLOT_BITS  # in flight, counting each continuation that hasn't ended
 _BATCH = 1024
@@ -42,16 +39,38 @@ this_thread = _ThisThread()
 open_pools: set[WorkerPool] = set()  # those with threads, which must end before the interpreter does
 
 
+class Listener(Protocol):
+    """Turns what Python sees of executions into events. See `announcer`."""
+
+    events: Any
+
+    def began(self, execution: Any) -> None: ...
+    def ended(self, execution: Any) -> None: ...
+    def started(self, execution: Any, task: int, device: str) -> None: ...
+    def finished(self, execution: Any, task: int, device: str, ns: int) -> None: ...
+    def copied(self, execution: Any, task: int, device: str, kind: str, ns: int, nbytes: int) -> None: ...
+    def failed(self, execution: Any, task: int, error: BaseException, device: str | None) -> None: ...
+    def interest(self, device: str) -> tuple[int, bool, bool]: ...
+
+
+class Remote(Protocol):
+    """Runs some of the workers' tasks elsewhere. See `remote.driver`."""
+
+    def takes(self, execution: Any, task: int) -> bool: ...
+    def ends(self, execution: Any, done: Callable[[], None]) -> bool: ...
+    def close(self, join: bool) -> None: ...
+
+
 class WorkerPool:
-    announcer: Announcer | None = None  # once `rt.events` has been used
-    cluster: Driver | None = None
+    announcer: Listener | None = None  # once `rt.events` has been used
+    cluster: Remote | None = None
 
     def __init__(self, host: HostExecutor, hooks: int, ring_size: int) -> None:
         self._ring_size = ring_size
         self.host = host
         self.process = os.getpid()
         self.threads = host.threads
-        self.executions: dict[int, Execution] = {}  # by slot
+        self.executions: dict[int, Any] = {}  # by slot
         self.serials = itertools.count(1)
         self._free_slots: list[int] = []
         self._new_slots = itertools.count()
@@ -63,7 +82,7 @@ class WorkerPool:
         self.workers: list[int] = []  # their addresses
         self._unused_workers: list[int] = []
         self._running: dict[threading.Thread, int] = {}
-        self._queue_numbers = itertools.count(1)
+        self._queues = 0  # for devices
         self._struct.thread_key = thread_key.KEY
         # With one worker, a library may have every core.
         self._library_threads = max(1, host.cores // host.threads) if host.threads > 1 else None
@@ -99,7 +118,7 @@ class WorkerPool:
         if hasattr(self, "workers"):
             free(self.address)
 
-    def register(self, execution: Execution) -> int:
+    def register(self, execution: object) -> int:
         """Returns its slot."""
         try:
             slot = self._free_slots.pop()
@@ -208,21 +227,20 @@ class WorkerPool:
         return int(idlers.searching + idlers.sleeping)
 
     def new_queue(self) -> int:
-        """Returns its number, from 1."""
-        number = next(self._queue_numbers)
-        if number > entry.MAX_DEVICE_QUEUES:
+        """Returns its number, from 1. For one thread at a time."""
+        if self._queues == entry.MAX_DEVICE_QUEUES:
             raise GraphError(f"a runtime has at most {entry.MAX_DEVICE_QUEUES - 1} devices")
-        self._device_entry.add_queue(self.address, number - 1)
-        return number
+        self._device_entry.add_queue(self.address, self._queues)
+        self._queues += 1
+        return self._queues
 
     @cached_property
-    def _taken(self) -> array[int]:
-        return array("q", [0]) * _BATCH
+    def _taken(self) -> tuple[array[int], int]:
+        items = array("q", [0]) * _BATCH
+        return items, items.buffer_info()[0]
 
-    def take(self, queue: int) -> list[tuple[Execution, int]]:
-        """Some of the queue's oldest tasks; none only if it is empty."""
-        count = self._device_entry.take_items(self.address, queue - 1, self._taken.buffer_info()[0], _BATCH)
-        return [(self.executions[item >> 32], item & state.ROOTS) for item in self._taken[:count]]
-
-    def finish_all_but_last(self, run: int, chain: array[int]) -> None:
-        self._device_entry.finish_all_but_last(self.address, run, *chain.buffer_info())
+    def take(self) -> list[tuple[Any, int]]:
+        """Some of the oldest tasks in the devices' queues, with their executions; none only if all are empty."""
+        items, address = self._taken
+        count = self._device_entry.take_items(self.address, self._queues, address, _BATCH)
+        return [(self.executions[item >> 32], item & state.ROOTS) for item in items[:count]] if count else []

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskgraph.graph.graph import Graph
+from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.pool import open_pools, this_thread
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.runtime import Runtime, open_runtimes
@@ -18,9 +19,16 @@ _default: Runtime | None = None
 _starting = threading.Lock()
 
 
-def run(graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
+def run(
+    graph: Graph,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    keep_going: bool = False,
+    repeat: int | None = None,
+    until: Task | Item | str | None = None,
+) -> Run:
     """Runs a graph on a runtime that the whole process shares, and waits for it."""
-    return (_default or default_runtime()).run(graph, inputs, keep_going=keep_going)
+    return (_default or default_runtime()).run(graph, inputs, keep_going=keep_going, repeat=repeat, until=until)
 
 
 def default_runtime() -> Runtime:

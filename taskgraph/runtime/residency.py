@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.device import DeviceError
-from taskgraph.memory.replica import has_gaps
-from taskgraph.memory.views import Hold, Views
+from taskgraph.graph.regions import Region
+from taskgraph.offload.frames import has_gaps
+from taskgraph.offload.holds import Hold
 from taskgraph.runtime.footprint import Footprint
 from taskgraph.runtime.submission import current_tasks
 
@@ -34,7 +35,7 @@ def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]
         yield
     finally:
         try:
-            _wait_for_runs(runtime, hold, writes=False)
+            _wait_for_runs(runtime, hold.arrays, writes=False)
         finally:
             try:
                 devices.ask("release", hold)
@@ -45,24 +46,22 @@ def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]
 
 
 def fetch(runtime: Runtime, array: NDArray[Any]) -> None:
-    views = Views(_checked("fetch", [array]))
-    _wait_for_runs(runtime, views, writes=False)
+    _wait_for_runs(runtime, _checked("fetch", [array]), writes=False)
     for devices in runtime._devices[:1]:
-        devices.ask("fetch", views)
+        devices.ask("fetch", array)
     for hold in runtime._flights.holds:
         for region, message in hold.lost:
-            if any(map(region.overlaps, views.regions)):
+            if region.overlaps(Region.of(array)):
                 raise DeviceError(message)
 
 
 def changed(runtime: Runtime, array: NDArray[Any]) -> None:
-    views = Views(_checked("changed", [array]))
-    _wait_for_runs(runtime, views, writes=True)
+    _wait_for_runs(runtime, _checked("changed", [array]), writes=True)
     for devices in runtime._devices[:1]:
-        devices.ask("changed", views)
+        devices.ask("changed", array)
     if not has_gaps(array.dtype):
         for hold in runtime._flights.holds:
-            hold.lost = [loss for loss in hold.lost if not any(new.covers(loss[0]) for new in views.regions)]
+            hold.lost = [loss for loss in hold.lost if not Region.of(array).covers(loss[0])]
 
 
 def _checked(method: str, arrays: Sequence[Any]) -> Sequence[NDArray[Any]]:
@@ -73,7 +72,7 @@ def _checked(method: str, arrays: Sequence[Any]) -> Sequence[NDArray[Any]]:
     return arrays
 
 
-def _wait_for_runs(runtime: Runtime, views: Views, writes: bool) -> None:
-    if not current_tasks():  # a task can't wait for runs that may be waiting for it
-        for submission in runtime._flights.using(Footprint((array, writes) for array in views.arrays)):
+def _wait_for_runs(runtime: Runtime, arrays: Sequence[NDArray[Any]], writes: bool) -> None:
+    if runtime._flights.has_any() and not current_tasks():  # a task can't wait for runs that may be waiting for it
+        for submission in runtime._flights.using(Footprint((array, writes) for array in arrays)):
             submission.wait()

@@ -48,13 +48,27 @@ class Run:
         """Unique within the runtime. The run's events have it as their `run`."""
         return int(self._execution.struct.serial)
 
+    @property
+    def passes(self) -> int:
+        """How many passes over the graph have finished: with no `repeat=` or `until=`, 1 once it has succeeded."""
+        submission, execution = self._submission, self._execution
+        if submission.loop is not None:
+            return submission.passes if execution.plan.size else int(submission.loop.most)
+        return int(submission.ended and execution.outcome == state.DONE)
+
     def done(self) -> bool:
         """Whether the run has ended, in any way."""
         return self._submission.ended
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Returns the run once it has ended, or raises its `error`. A timeout cancels nothing."""
-        if not self._submission.wait(timeout):
+        execution, submission = self._execution, self._submission
+        if execution.is_attended and timeout is None:
+            with submission.lock:
+                devices = None if submission.ended else submission.devices
+            if devices is not None:
+                devices.drive(execution, submission.has_ended)
+        if not submission.ended and not submission.wait(timeout):
             raise TimeoutError(f"the run of {self._execution.plan.graph_name!r} is still going after {timeout} s")
         if (error := self.error) is not None:
             raise error
@@ -133,7 +147,7 @@ class Run:
             raise LookupError(
                 f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
-        if plan.consumers[index] and not plan.is_kept(index):
+        if plan.consumers[index] and not plan.is_kept(index) and index != execution.wanted:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
             )

@@ -22,24 +22,27 @@ from taskgraph.runtime import hooks
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.flights import Flights, HoldsChanged
 from taskgraph.runtime.footprint import checked_footprints
+from taskgraph.runtime.loop import loop_of
 from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.stream import stream
-from taskgraph.runtime.submission import Callers, Submission, current_tasks
+from taskgraph.runtime.submission import Caller, Callers, Submission, current_tasks
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from taskgraph.device.machine import Machine
     from taskgraph.events.events import Events
-    from taskgraph.graph.task import Owner
+    from taskgraph.graph.task import Item, Task
+    from taskgraph.offload.holds import Hold
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
 
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 on_new_runtime: list[Callable[[Runtime], None]] = []  # for tools that observe a whole program
 _EVENT_OPTIONS = EventOptions()
+_FORKED = "this runtime belongs to the process that forked this one; make a new Runtime"
 
 
 class Runtime:
@@ -91,25 +94,52 @@ class Runtime:
     @property
     def events(self) -> Events:
         """Subscriptions, readers, and events of your own."""
-        if self._pool.announcer is None:
-            from taskgraph.runtime.announcer import open_events
+        pool = self._pool
+        if pool.announcer is None:
+            from taskgraph.runtime.announcer import Announcer
 
-            open_events(self)
-        assert self._pool.announcer is not None
-        return self._pool.announcer.events
+            if pool.process != os.getpid():
+                raise RuntimeError(_FORKED)
+            kinds = [executor.describe().kind for executor in self._executors]
+            with self._lock:
+                if pool.announcer is None:
+                    pool.announcer = Announcer(pool, self._event_options, kinds)
+                    if not self._finalizer.alive:
+                        pool.announcer.events._close(join=True)
+        assert pool.announcer is not None
+        return pool.announcer.events  # type: ignore[no-any-return]
 
     @property
     def machine(self) -> Machine:
         """The CPU's threads and the devices known so far, with their links as measured, for `simulate`."""
         return self._devices_on_demand().machine()
 
-    def run(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
+    def run(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        keep_going: bool = False,
+        repeat: int | None = None,
+        until: Task | Item | str | None = None,
+    ) -> Run:
         """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
-        return self._submit(graph, inputs, keep_going, wait=True).wait()
+        return self._submit(graph, inputs, keep_going, Caller.WAITS, repeat, until).wait()
 
-    def submit(self, graph: Graph, inputs: Mapping[str, Any] | None = None, *, keep_going: bool = False) -> Run:
-        """Starts a run and returns at once. With `keep_going`, a failure stops only the tasks that depend on it."""
-        return self._submit(graph, inputs, keep_going, wait=False)
+    def submit(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        keep_going: bool = False,
+        repeat: int | None = None,
+        until: Task | Item | str | None = None,
+    ) -> Run:
+        """Starts a run and returns at once. With `keep_going`, a failure stops only the tasks that depend on it.
+
+        The run makes `repeat` passes over the graph, or stops after the first in which the task `until` is true.
+        """
+        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until)
 
     def stream(
         self,
@@ -193,53 +223,73 @@ class Runtime:
         """In a forked child, which has none of the threads, and may find any lock taken."""
         self._finalizer.detach()
         self._flights = Flights(self._pool)
-        self._flights.refusal = "this runtime belongs to the process that forked this one; make a new Runtime"
+        self._flights.refusal = _FORKED
 
-    def _submit(self, graph: Graph, inputs: Mapping[str, Any] | None, keep_going: bool, wait: bool) -> Run:
+    def _submit(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Any] | None,
+        keep_going: bool,
+        caller: int,
+        repeat: int | None = None,
+        until: Task | Item | str | None = None,
+    ) -> Run:
         callers = current_tasks() if this_thread.pool is not None else ()
         if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
-        holds = self._flights.holds
-        plan, program, routing = self._prepare(graph, callers)
         if inputs is not None and not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
         inputs = {} if inputs is None else dict(inputs)
+        holds, plan = self._flights.holds, plan_of(graph)
+        prepared = self._prepare(plan, callers, holds, inputs)
         submission = Submission(self, plan, inputs, keep_going, callers)
         if holds:
             submission.holds = holds
+        if repeat is not None or until is not None:
+            submission.loop = loop_of(plan, repeat, until)
         if inputs or plan.inputs:
             check_input_names(plan.graph_name, plan.inputs, inputs)
             if plan.has_writes:
                 submission.footprint = checked_footprints(plan, inputs)
 
-        execution = Execution(submission, plan, program, routing, callers[0][0].struct.depth + 1 if callers else 0)
+        execution = Execution(submission, plan, prepared, callers[0][0].struct.depth + 1 if callers else 0)
         try:
-            if routing is not None and not (self._trace or self._checker or self._pool.announcer or self._pool.cluster):
-                execution.chains = submission.devices.chains(plan, routing)  # nothing wants to see each task
+            if submission.loop is not None and plan.size:
+                execution.repeats = True
+                if submission.loop.until >= 0:
+                    execution.want(submission.loop.until)
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
             if self._flights.admit(submission, execution):
-                self._start(execution, wait)
-            if wait and not submission.ended:
+                self._start(execution, caller)
+            if caller == Caller.WAITS and not submission.ended:
                 submission.wait()
         except HoldsChanged:
             self._abandon(submission, execution)
-            return self._submit(graph, inputs, keep_going, wait)
+            return self._submit(graph, inputs, keep_going, caller, repeat, until)
         except BaseException:
             self._abandon(submission, execution)
             raise
         return Run(submission, execution)
 
-    def _start(self, execution: Execution, awaited: bool) -> None:
+    def _start(self, execution: Execution, caller: int) -> None:
+        submission = execution.submission
         if not execution.plan.size:
             execution.end()
-        elif execution.submission.callers:
+        elif submission.callers:
             execution.start(entry.FIRST)
             entry.announce(self._pool.address)
+        elif execution.on_devices and caller == Caller.WAITS:
+            execution.start(entry.DRIVEN)
+            self._devices[0].drive(execution, submission.has_ended)
+        elif execution.on_devices and caller == Caller.RETURNS and not execution.routing.has_cpu_tasks:
+            execution.is_attended = True
+            execution.start(entry.DRIVEN)
+            self._devices[0].drive(execution, None)
         else:
-            execution.start(entry.AWAITED if awaited else entry.QUEUED)
+            execution.start(entry.AWAITED if caller == Caller.WAITS else entry.QUEUED)
 
     def _abandon(self, submission: Submission, execution: Execution) -> None:
         """After a refusal or a Ctrl-C at any point of `_submit`. No task may be left writing to the user's data."""
@@ -251,13 +301,20 @@ class Runtime:
                 return
         submission.cancel()
         if not execution.struct.started:
-            self._start(execution, awaited=False)
+            self._start(execution, Caller.LEAVES)
+        for devices in self._devices[:1]:  # this thread may have been about to drive them
+            devices.wake()
         submission.wait()
 
-    def _prepare(self, graph: Owner, callers: Callers) -> tuple[Plan, Program, Any]:
-        plan = plan_of(graph)
-        holds = self._flights.holds
-        routing = self._devices_on_demand().route(plan, holds) if plan.may_leave_cpu or holds else None
+    def _prepare(
+        self, plan: Plan, callers: Callers, holds: tuple[Hold, ...], inputs: Mapping[str, Any]
+    ) -> tuple[Program, Any, bool]:
+        """The program, the routing, and whether the CPU's operators are to be timed."""
+        routing, is_timed = None, False
+        if plan.may_leave_cpu or holds:
+            if plan.cyclic:
+                raise plan.cycle_error()
+            routing, is_timed = self._devices_on_demand().route(plan, holds, inputs)
         programs = plan.programs if routing is None else routing.programs
         managed = self._checker is not None or self._pool.cluster is not None
         program = programs.get(managed)
@@ -265,7 +322,7 @@ class Runtime:
             program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
-        return plan, program, routing
+        return program, routing, is_timed
 
     def _devices_on_demand(self) -> Devices:
         if not self._devices:

@@ -18,7 +18,7 @@ from taskgraph.planning.plan import plan_of
 from taskgraph.runtime import collector
 from taskgraph.runtime.footprint import writes_captured_data
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.submission import current_tasks
+from taskgraph.runtime.submission import Caller, current_tasks
 
 if TYPE_CHECKING:
     from taskgraph.runtime.runtime import Runtime
@@ -41,7 +41,9 @@ def stream(
         depth = 1  # or the next run would overwrite what the caller is looking at
     label = progress if isinstance(progress, str) else graph.name
     bar = _bar(label, operator.length_hint(inputs) or None) if progress else contextlib.nullcontext(lambda: None)
-    return _in_order((runtime.submit(graph, item, keep_going=keep_going) for item in inputs), depth, keep_going, bar)
+    return _in_order(
+        (runtime._submit(graph, item, keep_going, Caller.RETURNS) for item in inputs), depth, keep_going, bar
+    )
 
 
 def _in_order(

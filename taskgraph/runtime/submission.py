@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from taskgraph.core.state import StopFlag
 from taskgraph.runtime.history import History
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from taskgraph.device.use import DeviceUse
     from taskgraph.events.timings import Events
     from taskgraph.graph.table import Table
-    from taskgraph.memory.views import Hold
+    from taskgraph.offload.holds import Hold
     from taskgraph.planning.plan import Plan
+    from taskgraph.planning.program import Program
     from taskgraph.runtime.devices import Devices
     from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.loop import Loop
+    from taskgraph.runtime.pool import WorkerPool
     from taskgraph.runtime.resources import Resources
-    from taskgraph.runtime.runtime import Runtime
 
 # A signal may land on another thread, and then only shows when the main thread runs Python again.
 _SIGNAL_POLL_SECONDS = 0.05
@@ -36,7 +38,31 @@ _MOST_REGIONS_LISTED = 20
 Callers = tuple[tuple["Execution", int], ...]
 
 
+class Caller:
+    """What the thread that submits a run does next. One that will wait may drive the devices itself."""
+
+    LEAVES, WAITS, RETURNS = range(3)  # RETURNS: it waits soon, as a stream does
+
+
+class Owner(Protocol):
+    """What a submission needs of its runtime."""
+
+    _pool: WorkerPool
+    _trace: bool
+    _checker: Any
+    _flights: Any
+    _resources: Resources
+
+    def _devices_on_demand(self) -> Devices: ...
+
+    def _prepare(
+        self, plan: Plan, callers: Callers, holds: tuple[Hold, ...], inputs: Mapping[str, Any]
+    ) -> tuple[Program, Any, bool]: ...
+
+
 class Submission:
+    loop: Loop | None = None
+    passes = 0  # that have finished
     ended = False
     cancelled = False
     lost_data = False  # a device's results couldn't be copied back
@@ -45,9 +71,9 @@ class Submission:
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers
+        self, runtime: Owner, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers
     ) -> None:
-        self.runtime: Runtime = runtime  # until the end: a run keeps its runtime alive, but a result doesn't
+        self.runtime: Owner = runtime  # until the end: a run keeps its runtime alive, but a result doesn't
         self.pool = runtime._pool
         self.tracing = runtime._trace
         self.plan = plan
@@ -59,7 +85,7 @@ class Submission:
         self.stop_flag = StopFlag.C()
         self.errors: list[Exception] = []
         self.spoiled: list[str] = []  # the data that failed tasks were writing
-        self.spans: list[Span] = []  # of the devices
+        self.spans: list[Iterable[Span]] = []  # of the devices
         self.device_use: dict[str, DeviceUse] = {}  # by device name; complete once the run has ended
         self.events: list[tuple[Table, Iterable[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()
@@ -82,6 +108,9 @@ class Submission:
     def stopped(self) -> bool:
         return bool(self.stop_flag.raised)
 
+    def has_ended(self) -> bool:
+        return self.ended
+
     def cancel(self) -> None:
         with self.lock:
             if self.ended:
@@ -91,17 +120,12 @@ class Submission:
         self._stop(runtime)
         runtime._flights.let_go(self)
 
-    def _stop(self, runtime: Runtime) -> None:
+    def _stop(self, runtime: Owner) -> None:
         self.stop_flag.raised = True
         runtime._resources.dismiss(self)
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
-        if not isinstance(error, Exception):
-            if self.interruption is None:
-                self.interruption = error
-            self._stop(self.runtime)
-        else:
-            self.add_error(error)
+        self.add_raised(error)
         with contextlib.suppress(Exception):  # a strange exception may refuse notes; the run must still end
             name = execution.plan.name(task)
             note = f"in task {name!r} on {device}, added at {execution.plan.table.caller(task)}"
@@ -112,6 +136,14 @@ class Submission:
                     self.spoiled.append(
                         f"task {name!r} may have partly written a {array.dtype} array of shape {array.shape}"
                     )
+
+    def add_raised(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self.add_error(error)
+            return
+        if self.interruption is None:
+            self.interruption = error
+        self._stop(self.runtime)
 
     def add_error(self, error: Exception) -> None:
         self.errors.append(error)

@@ -54,7 +54,7 @@ class RuntimeWatch:
     def snapshot(self) -> Snapshot:
         tally = self._tally
         for devices in self._devices[:]:
-            self._sites = devices._catalogue.devices
+            self._sites = devices.status()
         runs, queued, running = self._progress()
         with self._hub.lock:
             self._hub.collect()
@@ -87,11 +87,12 @@ class RuntimeWatch:
         row["busy_ns"] += sum(worker["for_ns"] for worker in busy)  # or a long task would count only as it ended
         return row | {"queued": queued, "running": running, "memory": resident_bytes()}
 
-    def _device_row(self, site: Any) -> Snapshot:
-        info = site.info
+    def _device_row(self, status: Any) -> Snapshot:
+        site, used = status
+        info, running = site.info, min(site.running, site.window, site.load)
         row = self._row(site.name, "simulated" if info.simulated else "OpenCL on a CPU" if info.emulated else "", 1)
-        memory = {"memory": site.pool.used, "capacity": site.pool.limit}
-        return row | memory | {"queued": len(site.waiting) + site.parked, "running": site.launches}
+        memory = {"memory": used, "capacity": info.memory}
+        return row | memory | {"queued": site.load - running, "running": running}
 
     def _busy_workers(self) -> Iterator[Snapshot]:
         for address in self._pool.workers[:]:

@@ -26,7 +26,7 @@ class History:
         self.values: dict[int, Any] = {}  # stand-ins
         self.sizes: dict[int, Size] = {}  # of the operators' calls
         self.seconds: dict[tuple[int, str], float] = {}  # by task and kind of device, the last time
-        self.assembling: dict[int, float] = {}  # seconds of copies within a device, until their task has run
+        self.revision = 0  # counts the calls whose size has changed much
 
     def measured(self, plan: Plan) -> dict[tuple[int, str], float]:
         """With the workers' own times, which cover plain functions too."""

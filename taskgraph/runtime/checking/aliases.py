@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from taskgraph.errors import RaceError
+from taskgraph.graph.operands import bytes_of, follow
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
 from taskgraph.graph.task import Owner
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.runtime.checking.uses import Running, Use, data_in, overlap, reachable
-from taskgraph.runtime.operands import bytes_of, follow
 
 
 class _Writes:

@@ -14,10 +14,10 @@ from taskgraph.callables import positional_names
 from taskgraph.graph.arguments import SCALARS, Original, contents
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.layout import operand_count
+from taskgraph.graph.operands import bytes_of, follow
 from taskgraph.graph.regions import Region
 from taskgraph.graph.task import Item, Task, TaskGroup
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.operands import bytes_of, follow
 
 _MOST_REACHED = 500  # objects; a logger or a model leads to the whole program
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, CodeType, FrameType)

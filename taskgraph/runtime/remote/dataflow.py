@@ -17,11 +17,11 @@ from taskgraph.access import Access
 from taskgraph.device import RemoteCall
 from taskgraph.device.cluster import prefers_cluster
 from taskgraph.graph.op import Op
+from taskgraph.graph.operands import arrays_in, follow
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.operands import arrays_in, follow
 
 
 @dataclass(eq=False, slots=True)

@@ -14,6 +14,7 @@ from taskgraph.device import Cluster, DeviceError, RemoteCall
 from taskgraph.device.cluster import NAMES, prefers_cluster
 from taskgraph.errors import GraphError
 from taskgraph.graph.inclusion import bound_input
+from taskgraph.placement.choices import Decision
 from taskgraph.runtime.remote.packing import pickled, with_overlaps_kept
 from taskgraph.runtime.remote.remote_run import DEVICE, RemoteRun, caused, resolved_operands
 
@@ -60,7 +61,7 @@ class Driver:
                     )
                 return False
         reason = "tasks with no on= prefer the cluster" if on is None else f"its on= is {', '.join(map(repr, on))}"
-        vars(execution).setdefault("decisions", {})[task] = DEVICE, reason, ()
+        vars(execution).setdefault("decisions", {})[task] = Decision(DEVICE, reason, ())
         if execution.pool.announcer is not None:
             execution.pool.announcer.started(execution, task, DEVICE)
         self._messages.put(partial(run.arrive, task, packed))

@@ -12,8 +12,8 @@ import numpy as np
 from taskgraph.access import Access
 from taskgraph.device import DeviceError
 from taskgraph.graph.op import Op
+from taskgraph.graph.operands import arrays_in
 from taskgraph.graph.regions import Region, address_of
-from taskgraph.runtime.operands import arrays_in
 from taskgraph.runtime.remote.dataflow import can_copy_back
 
 

@@ -63,7 +63,7 @@ class RemoteRun:
         self._driver, self.execution, self._plan = driver, execution, execution.plan
         inputs = {task: execution.submission.inputs[name] for name, task in self._plan.inputs.items()}
         gated = () if execution.routing is None else execution.routing.queue_of.tolist()
-        self.dataflow = Dataflow(self._plan, inputs, gated, execution.result and execution.result[0])
+        self.dataflow = Dataflow(self._plan, inputs, gated, execution.wanted if execution.wanted >= 0 else None)
         self._errstate = dict(execution.submission.context.copy().run(np.geterr))
         self._functions: dict[int, bytes] = {}
         self._flights: dict[int, _Flight] = {}
@@ -225,11 +225,11 @@ class RemoteRun:
             value = tuple(value[i] if array is None else array for i, array in enumerate(flight.destinations))  # type: ignore[index]
         execution.set_value(task, value)
         if execution.pool.announcer is not None:
-            execution.pool.announcer.job_ended(execution, task, DEVICE, "compute", outcome.end_ns - outcome.start_ns, 0)
+            execution.pool.announcer.finished(execution, task, DEVICE, outcome.end_ns - outcome.start_ns)
         if execution.tracing:
             shift = time.perf_counter_ns() - time.time_ns()
             place = DEVICE, outcome.lane, outcome.start_ns + shift, outcome.end_ns + shift
-            execution.spans.append(Span(self._plan.name(task), "compute", *place, task=execution.first_task + task))
+            execution.add_spans([Span(self._plan.name(task), "compute", *place, task=execution.first_task + task)])
 
     @_guarded
     def dismiss_if_stopped(self) -> None:

@@ -1,0 +1,165 @@
+"""The two compiled loops that play a tape: one enqueues its instructions, and one collects their events.
+
+They need neither Python nor the GIL. OpenCL's entry points come as a table of addresses, so the machine code can be
+cached on disk. Every argument is an address or a count, since numba takes longer to unbox an array than a driver takes
+to set a kernel's argument.
+"""
+
+from array import array
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from executors.opencl.loader import entry_point
+from taskgraph.device import jit
+
+# An instruction is a row of words: its code, the number of its command, and up to six operands.
+ROW = 8
+SET_BUFFER = 0  # kernel, index, buffer
+SET_BYTES = 1  # kernel, index, size, address of the bytes (0 for local memory)
+KERNEL = 2  # kernel, dimensions, address of the grid, address of the group or 0
+WRITE = 3  # buffer, offset, size, anchor, address
+READ = 4  # likewise
+COPY = 5  # source, target, source offset, target offset, size
+COPY_BOX = 6  # source, target, address of both origins, the box and both pairs of pitches
+PUBLISH = 7  # buffer, size
+MARKER = 8
+
+_NAMES = (
+    *("SetKernelArg", "EnqueueNDRangeKernel", "EnqueueWriteBuffer", "EnqueueReadBuffer", "EnqueueCopyBuffer"),
+    *("EnqueueCopyBufferRect", "EnqueueMapBuffer", "EnqueueUnmapMemObject", "EnqueueMarkerWithWaitList"),
+    *("EnqueueBarrierWithWaitList", "GetEventInfo", "GetEventProfilingInfo", "ReleaseEvent", "Flush"),
+)
+_SET, _KERNEL, _WRITE, _READ, _COPY, _BOX, _MAP, _UNMAP, _MARKER, _BARRIER, _INFO, _TIME, _RELEASE, _FLUSH = range(14)
+_STATUS, _START, _END, _MAP_READ = 0x11D3, 0x1282, 0x1283, 1
+
+# A playback's own words: these, and then an event for each command.
+ENQUEUED, COLLECTED, SCRATCH, EVENTS = range(4)
+
+
+@cache
+def entry_points() -> "array[int] | None":
+    """None if the loader lacks one."""
+    addresses = [entry_point(f"cl{name}") or 0 for name in _NAMES]
+    return array("q", addresses) if all(addresses) else None
+
+
+@intrinsic
+def _word(typingctx: Any, address: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), [args[1]]))
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def _set_word(typingctx: Any, address: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], builder.gep(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), [args[1]]))
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _call(typingctx: Any, functions: Any, index: Any, values: Any) -> Any:
+    """Calls a C function of the table. A `cl_uint` has a register or a stack slot of its own in these signatures, on
+    every 64-bit ABI, so each argument is passed as a word."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        pointer = ir.FunctionType(word, [word] * len(values)).as_pointer()
+        function = builder.load(builder.gep(builder.inttoptr(args[0], pointer.as_pointer()), [args[1]]))
+        return builder.call(function, [builder.extract_value(args[2], at) for at in range(len(values))])
+
+    return types.int64(types.int64, types.int64, types.UniTuple(types.int64, len(values))), generate
+
+
+@intrinsic
+def _cl_int(typingctx: Any, word: Any) -> Any:
+    """The `cl_int` in the low half of a word."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sext(builder.trunc(args[0], ir.IntType(32)), ir.IntType(64))
+
+    return types.int64(types.int64), generate
+
+
+word: Any = _word
+set_word: Any = _set_word
+call: Any = _call
+cl_int: Any = _cl_int
+
+
+def _enqueue(
+    cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, waits: int, wait_count: int, state: int
+) -> int:
+    """Returns 0, or the driver's error for the first command that it refused. No later command is enqueued."""
+    error = cl_int(call(cl, _BARRIER, (queue, wait_count, waits, 0))) if wait_count else 0
+    for row in range(rows, rows + 8 * ROW * count, 8 * ROW):
+        if error != 0:
+            break
+        code, command = word(row, 0), word(row, 1)
+        a, b, c, d, e = word(row, 2), word(row, 3), word(row, 4), word(row, 5), word(row, 6)
+        event = state + 8 * (EVENTS + command)
+        if code == SET_BUFFER:
+            result = call(cl, _SET, (a, b, 8, buffers + 8 * c))
+        elif code == SET_BYTES:
+            result = call(cl, _SET, (a, b, c, d))
+        elif code == KERNEL:
+            result = call(cl, _KERNEL, (queue, a, b, 0, c, d, 0, 0, event))
+        elif code == WRITE or code == READ:  # noqa: SIM109
+            function = _WRITE if code == WRITE else _READ
+            result = call(cl, function, (queue, word(buffers, a), 0, b, c, e + word(shifts, d), 0, 0, event))
+        elif code == COPY:
+            result = call(cl, _COPY, (queue, word(buffers, a), word(buffers, b), c, d, e, 0, 0, event))
+        elif code == COPY_BOX:
+            places = queue, word(buffers, a), word(buffers, b), c, c + 24, c + 48
+            result = call(cl, _BOX, (*places, word(c, 9), word(c, 10), word(c, 11), word(c, 12), 0, 0, event))
+        elif code == PUBLISH:
+            mapped = call(cl, _MAP, (queue, word(buffers, a), 0, _MAP_READ, 0, b, 0, 0, 0, state + 8 * SCRATCH))
+            result = word(state, SCRATCH)
+            if cl_int(result) == 0:
+                result = call(cl, _UNMAP, (queue, word(buffers, a), mapped, 0, 0, event))
+        else:
+            result = call(cl, _MARKER, (queue, 0, 0, event))
+        error = cl_int(result)
+        if error == 0 and code >= KERNEL:
+            set_word(state, ENQUEUED, command + 1)
+            if command == 0:  # the device starts while the rest is enqueued
+                call(cl, _FLUSH, (queue,))
+    return error
+
+
+def _collect(cl: int, state: int, times: int) -> int:
+    """OpenCL's status of the first command not to have ended well: after a failure, drivers may forget the rest or
+    fake them. The events before it are released, and their ticks go to `times` unless that is 0."""
+    for command in range(word(state, COLLECTED), word(state, ENQUEUED)):
+        event = word(state, EVENTS + command)
+        error = cl_int(call(cl, _INFO, (event, _STATUS, 4, state + 8 * SCRATCH, 0)))
+        status: int = error if error != 0 else cl_int(word(state, SCRATCH))
+        if status != 0:
+            return status
+        if times != 0:
+            call(cl, _TIME, (event, _START, 8, times + 16 * command, 0))
+            call(cl, _TIME, (event, _END, 8, times + 16 * command + 8, 0))
+        call(cl, _RELEASE, (event,))
+        set_word(state, COLLECTED, command + 1)
+    return 0
+
+
+enqueue = jit(_enqueue, nogil=True, _nrt=False)
+collect = jit(_collect, nogil=True, _nrt=False)
+
+
+@cache
+def compile_loops() -> bool:
+    """Takes a second, the first time on a machine. False if numba is switched off."""
+    if not hasattr(enqueue, "compile"):
+        return False
+    for loop, count in ((enqueue, 9), (collect, 3)):
+        loop.compile((types.int64,) * count)
+        loop.disable_compile()
+    return True

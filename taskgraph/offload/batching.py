@@ -1,0 +1,182 @@
+"""Makes a segment's next batch: from a recording if one fits, and otherwise by binding and lowering its tasks.
+
+A batch takes as many tasks as can be decided now. It stops before a task that needs an earlier one's contents on the
+host, one that can't run here, and one for which the device has no room.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from taskgraph.device import Unsupported
+from taskgraph.offload.binding import FRESH, VALUE, Binder, Call, contents_needed
+from taskgraph.offload.builder import Builder, Signature
+from taskgraph.offload.coherence import Coherence
+from taskgraph.offload.cursor import MOST_TASKS, Cursor
+from taskgraph.offload.directory import Directory
+from taskgraph.offload.draft import NoRoom
+from taskgraph.offload.lower import Lowering
+from taskgraph.offload.recording import Instance, Recording, Recordings, TaskRecording
+from taskgraph.placement.learning import Learner
+from taskgraph.placement.sites import Device
+
+_MOST_FRESH_BYTES = 1 << 30  # that binding allocates for a batch. The pages stay untouched, but count against limits
+_LEAST_STRIDE = 16
+
+
+class Unbuilt(Exception):
+    def __init__(self, kernels: dict[Signature, list[Any]]) -> None:
+        self.kernels = kernels  # with the arguments to prepare each for
+
+
+class Unloaded(Exception):
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+
+
+class Refused(Exception):
+    """This device can't run the first task, though another may."""
+
+    def __init__(self, reason: BaseException) -> None:
+        self.reason = reason
+
+
+class Full(Exception):
+    """The first task doesn't fit beside what the device holds."""
+
+    def __init__(self, nbytes: int, next_use: Callable[..., Any]) -> None:
+        self.nbytes, self.next_use = nbytes, next_use
+
+
+class Made(NamedTuple):
+    recording: Recording
+    instance: Instance
+
+
+class Batching:
+    def __init__(self, directory: Directory, learner: Learner) -> None:
+        self._directory, self._learner = directory, learner
+
+    def next_batch(self, cursor: Cursor, builder: Builder, frugal: bool = False) -> Made:
+        """Raises one of this module's exceptions, or the error of the first task."""
+        execution = cursor.run.execution
+        key = cursor.position, cursor.device, execution.wanted, execution.repeats, builder
+        recordings: Recordings | None = cursor.segment.recordings.get(key)
+        if recordings is not None and (found := recordings.find(self._directory, execution)) is not None:
+            return Made(*found)
+        binder = Binder(execution)
+        try:
+            tasks, is_natural = self._bind(cursor, binder, builder, 1 if frugal else cursor.stride)
+            lowering = self._lower(cursor, binder, tasks, frugal)
+            try:
+                recording = TaskRecording(lowering, list(binder.constants.values()), self._learner)
+                instance = recording.first_instance()
+            except BaseException:  # from a kernel's `grid` or `args`
+                lowering.draft.abandon()
+                raise
+        finally:
+            binder.unbind()
+        for anchor in lowering.anchors[1:]:
+            if anchor.kind == VALUE:
+                self._learner.saw_value(execution.plan, anchor.task, execution.value(anchor.task))
+        if is_natural and len(lowering.tasks) == len(tasks) and binder.repeatable and recording.repeatable:
+            cursor.segment.recordings.setdefault(key, Recordings()).add(recording)
+        return Made(recording, instance)
+
+    def eviction(self, device: Device, nbytes: int, next_use: Callable[..., Any]) -> Made:
+        """A batch that frees this much, or all that there is."""
+        self._directory.reap()
+        coherence = Coherence(self._directory, next_use=next_use)
+        coherence.evict(device, nbytes)
+        recording = Recording(coherence)
+        recording.device = device
+        return Made(recording, recording.first_instance())
+
+    def _bind(self, cursor: Cursor, binder: Binder, builder: Builder, most: int) -> tuple[list[int], bool]:
+        """Returns the tasks, and whether a later run would stop at the same one."""
+        execution, device = cursor.run.execution, cursor.device
+        task_count, errors, info = execution.plan.task_count, cursor.run.errors, device.info
+        tasks: list[int] = []
+        unbuilt: dict[Signature, list[Any]] = {}
+        fitting: set[Signature] = set()
+        count, fresh_bytes, is_natural = 0, 0, most == MOST_TASKS
+        for task in cursor.segment.tasks[cursor.position : cursor.position + most]:
+            if task < task_count:
+                try:
+                    if count and (fresh_bytes > _MOST_FRESH_BYTES or contents_needed(execution, task)):
+                        break
+                    known = len(binder.anchors)
+                    call = binder.bind(task)
+                    if call.signature not in fitting and _check_fits(call, device):
+                        fitting.add(call.signature)
+                    if (key := builder.supply(call)) is None:
+                        if info.reconfigurable and not device.executor.is_loaded(call.kernel):
+                            raise Unloaded(call.kernel)
+                    elif (device, key) in errors:
+                        raise errors[device, key] if builder.opened else Refused(errors[device, key])
+                    elif key not in unbuilt:
+                        unbuilt[key] = call.outlines()
+                except BaseException as error:
+                    if count:  # it will be the first of the next batch, and be dealt with there
+                        is_natural = False
+                        break
+                    if isinstance(error, Unsupported | _TooLarge):
+                        raise Refused(MemoryError(*error.args) if type(error) is _TooLarge else error) from None
+                    raise
+                if known < len(binder.anchors):
+                    fresh_bytes += sum(
+                        [anchor.array.nbytes for anchor in binder.anchors[known:] if anchor.kind == FRESH]
+                    )
+                count = len(tasks) + 1
+            tasks += (task,)
+        if unbuilt:
+            raise Unbuilt(unbuilt)
+        return tasks[:count], is_natural
+
+    def _lower(self, cursor: Cursor, binder: Binder, tasks: list[int], frugal: bool) -> Lowering:
+        execution, device, wanted = cursor.run.execution, cursor.device, len(tasks)
+        self._directory.reap()
+        while True:
+            calls = [binder.calls[task] for task in tasks if task < execution.plan.task_count]
+            anchors = binder.anchors[
+                : 1 + max([0, *[operand.view.anchor for call in calls for operand in call.operands]])
+            ]
+            lowering = Lowering(execution, tasks, calls, anchors, device, self._directory, frugal)
+            try:
+                lowering.run()
+            except BaseException as error:
+                lowering.draft.abandon()
+                if not lowering.index and isinstance(error, NoRoom):
+                    raise Full(_bytes_of(calls[0]), lowering.next_use) from None
+                if not lowering.index:
+                    raise
+                tasks = tasks[: len(lowering.ends)]
+            else:
+                cursor.stride = min(
+                    MOST_TASKS, max(_LEAST_STRIDE, 2 * (len(tasks) if len(tasks) < wanted else cursor.stride))
+                )
+                return lowering
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def _check_fits(call: Call, device: Device) -> bool:
+    """Raises if the call's own arrays are too much for the empty device. True if any call of its signature fits."""
+    info = device.info
+    sizes = [operand.view.frame.nbytes or 1 for operand in call.operands]
+    if sum(sizes) <= (info.largest_buffer or info.memory):
+        return True
+    if _bytes_of(call) > info.memory:
+        raise _TooLarge(f"its arrays need {_bytes_of(call):,} bytes on {device.name}, which has {info.memory:,}")
+    if info.largest_buffer is not None and max(sizes) > info.largest_buffer:
+        raise _TooLarge(
+            f"one of its arrays has {max(sizes):,} bytes, and {device.name} allows {info.largest_buffer:,} in one"
+        )
+    return False
+
+
+def _bytes_of(call: Call) -> int:
+    """On an empty device. Only inputs share a buffer."""
+    frames = {(writes and position + 1, view.frame.layout): view.frame for position, view, _, writes in call.operands}
+    return sum([frame.nbytes or 1 for frame in frames.values()])

@@ -1,0 +1,60 @@
+"""Which views share one buffer.
+
+A view that overlaps no other gets a dense buffer of its own, so the tiles of a large product travel alone. Views that
+overlap, as strips with halos do, share their *hull*: one buffer for the stretch of memory that they lie in. A write
+through one is then seen through the others with no copy.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from taskgraph.graph.overlap import RegionIndex
+from taskgraph.offload.binding import View
+from taskgraph.offload.frames import Frame
+from taskgraph.placement.sites import Device
+
+_MOST_WASTE = 16  # times the bytes that are used. A row and a column of a large array are better apart
+
+
+def plan_hulls(views: Iterable[View], device: Device) -> dict[View, Frame]:
+    by_root: defaultdict[int, list[View]] = defaultdict(list)
+    for view in views:
+        by_root[id(view.root)] += (view,)
+    hulls, room = {}, device.info.memory // 2
+    for cluster in (cluster for same in by_root.values() if len(same) > 1 for cluster in _clusters(same)):
+        hull = Frame.between(cluster[0].frame.region.start, max([view.frame.region.end for view in cluster]))
+        used = sum([view.frame.nbytes for view in cluster])
+        if hull.nbytes <= room and is_worth_holding(hull, used, device) and _any_overlap(cluster):
+            room -= hull.nbytes
+            hulls |= dict.fromkeys(cluster, hull)
+    return hulls
+
+
+def is_worth_holding(hull: Frame, used: int, device: Device) -> bool:
+    info = device.info
+    return hull.nbytes <= min(info.memory // 4, info.largest_buffer or info.memory, _MOST_WASTE * used)
+
+
+def _clusters(views: list[View]) -> Iterator[list[View]]:
+    """Runs of views whose stretches of memory overlap."""
+    cluster: list[View] = []
+    end = 0
+    for view in sorted(views, key=lambda view: view.frame.region):
+        if view.frame.region.start >= end:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster += (view,)
+        end = max(end, view.frame.region.end)
+    if len(cluster) > 1:
+        yield cluster
+
+
+def _any_overlap(cluster: list[View]) -> bool:
+    """The tiles of one band interleave, and still share no byte."""
+    seen = RegionIndex()
+    for view in cluster:
+        if seen.overlapping(view.frame.region):
+            return True
+        seen.add(view.frame.region)
+    return False

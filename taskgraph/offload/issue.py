@@ -1,0 +1,217 @@
+"""The issue loop: the one way that commands reach an executor, and that their ends are heard of.
+
+Batches are served in order of rank, and each one's steps in order, while the device's window has room. A step that fails
+halts its batch; once its other jobs have ended, `recovery` puts the directory right.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from typing import Any
+
+from taskgraph.core import device_entry, entry
+from taskgraph.device import DeviceArray, DeviceView, Job
+from taskgraph.device.commands import Copy, Download, HostArray, Launch, PeerCopy, Publish, Upload
+from taskgraph.offload.accounting import Accounts
+from taskgraph.offload.batch import Batch
+from taskgraph.offload.directory import Directory, Replica
+from taskgraph.offload.frames import array_at
+from taskgraph.offload.recovery import recover
+from taskgraph.offload.run import RunState
+from taskgraph.offload.steps import Step
+from taskgraph.placement.sites import Device
+
+
+class Issuer:
+    def __init__(self, directory: Directory, accounts: Accounts) -> None:
+        self.batches: dict[Batch, None] = {}  # in flight, the oldest first
+        self.jobs: dict[Job, tuple[Batch, int]] = {}  # in flight, with their steps
+        self.retired = 0  # counts batches
+        self._directory, self._accounts = directory, accounts
+        self._unissued: list[Batch] = []  # by rank
+        self._busy: defaultdict[Device, int] = defaultdict(int)  # jobs in flight
+        self._weights: defaultdict[Device, int] = defaultdict(int)  # of those
+
+    def start(self, batch: Batch) -> None:
+        if self.batches:
+            batch.follow(self.batches)
+        batch.enter(self._directory)
+        self.batches[batch] = None
+        if batch.run is not None:
+            batch.run.batches += 1
+        self._accounts.began(batch)
+        insort(self._unissued, batch)
+
+    def issue(self) -> bool:
+        """Returns whether a batch has ended."""
+        retired = self.retired
+        for batch in self._unissued.copy():
+            if batch.waits:
+                batch.waits = [wait for wait in batch.waits if not wait[0].ended[wait[1]]]
+            if batch.revoked or batch.waits:
+                continue
+            self._issue_steps(batch)
+            if batch.halted or batch.issued == len(batch.steps):
+                self._unissued.remove(batch)
+                if not batch.jobs:
+                    self._retire(batch)
+        return self.retired > retired
+
+    def poll(self) -> bool:
+        """Deals with the jobs that have ended, and returns whether there were any."""
+        progressed = False
+        for device in list(self._busy):
+            for job in device.executor.poll():
+                progressed = True
+                self._ended(job, *self.jobs.pop(job))
+        return progressed
+
+    def is_busy(self, device: Device) -> bool:
+        return any(device in batch.recording.devices for batch in self.batches)
+
+    def landing(self) -> set[Replica]:
+        """Those that a batch in flight downloads."""
+        batches = [batch for batch in self.batches if batch.recording.lands]
+        return {replica for batch in batches for replica, slot in batch.replicas.items() if slot.landing}
+
+    def oldest_job(self, run: RunState | None) -> tuple[Job, Step] | None:
+        """Of a run, or of the transfers that are for no run."""
+        for job, (batch, index) in self.jobs.items():
+            if batch.run is run:
+                return job, batch.steps[index]
+        return None
+
+    def _issue_steps(self, batch: Batch) -> None:
+        steps, jobs, run = batch.steps, batch.jobs, batch.run
+        while batch.issued < len(steps) and not batch.halted:
+            step = steps[batch.issued]
+            device = step.device
+            if not step.continues:
+                if run is not None and batch.stoppable and run.execution.stopped:
+                    batch.halted = True
+                    return
+                if (step.weight and self._weights[device] >= device.window) or not jobs.keys().isdisjoint(step.awaited):
+                    return
+            after = [jobs[earlier] for earlier in step.after if earlier in jobs] if jobs else ()
+            try:
+                buffers, tables = batch.recording.tables(batch.instance.blocks)
+                if step.tape is not None:
+                    recorder = device.executor._recorder
+                    job = recorder.play(step.tape, tables[device], batch.instance.shifts, after, batch.timed)
+                else:
+                    job = _issue(batch, step.first, buffers, after)
+            except Exception as error:
+                batch.halted, batch.failures[step.first] = True, error
+                return
+            jobs[batch.issued], self.jobs[job] = job, (batch, batch.issued)
+            batch.issued += 1
+            self._busy[device] += 1
+            self._weights[device] += step.weight
+            if step.tasks and run is not None and batch.segment is not None:
+                execution, first = run.execution, batch.position
+                place = execution.pool_address, execution.address, batch.segment.roster
+                source = execution.observers(device.name)[0]
+                device_entry.start_tasks(*place, first + step.tasks.start, first + step.tasks.stop, source)
+
+    def _ended(self, job: Job, batch: Batch, index: int) -> None:
+        step = batch.steps[index]
+        del batch.jobs[index]
+        self._weights[step.device] -= step.weight
+        self._busy[step.device] -= 1
+        if not self._busy[step.device]:
+            del self._busy[step.device]
+        last, tasks = step.last, step.tasks
+        if job.error is not None:
+            if job._is_fault:
+                raise job.error
+            last = step.first + (0 if step.tape is None else job.completed)  # type: ignore[attr-defined]
+            tasks = range(tasks.start, bisect_left(batch.recording.ends, last))
+            if all(batch.ended[batch.steps[earlier].last - 1] for earlier in step.after):
+                batch.failures[last] = job.error
+            if not batch.halted and batch.issued < len(batch.steps):
+                self._unissued.remove(batch)
+            batch.halted = True
+        batch.ended[step.first : last] = b"\1" * (last - step.first)
+        if batch.timed and last > step.first:
+            self._accounts.observe(batch, step, last, job, lambda times: self._finish(batch, tasks, times))
+        elif tasks:
+            self._finish(batch, tasks, 0)
+        if not batch.jobs and (batch.halted or batch.issued == len(batch.steps)):
+            self._retire(batch)
+
+    def _finish(self, batch: Batch, tasks: range, durations: int) -> None:
+        run, segment = batch.run, batch.segment
+        if not tasks or run is None or segment is None:
+            return
+        execution, first = run.execution, batch.position
+        if len(segment.tasks) == 1:
+            execution.release_resources(segment.tasks[0])
+        run.in_hand.difference_update(segment.tasks[first + tasks.start : first + tasks.stop])
+        issued = first + batch.steps[batch.issued - 1].tasks.stop
+        source = execution.observers(batch.recording.device.name)[0]
+        finish_tasks(run, segment.roster, first + tasks.start, first + tasks.stop, issued, source, durations)
+
+    def _retire(self, batch: Batch) -> None:
+        ending = [batch]
+        if batch.halted:
+            ending = recover(batch, self.batches, self._directory)
+            for revoked in ending[1:]:
+                self._unissued.remove(revoked)
+        for each in ending:
+            del self.batches[each]
+        for each in ending:
+            self.retired += 1
+            each.leave(self._directory, self.batches)
+            self._accounts.ended(each)
+        for each in ending:
+            each.then(each)
+            run = each.run
+            del each.instance, each.replicas, each.then  # others may still name the batch in their waits
+            if run is not None:
+                run.batches -= 1
+                if not run.batches and run.when_idle is not None:
+                    when_idle, run.when_idle = run.when_idle, None
+                    when_idle()
+
+
+def finish_tasks(run: RunState, roster: int, first: int, last: int, issued: int, source: int, durations: int) -> None:
+    execution = run.execution
+    pool = execution.pool_address
+    result = device_entry.finish_tasks(pool, execution.address, roster, first, last, issued, source, durations)
+    if result == device_entry.WOKE_LANE:
+        entry.announce(pool)
+    elif result == device_entry.ENDED:
+        execution.end()
+
+
+def _issue(batch: Batch, number: int, buffers: list[Any], after: Any) -> Job:
+    """One command, through the executor contract."""
+    node, instance = batch.recording.nodes[number], batch.instance
+    executor = node.device.executor
+
+    def host(array: HostArray) -> Any:
+        layout = array.address + instance.shifts[array.anchor], array.shape, array.strides, array.dtype
+        return array_at(layout, (instance.arrays, instance.roots, batch.recording))
+
+    def at(array: Any, offset: int = 0, owner: Any = executor) -> Any:
+        buffer = buffers[array.buffer]
+        return array._replace(buffer=owner._window(buffer, offset, array.nbytes) if offset else buffer)
+
+    match node.command:
+        case Launch(kernel, arguments):
+            bound = [at(x) if type(x) in (DeviceArray, DeviceView) else x for x in arguments]
+            if numbers := instance.numbers.get(node.task):
+                for index, position in enumerate(batch.recording.positions[number]):  # type: ignore[attr-defined]
+                    if type(bound[index]) not in (DeviceArray, DeviceView):
+                        bound[index] = numbers[position]
+            return executor.launch(kernel, bound, after)
+        case Upload(source, target, offset):
+            return executor.upload(host(source), at(target, offset), after)
+        case Download(source, offset, target):
+            return executor.download(at(source, offset), host(target), after)
+        case Publish(source, target):
+            return executor.download(at(source), host(target), after)
+        case Copy(source, target, box):
+            return executor.copy(at(source), at(target), box, after)
+        case PeerCopy(peer, source, source_offset, target, offset):
+            return executor.copy_from(peer, at(source, source_offset, peer), at(target, offset), after)
+    return executor.load(node.command.kernel)

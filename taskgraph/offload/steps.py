@@ -1,0 +1,65 @@
+"""Cuts a recording's commands into steps, each of which is one job of an executor.
+
+Most executors take one command a job. One with a recorder takes a *tape* of consecutive commands. A tape is kept to about
+`SLICE_SECONDS`, since a cancel has to wait for what is issued, and it ends after any task that others are waiting for.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Container, Sequence
+from typing import Any
+
+from taskgraph.offload.draft import Node
+
+SLICE_SECONDS = 0.01
+UNKNOWN_SECONDS = SLICE_SECONDS / 4  # for a kernel that hasn't been measured
+_MOST_COMMANDS = 1024
+
+
+class Step:
+    __slots__ = ("after", "awaited", "continues", "device", "first", "last", "seconds", "tape", "tasks", "weight")
+
+    def __init__(self, nodes: Sequence[Node], first: int, last: int, seconds: float) -> None:
+        self.first, self.last, self.seconds = first, last, seconds
+        self.device, self.continues = nodes[first].device, nodes[first].continues
+        self.tape: Any = None
+        self.after: list[int] = []  # earlier steps on its device, which the executor orders it behind
+        self.awaited: list[int] = []  # earlier steps that must have ended before it is issued
+        self.tasks = range(0)  # the places in the batch of those that it finishes
+        launches = sum([node.kind == "compute" for node in nodes[first:last]])
+        self.weight = min(launches, math.ceil(2 * seconds / SLICE_SECONDS) or 1)  # its share of the device's window
+
+
+def boundaries(
+    nodes: Sequence[Node], seconds: Sequence[float], taped: Sequence[bool], awaited: Container[int]
+) -> list[int]:
+    """Where each step starts, and where the last ends. `awaited` are the tasks that others wait for."""
+    starts, elapsed = [], 0.0
+    for number, node in enumerate(nodes):
+        previous = nodes[number - 1]
+        is_long = elapsed + seconds[number] > SLICE_SECONDS or (starts and number - starts[-1] >= _MOST_COMMANDS)
+        joins = number and taped[number] and taped[number - 1] and node.device is previous.device
+        if not joins or (node.task != previous.task and (is_long or previous.task in awaited)):
+            starts += (number,)
+            elapsed = 0.0
+        elapsed += seconds[number]
+    return [*starts, len(nodes)]
+
+
+def make_steps(
+    nodes: Sequence[Node], bounds: list[int], seconds: Sequence[float], taped: Sequence[bool], ends: Sequence[int]
+) -> list[Step]:
+    """`ends` has the node that finishes each task."""
+    steps: list[Step] = []
+    step_of: list[int] = []
+    for first, last in zip(bounds, bounds[1:], strict=False):
+        step = Step(nodes, first, last, sum(seconds[first:last]))
+        step.tasks = range(bisect_left(ends, first), bisect_left(ends, last))
+        for earlier in {step_of[number] for node in nodes[first:last] for number in node.after if number < first}:
+            is_ordered = steps[earlier].device is step.device and not nodes[first].waits
+            (step.after if is_ordered else step.awaited).append(earlier)
+        if taped[first]:
+            step.tape = step.device.executor._recorder.record([node.command for node in nodes[first:last]])
+        step_of += [len(steps)] * (last - first)
+        steps.append(step)
+    return steps

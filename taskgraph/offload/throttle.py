@@ -1,0 +1,52 @@
+"""Holds back the CPU tasks that load data for devices while their run has a backlog there, so that it doesn't pile up.
+
+Only tasks that make progress by themselves count as backlog: those in the coordinator's hands, and loaders that have
+been let go. So holding the rest can't deadlock. The allowance is more than the workers and a device's window together,
+so neither goes hungry.
+"""
+
+import heapq
+from collections.abc import Callable
+
+from taskgraph.offload.run import RunState
+from taskgraph.placement.sites import Host
+
+BACKLOG = 8  # beside the host's own slots
+
+
+class Throttle:
+    def __init__(self, host: Host, admit: Callable[[RunState, int], None]) -> None:
+        self.held: dict[RunState, list[tuple[float, int]]] = {}  # a heap for each run
+        self.watching = False  # whether a loader's end, which nobody announces, would let another go
+        self._allowance = BACKLOG + host.slots
+        self._admit = admit
+        self._loading: dict[RunState, list[int]] = {}  # loaders that were let go, and may not have ended
+
+    def hold(self, run: RunState, task: int) -> None:
+        if task in self._loading.get(
+            run, ()
+        ):  # it comes again with a resource, which the rest of the backlog may be waiting for
+            self._admit(run, task)
+        else:
+            heapq.heappush(self.held.setdefault(run, []), (-run.execution.plan.options(task).priority, task))
+
+    def advance(self) -> None:
+        self.watching = False
+        for run, line in list(self.held.items()):
+            execution = run.execution
+            loading = self._loading[run] = [
+                task for task in self._loading.get(run, ()) if not execution.has_ended(task)
+            ]
+            backlog = len(run.in_hand) - len(line) + len(loading)
+            while line and (backlog < self._allowance or execution.should_skip(line[0][1])):
+                _, task = heapq.heappop(line)
+                loading.append(task)
+                backlog += 1
+                self._admit(run, task)
+            if line:
+                self.watching |= bool(loading)
+            else:
+                del self.held[run]
+
+    def forget(self, run: RunState) -> None:
+        self._loading.pop(run, None)

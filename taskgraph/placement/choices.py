@@ -1,0 +1,69 @@
+"""Where each of a plan's tasks may run, on one runtime, and the placements that have been kept for it."""
+
+from typing import Any, NamedTuple
+
+from taskgraph.device.cluster import prefers_cluster
+from taskgraph.device.refusal import no_implementation
+from taskgraph.errors import GraphError
+from taskgraph.graph.op import Op
+from taskgraph.placement.catalogue import Catalogue
+from taskgraph.placement.sites import Candidates, Device, Host, Site
+from taskgraph.planning.plan import Plan
+
+
+class Decision(NamedTuple):
+    site: str
+    reason: str
+    quotes: Any  # pairs of a site's name and its `Quote`
+
+
+class Assignment:
+    """A site for every task that has a choice."""
+
+    def __init__(self, sites: dict[int, Site], decisions: dict[int, Decision]) -> None:
+        """`sites` is in the order that the tasks should start."""
+        self.sites, self.decisions = sites, decisions
+        self.key = frozenset(sites.items())
+        self.order = {task: place for place, task in enumerate(sites)}
+
+
+class Choices:
+    """It holds no reference to its plan, in whose cache it lives. Raises `GraphError` for an `on=` that can't be met."""
+
+    def __init__(self, plan: Plan, catalogue: Catalogue) -> None:
+        self.revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
+        self.candidates: dict[int, Candidates] = {}  # of the tasks that may run on a device
+        known: dict[tuple[Op | None, tuple[str, ...] | None], Candidates] = {}
+        ops, on_of = plan.op_tasks, {task: plan.options(task).on for task in plan.pinned_tasks}
+        for task in sorted({*ops, *on_of}):
+            key = ops[task] if task in ops else None, on_of[task] if task in on_of else None
+            if key not in known:
+                try:
+                    known[key] = _candidates(*key, catalogue)
+                except GraphError as error:
+                    raise GraphError(f"task {plan.name(task)!r} can't run: {error}") from None
+            if known[key] != (catalogue.host,):
+                self.candidates[task] = known[key]
+        self.open = [task for task, sites in self.candidates.items() if sites[1:]]  # those with a choice
+        self.any_thread = all(isinstance(site, Host) or site.executor._any_thread for s in known.values() for site in s)
+        self.cache: dict[Any, Any] = {}  # for the placer, and for routings
+
+    def is_current(self) -> bool:
+        for op, revision in self.revisions:
+            if op.revision != revision:
+                return False
+        return True
+
+
+def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:
+    if catalogue.has_cluster and prefers_cluster(on):
+        return (catalogue.host,)  # it leaves from there
+    allowed: list[Site] = catalogue.unnamed() if on is None else catalogue.named(on)
+    able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))
+    if able:
+        return able
+    executors = [site.executor for site in allowed if isinstance(site, Device)]
+    if op is None:
+        kind = executors[0].describe().kind
+        raise GraphError(f"a plain function runs only on the CPU, not on {kind!r}; make it an operator with @tg.op")
+    raise GraphError(no_implementation(op, executors))

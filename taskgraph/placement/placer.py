@@ -1,0 +1,80 @@
+"""What the scheduler asks of placement, and the eager policy, which needs no costs.
+
+Tasks with a choice wait in one line for each set of candidates, and the placer is asked about the first of each line
+whenever something has changed. It may answer, leave the task in line, or hold it and decide later.
+
+Under the eager policy a task follows data that only a device has, a small one stays on the host, and any other goes to
+whichever candidate has a free slot, the one with most of its inputs first. `Balancer` serves the other policies.
+"""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, Literal
+
+from taskgraph.graph.op import Op
+from taskgraph.placement.choices import Assignment, Choices, Decision
+from taskgraph.placement.learning import Learner
+from taskgraph.placement.ready import Data, Ready, Run
+from taskgraph.placement.sites import Candidates, Device, Host, Site
+from taskgraph.planning.costs.history import Size
+from taskgraph.planning.plan import Plan
+
+SMALL_BYTES = 32 << 10  # the host is done with this much before a copy could even start
+
+
+class Placer:
+    """For the coordinator, except `assign`."""
+
+    held: Sized = ()
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+
+    def assign(
+        self, plan: Plan, choices: Choices, inputs: Mapping[str, Any], resident: bool
+    ) -> tuple[Assignment | None, bool]:
+        """Called as a run is submitted. Returns the placement, if that has settled, and whether to time the CPU."""
+        return None, True
+
+    def choose(self, ready: Ready, data: Data) -> Site | Literal["held"] | None:
+        """None leaves the task in line."""
+        site, reason = _eagerly(ready, data)
+        if site is not None:
+            ready.run.decisions[ready.task] = Decision(site.name, reason, ())
+        return site
+
+    def decisions(self, data: Data) -> Iterator[tuple[Ready, Site]]:
+        """The held tasks that can go now. Each is assigned before the next is asked for."""
+        return iter(())
+
+    def measured(self, run: Run, op: Op, size: Size, site: Site, seconds: dict[int, float]) -> None:
+        """Some tasks have run on a device."""
+        self.learner.ran(run.plan, op, size, site, seconds)
+        for task in seconds if len(seconds) == 1 else ():  # a task with a choice is a batch by itself
+            self.ended(run, task, site, seconds[task])
+
+    def ended(self, run: Run, task: int, site: Site, seconds: float) -> None:
+        """A task that had a choice has run."""
+
+    def refused(self, run: Run, choices: Choices, task: int, device: Device, others: Candidates) -> None:
+        if len(others) == 1:
+            run.decisions[task] = Decision(others[0].name, f"{device.name} couldn't run it", ())
+
+    def forget(self, run: Run | None) -> None:
+        """A run, or a pass of one, is over; with None, all are."""
+
+
+def _eagerly(ready: Ready, data: Data) -> tuple[Site | None, str]:
+    candidates = ready.candidates
+    present = dict.fromkeys(candidates, 0)
+    for array in ready.arrays(reads=True):
+        holders, modified = data.locate(array)
+        for device in holders.intersection(candidates):
+            if device in modified and device.load < device.window:
+                return device, "its data was there"
+            present[device] += array.nbytes
+    if sum(array.nbytes for array in (*ready.arrays(reads=True), *ready.arrays(reads=False))) < SMALL_BYTES:
+        for site in candidates:
+            if isinstance(site, Host):
+                return site, "its arrays are small"
+    free = [site for site in candidates if site.load < site.slots]
+    return max(free, key=lambda site: (present[site], -site.load / site.slots), default=None), "it had a free slot"
