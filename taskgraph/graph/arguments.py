@@ -86,16 +86,18 @@ def flatten(
     if isinstance(value, Item):
         operands.append((value._task, access, value._keys))
         return None
-    if type(value) is Task or not has_references(value, graph, access, held):
+    is_container = isinstance(value, CONTAINERS)
+    if not (is_container or holder_of(type(value))) or not has_references(value, graph, access, held):
         operands.append((value, access, ()))
         return None
     if depth == MAX_NESTING:
         raise GraphError(
             f"an argument holds a Task or a mark more than {MAX_NESTING} containers deep, or contains itself"
         )
-    if not isinstance(value, CONTAINERS):
+    if not is_container:
         return flatten_holder(value, holder_of(type(value)) or RECORD, operands, graph, depth)
-    if isinstance(value, dict) and _may_open(value, graph, access) and has_references(list(value), graph, held=True):
+    has_keys = isinstance(value, dict) and not SCALARS.issuperset(map(type, value))
+    if has_keys and _may_open(value, graph, access) and has_references(list(value), graph, held=True):
         return flatten_holder(value, BY_KEYS, operands, graph, depth)
     children = [flatten(item, operands, graph, access, held, depth + 1) for item in items_of(value)]
     return Nest(rebuilder_of(value), children)
@@ -122,12 +124,18 @@ def owner_of(reference: Task | Item | TaskGroup | Mark) -> Owner | None:
 
 
 def _may_open(holder: Any, graph: Owner, access: Access) -> bool:
-    return not access and id(holder) not in graph._table.written_objects
+    return not access and id(holder) not in graph._table.holders.written
 
 
 def has_references(value: Any, graph: Owner, access: Access = Access.READ, held: bool = False) -> bool:
     """Whether `flatten` must take the value apart."""
-    searched = graph._table.searched
+    if not held and type(value) in CONTAINERS:  # most are answered by their own items
+        kinds = set(map(type, items_of(value)))
+        if Task in kinds:
+            return True
+        if kinds <= PLAIN and (type(value) is not dict or SCALARS.issuperset(map(type, value))):
+            return False
+    searched = graph._table.holders.searched
     root, pending, steps = value, [(value, held)], 0
     seen: dict[tuple[int, bool], Any] = {}  # the values keep the ids in use
     while pending:
@@ -155,8 +163,8 @@ def has_references(value: Any, graph: Owner, access: Access = Access.READ, held:
         seen[id(value), held] = value
         for items, within in groups:
             steps += len(items)
-            if not PLAIN.issuperset(map(type, items)):
-                pending += [(item, within) for item in items if type(item) not in PLAIN]
+            if not PLAIN.issuperset(map(type, items)):  # a copy, since a running task may be changing a shared queue
+                pending += [(item, within) for item in tuple(items) if type(item) not in PLAIN]
     if steps > _LONG_SEARCH and not access:
         # Many tasks may share one large object, and it must stay unchanged until they have run.
         is_record = holder_of(type(root)) is RECORD  # its own fields are few, and the likeliest to be set again
@@ -170,8 +178,9 @@ def data_in_keys(keys: Iterable[Any]) -> list[Any]:
     for key in keys:
         if isinstance(key, tuple):
             found += data_in_keys(key)
-        elif isinstance(key, slice):
-            found += data_in_keys((key.start, key.stop, key.step))
+        elif type(key) is slice:
+            if not (type(key.start) in SCALARS and type(key.stop) in SCALARS and type(key.step) in SCALARS):
+                found += data_in_keys((key.start, key.stop, key.step))
         elif type(key) not in ATOMS and key is not ...:
             found.append(key)
     return found

@@ -10,29 +10,26 @@ from taskgraph.access import Access
 from taskgraph.callables import is_lazy
 from taskgraph.errors import GraphError
 from taskgraph.graph import functions
-from taskgraph.graph.arguments import ATOMS, Operand, Original, data_in_keys, flatten, flatten_holder, has_references
+from taskgraph.graph.arguments import (
+    ATOMS,
+    SCALARS,
+    Operand,
+    Original,
+    data_in_keys,
+    flatten,
+    flatten_holder,
+    has_references,
+)
 from taskgraph.graph.containers import holder_of
 from taskgraph.graph.layout import Layout, Nest
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
-from taskgraph.graph.recording import Call, borrows, check_writable, writes_what_it_reads
+from taskgraph.graph.recording import Call, check_writable, writes_what_it_reads
 from taskgraph.graph.table import Borrowed, function_name
 from taskgraph.graph.task import Owner, Task, index_in
 
 _READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
-
-
-def is_simple(graph: Owner, fn: Any, args: Sequence[Any]) -> bool:
-    """Whether a call uses nothing but its arguments, so that `Graph.add` may record it in line."""
-    table = graph._table
-    if not functions.is_plain(fn, graph):
-        return False
-    if table.borrowed:
-        return not any(borrows(table, arg) for arg in args)
-    if type(fn) is partial or not holder_of(type(fn)):  # a dataclass may be given a Task before the next call
-        table.plain_function = fn
-    return True
 
 
 def parse_call(
@@ -50,7 +47,7 @@ def parse_call(
     borrowed: Borrowed = ()
     if isinstance(fn, Op):
         nests, aliases = _flatten_for_op(graph, fn, fn.arrange(args, kwargs), operands)
-    elif fn is graph._table.plain_function or functions.is_plain(fn, graph):
+    elif fn is graph._table.last_plain or id(fn) in graph._table.plain or functions.is_plain(fn, graph):
         if kwargs:
             args, keywords = (*args, *kwargs.values()), tuple(kwargs)
         nests = []
@@ -70,18 +67,19 @@ def parse_call(
         else:
             fn, nests, keywords, borrowed = _flatten_layered(graph, fn, args, kwargs or {}, options, indexed, operands)
 
-    indirect: list[Operand] = []
+    indirect: tuple[Operand, ...] = ()
     for value, access, keys in operands:
         if isinstance(value, Task):
             if value._graph is not graph:
                 index_in(graph, value)  # raises
-            if keys:
-                indirect += [(key, _READ, ()) for key in data_in_keys(keys)]
+            if keys and not SCALARS.issuperset(map(type, keys)):
+                indirect += tuple([(key, _READ, ()) for key in data_in_keys(keys)])
         elif access and not (type(value) is np.ndarray and value.flags.writeable):
             check_writable(value, f"task {function_name(fn)!r}")
         if access and options.retries and access.reads:
             raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
-    operands += indirect
+    if indirect:
+        operands += indirect
     layout = Layout(nests, keywords) if keywords or indirect or any(nests) else None
     if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
         raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")

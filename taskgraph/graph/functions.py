@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -16,6 +17,8 @@ from taskgraph.graph.arguments import SCALARS, has_references
 from taskgraph.graph.containers import holder_of
 from taskgraph.graph.marks import Mark, update, write
 from taskgraph.graph.op import Op
+from taskgraph.graph.recording import borrows
+from taskgraph.graph.table import MOST_PLAIN
 from taskgraph.graph.task import Item, Owner, Task
 
 Arguments = tuple[Any, Sequence[Any], Mapping[str, Any]]  # a function, and what it is called with
@@ -23,7 +26,23 @@ Arguments = tuple[Any, Sequence[Any], Mapping[str, Any]]  # a function, and what
 _PLACEHOLDER = getattr(functools, "Placeholder", object())  # from Python 3.14, a gap in a partial's arguments
 _NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))  # they can't be weakly referenced, and live as long as the process
 _MOST_REMEMBERED = 256
-_remembered: dict[int, tuple[Callable[[], Any], bool]] = {}  # by id
+_plain_wrappers: dict[int, Callable[[], Any]] = {}  # weak references, by id: compiled and decorated functions
+
+
+def is_simple(graph: Owner, fn: Any, args: Sequence[Any]) -> bool:
+    """Whether a call uses nothing but its arguments, so that `Graph.add` may record it in line."""
+    table = graph._table
+    if not is_plain(fn, graph):
+        return False
+    if table.borrowed:
+        return not any(borrows(table, arg) for arg in args)
+    if type(fn) is partial or type(fn) is MethodType:
+        table.last_plain = fn
+    elif not holder_of(type(fn)):  # a dataclass may be given a Task before the next call
+        table.last_plain = fn
+        if len(table.plain) < MOST_PLAIN:
+            table.plain[id(fn)] = fn
+    return True
 
 
 def is_plain(fn: Any, graph: Owner) -> bool:
@@ -32,40 +51,48 @@ def is_plain(fn: Any, graph: Owner) -> bool:
     The common kinds are answered first, because programs make a new bound method or partial for each task.
     """
     kind = type(fn)
-    if kind is MethodType:
-        if type(fn.__self__) is Op:
+    if kind is partial:
+        if binds_data(fn):
             return False
+        fn = fn.func
+        kind = type(fn)
+    if kind is MethodType and type(fn.__self__) is not Op:
         fn = fn.__func__
         kind = type(fn)
     if kind is FunctionType and not fn.__dict__:
         return not fn.__code__.co_flags & DEFERRING
     if kind is BuiltinFunctionType and type(fn.__self__) is not type:
         return fn not in MAKE_ITERATORS
-    if kind is partial:
-        return not binds_data(fn) and is_plain(fn.func, graph)
-    if holder_of(kind) and (binds_data(fn) if isinstance(fn, partial) else has_references(fn, graph)):
+    if (known := _plain_wrappers.get(id(fn))) is not None and known() is fn:
+        return True
+    if _has_plain_instances(kind) and not hasattr(fn, "__wrapped__"):
+        return True
+    if not callable(fn) or is_lazy(fn) or operator_beneath(fn):
         return False
-    if (known := _remembered.get(id(fn))) is not None and known[0]() is fn:
-        return known[1]
-    plain = callable(fn) and not (is_lazy(fn) or operator_beneath(fn))
-    _remember(fn, plain)
-    return plain
+    if holder_of(kind):
+        return not (binds_data(fn) if isinstance(fn, partial) else has_references(fn, graph))
+    if len(_plain_wrappers) >= _MOST_REMEMBERED:
+        _plain_wrappers.clear()
+    if kind.__weakrefoffset__ or kind in _NUMPY_FUNCTIONS:
+        _plain_wrappers[id(fn)] = weakref.ref(fn) if kind.__weakrefoffset__ else lambda: fn
+    return True
 
 
-def _remember(fn: Any, plain: bool) -> None:
-    """Compiled and decorated functions come again and again. A weak reference lets the user's objects go."""
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    if type(fn).__weakrefoffset__:
-        _remembered[id(fn)] = weakref.ref(fn), plain
-    elif type(fn) in _NUMPY_FUNCTIONS:
-        _remembered[id(fn)] = (lambda: fn), plain
+def _instances_are_plain(kind: type) -> bool:
+    """Unless they wrap something."""
+    call = getattr_static(kind, "__call__", None)
+    is_ordinary = type(call) is FunctionType and not (holder_of(kind) or issubclass(kind, type | Op))
+    return is_ordinary and not (is_lazy(call) or hasattr(kind, "__getattr__"))
+
+
+_has_plain_instances: Callable[[type], bool] = functools.lru_cache(_MOST_REMEMBERED)(_instances_are_plain)
 
 
 def binds_data(fn: "partial[Any]") -> bool:
     """Whether it binds anything that could order tasks."""
-    if not SCALARS.issuperset(map(type, (*fn.args, *fn.keywords.values()) if fn.keywords else fn.args)):
-        return True
+    for value in (*fn.args, *fn.keywords.values()) if fn.keywords else fn.args:
+        if type(value) not in SCALARS:
+            return True
     return type(fn.func) is not FunctionType and holder_of(type(fn.func)) is not None
 
 

@@ -11,13 +11,15 @@ from numpy.typing import ArrayLike
 
 from taskgraph.callables import DEFERRING
 from taskgraph.errors import GraphError
-from taskgraph.graph import calls, recording
+from taskgraph.graph import recording
 from taskgraph.graph.arguments import PLAIN, SCALARS
+from taskgraph.graph.calls import parse_call
+from taskgraph.graph.functions import is_simple
 from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import DEFAULTS, checked_options, count
-from taskgraph.graph.table import Table, given
+from taskgraph.graph.table import MOST_PLAIN, Table, given
 from taskgraph.graph.task import Item, Task, TaskGroup, index_in, task_of
 
 if TYPE_CHECKING:
@@ -72,7 +74,7 @@ class Graph:
             options = DEFAULTS
         else:
             options = checked_options(on, priority, cost, keep, retries, needs)
-        call = calls.parse_call(self, fn, args, kwargs, options)
+        call = parse_call(self, fn, args, kwargs, options)
         return recording.record_task(self, call, _site(_getframe(2)), name, after)
 
     @_declared_as(_add_with_options)
@@ -84,13 +86,14 @@ class Graph:
         """
         # The common call is recorded in line: a function call here would cost as much as running the task.
         table = self._table
-        if fn is table.plain_function:
-            in_line = not options
-        elif type(fn) is FunctionType and not (fn.__dict__ or fn.__code__.co_flags & DEFERRING or table.borrowed):
-            table.plain_function, in_line = fn, not options
-        else:
-            in_line = not options and type(fn) is not Op and calls.is_simple(self, fn, args)
-        if in_line:
+        if fn is not table.last_plain and id(fn) not in table.plain:
+            if type(fn) is FunctionType and not (fn.__dict__ or fn.__code__.co_flags & DEFERRING or table.borrowed):
+                table.last_plain = fn
+                if len(table.plain) < MOST_PLAIN:
+                    table.plain[id(fn)] = fn
+            elif options or type(fn) is Op or not is_simple(self, fn, args):
+                return self._add_with_options(fn, *args, **options)
+        if not options:
             operands = table.operands
             try:
                 for arg in args:
@@ -137,7 +140,7 @@ class Graph:
         """
         if isinstance(fn, Op):
             raise GraphError(f"add_many passes each task its index, which the operator {fn.name!r} doesn't take")
-        call = calls.parse_call(self, fn, args, None, DEFAULTS, indexed=True)
+        call = parse_call(self, fn, args, None, DEFAULTS, indexed=True)
         return TaskGroup(self, recording.record_group(self, call, _site(_getframe(1)), count("n", n), edges))
 
     def input(self, name: str) -> Task:
@@ -145,7 +148,7 @@ class Graph:
         if not isinstance(name, str):
             raise GraphError(f"an input's name must be a string, not {name!r}")
         if name not in self._table.inputs:
-            call = calls.parse_call(self, given, (), None, DEFAULTS)
+            call = parse_call(self, given, (), None, DEFAULTS)
             self._table.inputs[name] = recording.record_task(self, call, _site(_getframe(1)), name)._index
         return task_of(self, self._table.inputs[name])
 

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from typing import Any, overload
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
@@ -146,13 +147,13 @@ class Op:
         bound = list(arguments)
         has_subclass = False
         for position in self._inputs:
-            if type(bound[position]) is not np.ndarray:
-                if isinstance(bound[position], np.ndarray):
+            if type(bound[position]) is not ndarray:
+                if isinstance(bound[position], ndarray):
                     has_subclass = True
                 else:
                     bound[position] = self._as_array(position, arguments)
         for position, convert in self._scalars:
-            if isinstance(bound[position], np.ndarray):
+            if isinstance(bound[position], ndarray):
                 bound[position] = self._as_number(position, bound[position])
             if convert is not None:
                 try:
@@ -164,7 +165,7 @@ class Op:
             if array is None:
                 if self._rule is None:
                     raise GraphError(self._missing(position))
-            elif not isinstance(array, np.ndarray):
+            elif not isinstance(array, ndarray):
                 raise self._not_an_array(position, array)
             elif not array.flags.writeable:
                 raise GraphError(f"{self._label(position)} is written, but the array is read-only")
@@ -189,7 +190,7 @@ class Op:
         shown = []
         for position in self._shown_to_rule:
             value = bound[position]
-            shown.append(Outline(value.shape, value.dtype) if isinstance(value, np.ndarray) else value)
+            shown.append(Outline(value.shape, value.dtype) if isinstance(value, ndarray) else value)
         try:
             wanted = layouts(rule(*shown), len(self._outputs))
         except Exception as error:
@@ -213,7 +214,7 @@ class Op:
                 return np.asarray(value)
             if isinstance(value, int | float | complex):
                 others = [arguments[i] for i in self._inputs]
-                dtypes = [x.dtype for x in others if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc"]
+                dtypes = [x.dtype for x in others if isinstance(x, ndarray | np.generic) and x.dtype.kind in "biufc"]
                 return np.asarray(value, np.result_type(value, *dtypes))
         raise self._not_an_array(position, value)
 

@@ -5,6 +5,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
@@ -43,7 +44,7 @@ def check_writable(value: Any, writer: str) -> None:
 
 def record_task(graph: Owner, call: Call, site: Site, name: Any = None, after: Any = ()) -> Task:
     table = graph._table
-    task = len(table)
+    task = len(table.functions) + table.extra_tasks
     if task >= MAX_TASKS:
         check_room(table, 1)
     if name is not None:
@@ -98,12 +99,11 @@ def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) ->
     if table.borrowed:
         call = _with_borrowed_data(graph, call)
     graph._plan = None
-    start, has_objects = len(table.operands), call.layout is not None
+    has_holders = False
     try:
         for value, access, keys in call.operands:
             if access:
                 table.marks[len(table.operands)] = access
-                has_objects = has_objects or type(value) is not np.ndarray
             if keys:
                 table.keys[len(table.operands)] = keys
             if isinstance(value, Task):
@@ -111,6 +111,8 @@ def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) ->
             else:
                 table.constants.append(value)
                 table.operands.append(-len(table.constants))
+                if type(value) is not ndarray and (access or type(value) is Original):
+                    has_holders = True
         if call.layout is not None:
             table.layouts[len(table.functions)] = call.layout
         if call.options is not DEFAULTS:
@@ -122,12 +124,13 @@ def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) ->
     except BaseException:
         table.discard_partial_call()
         raise
-    if has_objects:
-        _note_holders(table, start)
+    if has_holders:
+        _note_holders(table, table.operand_bounds[-2])
     if call.borrowed:
+        start = table.operand_bounds[-2]
         borrowed = tuple((start + at, access) for at, access in call.borrowed)
         table.borrowed.update(dict.fromkeys(range(first, first + size), borrowed))
-        table.plain_function = given  # from now on, any call may take a value that borrows
+        table.last_plain, table.plain = given, {}  # from now on, any call may take a value that borrows
 
 
 def _note_holders(table: Table, start: int) -> None:
@@ -138,15 +141,15 @@ def _note_holders(table: Table, start: int) -> None:
             continue
         constant = table.constants[index]
         if type(constant) is Original:
-            if id(constant.holder) in table.written_objects:
+            if id(constant.holder) in table.holders.written:
                 table.constants[index] = constant.holder
             else:
-                table.originals.setdefault(id(constant.holder), []).append(index)
+                table.holders.copied.setdefault(id(constant.holder), []).append(index)
         elif position in table.marks and type(constant) is not np.ndarray:
             for held in contents(constant):
                 if isinstance(held, dict) or holder_of(type(held)):
-                    table.written_objects[id(held)] = held
-                    for earlier in table.originals.pop(id(held), ()):
+                    table.holders.written[id(held)] = held
+                    for earlier in table.holders.copied.pop(id(held), ()):
                         table.constants[earlier] = held
 
 

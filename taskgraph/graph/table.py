@@ -18,6 +18,7 @@ from taskgraph.graph.layout import Layout
 from taskgraph.graph.options import DEFAULTS, Options
 
 MAX_TASKS = 1 << 30  # indices are 32-bit, and a plan adds join nodes
+MOST_PLAIN = 16
 
 # The operands that a task's value goes on using, and how: a generator reads its arguments while it is consumed. None
 # says that the value is the operand itself, as a wrapped operator's is, so whoever uses the one uses the other.
@@ -38,8 +39,17 @@ class Group(NamedTuple):
     after: NDArray[np.int32]
 
 
+class Holders(NamedTuple):
+    """What earlier calls showed of the objects that may hold Tasks, by id. The objects are kept alive."""
+
+    searched: dict[int, Any]  # large ones in which no Task was found
+    written: dict[int, Any]
+    copied: dict[int, list[int]]  # the constants that keep each one's place
+
+
 class Table:
     __slots__ = (
+        "_holders",
         "aliases",
         "borrowed",
         "caller_code",
@@ -54,6 +64,7 @@ class Table:
         "inputs",
         "join_edges",
         "keys",
+        "last_plain",
         "layouts",
         "marks",
         "named",
@@ -61,10 +72,7 @@ class Table:
         "operand_bounds",
         "operands",
         "options",
-        "originals",
-        "plain_function",
-        "searched",
-        "written_objects",
+        "plain",
     )
 
     def __init__(self) -> None:
@@ -92,11 +100,10 @@ class Table:
         self.aliases: dict[int, tuple[int | None, ...]] = {}
         self.borrowed: dict[int, Borrowed] = {}  # by position
 
-        # What earlier calls showed, for reading later ones. Objects are filed by id, and kept alive.
-        self.plain_function: Any = given  # the last that `Graph.add` could record in line
-        self.searched: dict[int, Any] = {}  # large containers in which no Task was found
-        self.written_objects: dict[int, Any] = {}  # holders and dicts that a task writes
-        self.originals: dict[int, list[int]] = {}  # holders that were copied: the constants that keep their places
+        # Functions that `Graph.add` has found it can record in line: the latest, and the first few by id.
+        self.last_plain: Any = given
+        self.plain: dict[int, Any] = {}
+        self._holders: Holders | None = None
 
         # Edges from `edge` and `after=`.
         self.edge_before: list[int] = []
@@ -107,6 +114,12 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.operand_bounds) - 1 + self.extra_tasks
+
+    @property
+    def holders(self) -> Holders:
+        if self._holders is None:  # most graphs have none, and some programs make a graph for every few tasks
+            self._holders = Holders({}, {}, {})
+        return self._holders
 
     def join_count(self) -> int:
         return -min(map(min, self.join_edges), default=0)

@@ -35,16 +35,14 @@ _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
 def plan_of(graph: Owner) -> "Plan":
     """Works for a cyclic graph too, so that it can be drawn."""
     plan: Plan | None = graph._plan
-    if plan is None or (plan.compiled_code and _was_recompiled(plan.compiled_code)):
-        plan = graph._plan = _from_template(graph) or Plan(graph)
+    if plan is not None:
+        for dispatcher, version in plan.compiled_code:
+            if code_version(dispatcher) is not version:
+                break
+        else:
+            return plan
+    plan = graph._plan = _from_template(graph) or Plan(graph)
     return plan
-
-
-def _was_recompiled(versions: dict[Any, object]) -> bool:
-    for dispatcher, version in versions.copy().items():  # noqa: SIM110  (a generator would slow every small run)
-        if code_version(dispatcher) is not version:
-            return True
-    return False
 
 
 def _from_template(graph: Owner) -> "Plan | None":
@@ -81,7 +79,7 @@ class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
-    compiled_code: dict[Any, object] | None = None  # by `@njit` function: the version that its programs call
+    compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
 
     def __init__(self, graph: Owner) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
@@ -213,7 +211,7 @@ class Plan:
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""
-        vars(self).setdefault("compiled_code", {}).setdefault(dispatcher, code_version(dispatcher))
+        vars(self).setdefault("compiled_code", []).append((dispatcher, code_version(dispatcher)))
 
     def call_options(self) -> dict[int, Options]:
         """Only for the calls that were given any."""
