@@ -24,7 +24,7 @@ def has_own_arithmetic(array: NDArray[Any]) -> bool:
 
 
 def _overrides(kind: type) -> bool:
-    if kind is np.ndarray:
+    if kind is np.ndarray or kind is type(np.ma.masked):
         return False
     known = next(base for base in (np.ma.MaskedArray, np.matrix, np.memmap, np.ndarray) if issubclass(kind, base))
     return any(getattr(kind, name) is not getattr(known, name) for name in _PROTOCOLS + _ARITHMETIC)
@@ -41,7 +41,7 @@ def new_output(inputs: Mapping[str, NDArray[Any]], blank: NDArray[Any], builtin:
             )
     if masked := [array for array in inputs.values() if is_masked(array)]:
         output: Any = np.ma.MaskedArray(blank)
-        if masked[0].dtype == blank.dtype:
+        if masked[0].dtype == blank.dtype and masked[0] is not np.ma.masked:
             with np.errstate(over="ignore"):  # the default, 1e20, is too large for float16
                 output.fill_value = masked[0].fill_value  # type: ignore[attr-defined]
         return output, output

@@ -190,6 +190,13 @@ class Plan:
         """Whether it needs resources, or a turn to accumulate."""
         return self.options(task).needs is not None or self.call_of[task] in self.locks
 
+    def stays_in_process(self, task: int) -> bool:
+        """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off."""
+        borrowed = self.table.borrowed
+        if not (borrowed and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
+            return False
+        return (task in borrowed and self.consumers[task] > 0) or not borrowed.keys().isdisjoint(self.sources(task))
+
     def accesses(self, task: int) -> list[tuple[Any, Access]]:
         """Each target is an array, a `Part` of a task's value, or another object."""
         return self.uses.of_call(self.call_of[task])

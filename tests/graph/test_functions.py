@@ -192,6 +192,11 @@ def rows(a):
     yield from a
 
 
+@numba.njit
+def compiled_rows(a):
+    yield a.sum()
+
+
 async def total_later(a):
     return a.sum()
 
@@ -227,7 +232,7 @@ TOTALS = {
     "in a list": lambda g, a: g.add(lambda held: sum(held[0]), [g.add(rows, a)]),
     "group": lambda g, a: g.add(sum, g.add_many(lambda i, a: (yield from a), 2, a)[1]),
     "coroutine": lambda g, a: g.add(asyncio.run, g.add(total_later, a)),
-    "compiled": lambda g, a: g.add(sum, g.add(numba.njit(lambda a: (yield a.sum())), a)),
+    "compiled": lambda g, a: g.add(sum, g.add(compiled_rows, a)),
     "given to an included graph": through_include,
     "made in an included graph": included_whole,
 }

@@ -68,6 +68,7 @@ def test_masks_are_kept(call, rows, dtype):
         (ops.softmax, (x,), powers / powers.sum(axis=-1, keepdims=True)),
         (ops.sum, (x,), wide.sum()),
         (ops.sum, (x[1],), np.ma.masked),
+        (ops.relu, (np.ma.masked,), np.ma.masked),
     ]:
         assert_same(call(op, *args), want)
     assert call(ops.relu, x).fill_value == -7

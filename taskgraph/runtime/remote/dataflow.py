@@ -16,6 +16,7 @@ import numpy as np
 from taskgraph.access import Access
 from taskgraph.device import RemoteCall
 from taskgraph.device.cluster import prefers_cluster
+from taskgraph.graph.arguments import data_in_keys
 from taskgraph.graph.op import Op
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
@@ -115,7 +116,7 @@ class Dataflow:
     def _can_chain(self, task: int, operands: Sequence[Operand]) -> bool:
         plan = self._plan
         aliases = plan.table.aliases
-        if not prefers_cluster(plan.options(task).on) or plan.contends(task):
+        if not prefers_cluster(plan.options(task).on) or plan.contends(task) or plan.stays_in_process(task):
             return False
         if task in aliases and task not in self.known:  # its value is made of its arguments
             return False
@@ -123,7 +124,11 @@ class Dataflow:
             if access.writes and (plan.first_of_group[plan.call_of[task]] >= 0 or not can_copy_back(source)):
                 return False
             if type(source) is Part:
-                if source.task in self._written or source.task in aliases:
+                if (
+                    source.task in self._written
+                    or source.task in aliases
+                    or (plan.has_writes and data_in_keys(source.keys))
+                ):
                     return False
             elif keys or (type(source) is not np.ndarray and next(arrays_in(source), None) is not None):
                 return False

@@ -43,7 +43,7 @@ class Driver:
         """Whether a ready task goes to the cluster, which will then finish it."""
         plan = execution.plan
         on, packed = plan.options(task).on, None
-        if not prefers_cluster(on) or plan.table.function(task) is bound_input:
+        if not prefers_cluster(on) or plan.table.function(task) is bound_input or plan.stays_in_process(task):
             return False
         with self._planning:  # here, so that an error in it fails a task
             run = self._runs[execution] = self._runs.get(execution) or RemoteRun(self, execution)

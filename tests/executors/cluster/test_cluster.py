@@ -1,5 +1,6 @@
 """A real cluster of two processes, on loopback."""
 
+import functools
 import gc
 import operator
 import os
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import CancelledError
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -274,3 +276,16 @@ def test_without_a_cluster_or_a_client():
         value(tg, throw, OSError, on="cluster")
     with pytest.raises(TypeError, match="Client"):
         ClusterExecutor("tcp://127.0.0.1:1")
+
+
+def test_data_that_a_task_uses_indirectly_is_up_to_date(rt):
+    index, a, g = np.zeros(2, int), np.ones(2), tg.Graph()
+    g.add(np.copyto, tg.write(index), 3)
+    picked = g.add(np.sum, g.add(np.arange, 5)[index])
+    held = g.add(operator.attrgetter("size"), SimpleNamespace(size=picked))
+    lazy = g.add(map, float, a)
+    add = functools.wraps(tg.ops.add)(lambda *args: tg.ops.add(*args))
+    g.add(add, a, 1, g.add(add, a, 1, a))
+    total = g.add(sum, lazy)
+    run = rt.run(g)
+    assert (run[held], run[total], a.sum()) == (6, 6, 6)
