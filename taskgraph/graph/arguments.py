@@ -5,9 +5,11 @@ containers of the original types. A container with no Task or mark in it is one 
 
 A holder (see `containers`) may also be an object with a life of its own, which only happens to hold a Task. So it is
 passed as it is if any task of the graph writes it, or if it holds the graph itself; and a Task of another graph, which
-is an error in a list, is just an object in a holder.
+is an error in a list, is just an object in a holder. One that can't be copied, such as a node that points back to its
+parent, is passed as it is with a warning.
 """
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -31,6 +33,7 @@ ATOMS = frozenset(
 SCALARS = ATOMS - {slice}  # a slice's bounds may be Tasks
 PLAIN = SCALARS | {np.ndarray}  # each is one operand, as it stands
 _REFERENCES = (Task, Item, Mark, TaskGroup)
+_MOST_REPEATS = 10_000  # each path to a shared holder makes another copy, and paths can double at every level
 _LONG_SEARCH = 1000  # items
 
 # A Task or a constant, how it is used, and the keys of task[key]. A named tuple would take ten times as long to make.
@@ -47,6 +50,26 @@ class Original:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Original, (None,)  # the Tasks in it can't be pickled
+
+
+class Descent:
+    """How far `flatten` has gone into one argument's holders."""
+
+    def __init__(self) -> None:
+        self.path: dict[int, Any] = {}
+        self.entered: set[int] = set()
+        self.repeats = 0
+
+    def enter(self, holder: Any) -> None:
+        self.repeats += id(holder) in self.entered
+        if id(holder) in self.path or self.repeats > _MOST_REPEATS:
+            raise _Tangled
+        self.entered.add(id(holder))
+        self.path[id(holder)] = holder
+
+
+class _Tangled(GraphError):
+    pass
 
 
 def contents(value: Any) -> Iterator[Any]:
@@ -67,11 +90,16 @@ def contents(value: Any) -> Iterator[Any]:
 
 
 def flatten(
-    value: Any, operands: list[Operand], graph: Owner, access: Access = Access.READ, held: bool = False, depth: int = 0
+    value: Any,
+    operands: list[Operand],
+    graph: Owner,
+    access: Access = Access.READ,
+    held: Descent | None = None,
+    depth: int = 0,
 ) -> Nest | None:
     """Appends the operands of one argument. A mark on a container applies to all that it holds.
 
-    `held` says that the value is in a holder.
+    `held` is given for a value that is in a holder.
     """
     if isinstance(value, Mark):
         value, access = value.target, value.access
@@ -87,25 +115,45 @@ def flatten(
         operands.append((value._task, access, value._keys))
         return None
     is_container = isinstance(value, CONTAINERS)
-    if not (is_container or holder_of(type(value))) or not has_references(value, graph, access, held):
+    if not (is_container or holder_of(type(value))) or not has_references(value, graph, access, bool(held)):
         operands.append((value, access, ()))
         return None
     if depth == MAX_NESTING:
-        raise GraphError(
+        raise _Tangled(
             f"an argument holds a Task or a mark more than {MAX_NESTING} containers deep, or contains itself"
         )
     if not is_container:
-        return flatten_holder(value, holder_of(type(value)) or RECORD, operands, graph, depth)
+        return flatten_holder(value, holder_of(type(value)) or RECORD, operands, graph, held, depth)
     has_keys = isinstance(value, dict) and not SCALARS.issuperset(map(type, value))
     if has_keys and _may_open(value, graph, access) and has_references(list(value), graph, held=True):
-        return flatten_holder(value, BY_KEYS, operands, graph, depth)
+        return flatten_holder(value, BY_KEYS, operands, graph, held, depth)
     children = [flatten(item, operands, graph, access, held, depth + 1) for item in items_of(value)]
     return Nest(rebuilder_of(value), children)
 
 
-def flatten_holder(value: Any, holder: Holder, operands: list[Operand], graph: Owner, depth: int = 0) -> Nest:
-    operands.append((Original(value), Access.READ, ()))
-    children = [flatten(item, operands, graph, Access.READ, True, depth + 1) for item in holder.items(value)]
+def flatten_holder(
+    value: Any, holder: Holder, operands: list[Operand], graph: Owner, held: Descent | None = None, depth: int = 0
+) -> Nest | None:
+    held = held or Descent()
+    start, is_outermost = len(operands), not held.path
+    try:
+        held.enter(value)
+        operands.append((Original(value), Access.READ, ()))
+        children = [flatten(item, operands, graph, Access.READ, held, depth + 1) for item in holder.items(value)]
+    except _Tangled:
+        if not is_outermost:
+            raise
+        warnings.warn(
+            f"a {type(value).__name__} that holds Tasks contains itself or is too deep to copy, so it is passed as it "
+            "is: its Tasks are neither waited for nor replaced. If that is meant, mark it tg.update",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        graph._table.holders.as_is.update(held.path)
+        held.path.clear()
+        operands[start:] = [(value, Access.READ, ())]
+        return None
+    del held.path[id(value)]
     return Nest(partial(_copy_or_original, holder.rebuilder(value)), [None, *children])
 
 
@@ -124,7 +172,7 @@ def owner_of(reference: Task | Item | TaskGroup | Mark) -> Owner | None:
 
 
 def _may_open(holder: Any, graph: Owner, access: Access) -> bool:
-    return not access and id(holder) not in graph._table.holders.written
+    return not access and id(holder) not in graph._table.holders.as_is
 
 
 def has_references(value: Any, graph: Owner, access: Access = Access.READ, held: bool = False) -> bool:
@@ -137,39 +185,43 @@ def has_references(value: Any, graph: Owner, access: Access = Access.READ, held:
             return False
     searched = graph._table.holders.searched
     root, pending, steps = value, [(value, held)], 0
-    seen: dict[tuple[int, bool], Any] = {}  # the values keep the ids in use
+    seen: dict[tuple[int, bool], tuple[Any, int]] = {}  # the values keep the ids in use
     while pending:
         value, held = pending.pop()
         if isinstance(value, _REFERENCES):
             if not held or owner_of(value) in (None, graph):
                 return True
             continue
-        if (id(value), held) in seen:
+        groups = [] if (id(value), held) in seen else _groups_in(value, graph, access, held)
+        if not groups:
             continue
-        groups: list[tuple[Collection[Any], bool]] = []
-        if isinstance(value, CONTAINERS):
-            if held and id(value) in searched:
-                continue
-            groups.append((items_of(value), held))
-            if isinstance(value, dict) and id(value) not in searched and _may_open(value, graph, access):
-                groups.append((dict.keys(value), True))
-        elif (holder := holder_of(type(value))) and id(value) not in searched and _may_open(value, graph, access):
-            items = holder.items(value)
-            if holder is RECORD and any(item is graph for item in items):
-                continue
-            groups.append((items, True))
-        else:
-            continue
-        seen[id(value), held] = value
+        size = len(groups[0][0])
+        seen[id(value), held] = value, size
+        # Many tasks may share one large object, which must stay unchanged until they have run. An argument's own
+        # fields are few, though, and the likeliest to be set again.
+        is_known = id(value) in searched and searched[id(value)][1] == size
+        is_known = is_known and not (value is root and holder_of(type(value)) is RECORD)
         for items, within in groups:
-            steps += len(items)
-            if not PLAIN.issuperset(map(type, items)):  # a copy, since a running task may be changing a shared queue
-                pending += [(item, within) for item in tuple(items) if type(item) not in PLAIN]
+            if not (within and is_known):
+                steps += len(items)
+                if not PLAIN.issuperset(map(type, items)):  # from a copy: a running task may change a shared queue
+                    pending += [(item, within) for item in tuple(items) if type(item) not in PLAIN]
     if steps > _LONG_SEARCH and not access:
-        # Many tasks may share one large object, and it must stay unchanged until they have run.
-        is_record = holder_of(type(root)) is RECORD  # its own fields are few, and the likeliest to be set again
-        searched.update({key[0]: each for key, each in seen.items() if each is not root or not is_record})
+        searched.update({key[0]: entry for key, entry in seen.items()})
     return False
+
+
+def _groups_in(value: Any, graph: Owner, access: Access, held: bool) -> list[tuple[Collection[Any], bool]]:
+    """The items to search, and whether they are in a holder."""
+    if isinstance(value, CONTAINERS):
+        if isinstance(value, dict) and _may_open(value, graph, access):
+            return [(dict.values(value), held), (dict.keys(value), True)]
+        return [(items_of(value), held)]
+    holder = holder_of(type(value))
+    if holder is None or not _may_open(value, graph, access):
+        return []
+    items = holder.items(value)
+    return [] if holder is RECORD and any(item is graph for item in items) else [(items, True)]
 
 
 def data_in_keys(keys: Iterable[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from taskgraph.graph import functions
 from taskgraph.graph.arguments import (
     ATOMS,
     SCALARS,
+    Descent,
     Operand,
     Original,
     data_in_keys,
@@ -61,7 +62,7 @@ def parse_call(
             passed = {id(arg) for arg in (*args, *(kwargs or {}).values())}
             fn, keywords = inner, tuple(inner_kwargs)
             nests = [
-                flatten(arg, operands, graph, held=id(arg) not in passed)
+                flatten(arg, operands, graph, held=None if id(arg) in passed else Descent())
                 for arg in (*inner_args, *inner_kwargs.values())
             ]
         else:

@@ -141,14 +141,14 @@ def _note_holders(table: Table, start: int) -> None:
             continue
         constant = table.constants[index]
         if type(constant) is Original:
-            if id(constant.holder) in table.holders.written:
+            if id(constant.holder) in table.holders.as_is:
                 table.constants[index] = constant.holder
             else:
                 table.holders.copied.setdefault(id(constant.holder), []).append(index)
         elif position in table.marks and type(constant) is not np.ndarray:
             for held in contents(constant):
                 if isinstance(held, dict) or holder_of(type(held)):
-                    table.holders.written[id(held)] = held
+                    table.holders.as_is[id(held)] = held
                     for earlier in table.holders.copied.pop(id(held), ()):
                         table.constants[earlier] = held
 

@@ -42,8 +42,8 @@ class Group(NamedTuple):
 class Holders(NamedTuple):
     """What earlier calls showed of the objects that may hold Tasks, by id. The objects are kept alive."""
 
-    searched: dict[int, Any]  # large ones in which no Task was found
-    written: dict[int, Any]
+    searched: dict[int, tuple[Any, int]]  # large ones in which no Task was found, with their lengths
+    as_is: dict[int, Any]  # never copied: a task writes them, or they can't be
     copied: dict[int, list[int]]  # the constants that keep each one's place
 
 

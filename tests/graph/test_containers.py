@@ -137,13 +137,34 @@ def test_an_object_that_holds_the_graph_is_passed_as_it_is():
         assert rt.run(g)[task] is builder
 
 
-def test_a_dataclass_that_contains_itself():
-    g, looped = tg.Graph(), Config(None)
-    looped.size = looped
-    g.add(nothing, looped)
-    looped.count = g.add(nothing)
-    with pytest.raises(tg.GraphError, match="contains itself"):
-        g.add(nothing, looped)
+def linked(task, depth, width):
+    node = Config(task)
+    for _ in range(depth):
+        node = Config([node] * width)
+    return node
+
+
+def looped(task):
+    node = Config(task)
+    node.count = Config(size=node)
+    return node
+
+
+@pytest.mark.parametrize("make", [looped, partial(linked, depth=200, width=1), partial(linked, depth=40, width=2)])
+def test_a_dataclass_that_cannot_be_copied_is_passed_as_it_is_with_a_warning(make):
+    g = tg.Graph()
+    node = make(g.add(nothing))
+    with pytest.warns(RuntimeWarning, match="Config that holds Tasks contains itself or is too deep"):
+        task = g.add(lambda *given: [*map(id, given)], node, None)
+    assert tg.run(g)[task] == [id(node), id(None)]
+
+
+def test_a_large_set_that_grows_is_searched_again():
+    g, numbers = tg.Graph(), set(range(5000))
+    g.add(nothing, numbers)
+    numbers.add(g.add(inc, 9999))
+    largest = g.add(max, numbers)
+    assert tg.run(g)[largest] == 10_000
 
 
 def test_a_large_object_is_searched_once():
