@@ -20,6 +20,8 @@ _MANY = 20  # tasks or copies: fewer don't make a pattern
 _NOTABLE, _LARGE, _DOMINANT = 0.1, 0.25, 0.4  # shares of the run
 _SMALL_TASK = 4  # times what it costs to start
 _DEAREST_CPU_START_NS, _DEAREST_START_NS = 50_000, 1_000_000
+_TINY_NS = 1_000  # the clock's readings, and part of the scheduler's work, lie inside a span this short
+_BRIEF_NS = 500_000  # in all: waits that add up to less aren't worth a sentence
 _SMALL_COPY = 64 << 10  # bytes, on a link of unknown speed
 _LONG_NS = 5_000_000  # less than this may be the operating system's doing
 _ONE_CORE = 0.6, 1.25  # under it the tasks sleep or wait for I/O; over it they do run in parallel
@@ -32,6 +34,7 @@ class Advice(NamedTuple):
     text: str
     cost_ns: int  # the time that it concerns
     window: tuple[int, int]  # where to look
+    device: str = ""  # if it is about one
 
 
 def advise(record: Record) -> list[Advice]:
@@ -41,10 +44,15 @@ def advise(record: Record) -> list[Advice]:
     found = list(_serial(record))
     for device in record.devices:
         activity = record.schedule.devices[device.name]
-        for rule in _RULES:
-            found += rule(record, device, activity)
-    found += _idle(record, explained_ns=sum(a.cost_ns for a in found if a.kind in ("small tasks", "late start")))
+        said = [advice for rule in _RULES for advice in rule(record, device, activity)]
+        said += _handovers(record, device, activity, _gaps_explained(said))
+        found += (advice._replace(device=device.name) for advice in said)
+    found += _idle(record, _gaps_explained(found))
     return sorted(found, key=lambda advice: -advice.cost_ns)
+
+
+def _gaps_explained(found: list[Advice]) -> int:
+    return sum(advice.cost_ns for advice in found if advice.kind in ("small tasks", "late start", "handovers"))
 
 
 def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
@@ -58,19 +66,75 @@ def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> It
     small = lengths < _SMALL_TASK * gaps.mean()
     lost = int(gaps[small].sum())
     if small.sum() < _MANY or _share(record, lost) < _NOTABLE:
+        if on_cpu and record.cpu_ns is not None:
+            yield from _tiny_tasks(record, device, activity, lengths)
         return
-    functions = Counter(record.tasks.functions[task] for task in np.array(activity.tasks)[small].tolist())
     remedy = "Give each task more to do" + ("." if on_cpu else ", or leave these on the CPU.")
     if _is_played_by_host(record, device):
         remedy += " On a simulated device, starting includes the host's time to simulate the kernel."
     yield Advice(
         "small tasks",
         f"Tasks are too small for {device.label}",
-        f"{counted(int(small.sum()), 'task')}, mostly {_quoted(functions.most_common(1)[0][0])}, took "
-        f"{duration(lengths[small].mean())} each, and starting each took another {duration(gaps[small].mean())}: "
-        f"{_of_run(record, lost)} in all. {remedy}",
+        f"{_tasks_taking(record, activity, lengths, small)}, and starting each took another "
+        f"{duration(gaps[small].mean())}: {_of_run(record, lost)} in all, which is the scheduler's own time. {remedy}",
         lost,
         _extent(Intervals(activity.waits.ends, activity.waits.ends + lengths).where(small)),
+    )
+
+
+def _tiny_tasks(record: Record, device: DeviceRecord, activity: Activity, lengths: Times) -> Iterator[Advice]:
+    """Compiled tasks may follow each other with almost no gap, and still be mostly overhead."""
+    tiny = lengths < _TINY_NS
+    spans = Intervals(activity.waits.ends, activity.waits.ends + lengths).where(tiny)
+    lost = record.schedule.total(spans.open_at(record.schedule.moments) > 0)
+    if tiny.sum() >= _MANY and _share(record, lost) >= _NOTABLE:
+        yield Advice(
+            "small tasks",
+            f"Tasks are too small for {device.label}",
+            f"{_tasks_taking(record, activity, lengths, tiny)}, and filled {_of_run(record, lost)}. Under a "
+            "microsecond, a good part of a task's time is the scheduler's own, and the trace's. Give each task more "
+            "to do.",
+            lost,
+            _extent(spans),
+        )
+
+
+def _tasks_taking(record: Record, activity: Activity, lengths: Times, chosen: NDArray[np.bool_]) -> str:
+    functions = Counter(record.tasks.functions[task] for task in np.array(activity.tasks)[chosen].tolist())
+    mostly = _quoted(functions.most_common(1)[0][0])
+    return f"{counted(int(chosen.sum()), 'task')}, mostly {mostly}, took {duration(lengths[chosen].mean())} each"
+
+
+def _handovers(record: Record, device: DeviceRecord, activity: Activity, explained_ns: int) -> Iterator[Advice]:
+    """All the time that a device sat idle with work ready, unless other advice accounts for most of it."""
+    if not activity.tasks or device.name.startswith("cpu:"):
+        return
+    schedule = record.schedule
+    free = np.array([task not in record.tasks.contending for task in activity.tasks], bool)
+    stalled = (activity.waits.where(free).open_at(schedule.moments) > 0) & (activity.running + activity.loading == 0)
+    stalled &= sum(other.copying for other in schedule.devices.values()) == 0  # its data may be on its way
+    lost = schedule.total(stalled)
+    if lost < _BRIEF_NS or _share(record, lost) < _LARGE or explained_ns > lost / 2:
+        return
+    gaps = _stretches(record, stalled).lengths
+    if _is_played_by_host(record, device):
+        cause = "That is the scheduler's own time, and the host's time to simulate the kernels."
+    elif record.cpu_ns is None:
+        cause = "In a simulation, that is the policy's plan: it kept the device for other tasks. Try another policy."
+    elif gaps[gaps > _LONG_NS].sum() > lost / 2:
+        cause = "Gaps this long are usually kernels being built, another run on the device, or a busy machine."
+    else:
+        cause = (
+            "Unless another run had the device, that is the scheduler's own time: noticing that a task has ended, and "
+            "enqueuing the next. Use fewer, longer kernels, with fewer CPU tasks between them."
+        )
+    yield Advice(
+        "handovers",
+        f"Work waited for {device.label} between tasks",
+        f"It did nothing for {_of_run(record, lost)} although a task was ready, in {counted(len(gaps), 'gap')} of "
+        f"about {duration(gaps.mean())}. {cause}",
+        lost,
+        _longest(record, stalled),
     )
 
 
@@ -283,7 +347,23 @@ def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     devices = record.schedule.devices
     idle = np.sum([each.running + each.copying + each.loading for each in devices.values()], axis=0) == 0
     lost = record.schedule.total(idle)
-    if lost < _LONG_NS or _share(record, lost) < _DOMINANT or explained_ns > lost / 2:
+    if lost < _BRIEF_NS or _share(record, lost) < _DOMINANT or explained_ns > lost / 2:
+        return
+    gaps = _stretches(record, idle).lengths
+    brief = gaps[gaps < _DEAREST_START_NS]
+    if brief.sum() - explained_ns > lost / 2 and record.cpu_ns is not None and not record.tasks.contending:
+        yield Advice(
+            "scheduler",
+            "The scheduler's own time",
+            f"For {_of_run(record, lost)} no task ran and no copy was in flight, mostly in "
+            f"{counted(len(brief), 'gap')} of about {duration(brief.mean())}. Gaps this short are usually "
+            "the scheduler starting the run, handing tasks between threads and devices, and ending it. Give the run, "
+            "and each task, more to do.",
+            lost,
+            _longest(record, idle),
+        )
+        return
+    if lost < _LONG_NS:
         return
     causes = ["another run had the workers or devices", "the machine was busy with something else"]
     if record.tasks.contending:
@@ -337,14 +417,19 @@ def _busiest(record: Record, moments: NDArray[np.bool_]) -> tuple[str, int]:
     return f"{len(tasks):,} calls of {_quoted(function)}", tasks.total()
 
 
-def _longest(record: Record, moments: NDArray[np.bool_]) -> tuple[int, int]:
-    """The longest unbroken stretch of these moments."""
+def _stretches(record: Record, moments: NDArray[np.bool_]) -> Intervals:
+    """The unbroken stretches of these moments."""
     times = np.append(record.schedule.moments, record.end_ns)
     edges = times[np.flatnonzero(np.diff(moments, prepend=False, append=False))]
-    if not len(edges):
+    return Intervals(edges[::2], edges[1::2])
+
+
+def _longest(record: Record, moments: NDArray[np.bool_]) -> tuple[int, int]:
+    stretches = _stretches(record, moments)
+    if not len(stretches.starts):
         return record.start_ns, record.start_ns
-    longest = int(np.argmax(edges[1::2] - edges[::2]))
-    return int(edges[2 * longest]), int(edges[2 * longest + 1])
+    longest = int(np.argmax(stretches.lengths))
+    return int(stretches.starts[longest]), int(stretches.ends[longest])
 
 
 def _extent(intervals: Intervals) -> tuple[int, int]:

@@ -42,7 +42,7 @@ def record_of(submission: Submission, execution: Execution) -> Record:
         traced=history is not None,
         cpu_ns=history.cpu_ns if history else None,
         outcome="cancelled" if cancelled else "failed" if errors else "done",
-        errors=["\n".join([_describe(error), *map(str, getattr(error, "__notes__", ()))]) for error in errors],
+        errors=errors,
     )
 
 

@@ -48,7 +48,7 @@ class Record:
     traced: bool = True  # if not, there are no spans and no times
     cpu_ns: int | None = None  # the processor time that the whole process used meanwhile
     outcome: str = "done"  # or "failed" or "cancelled"
-    errors: Sequence[str] = ()
+    errors: Sequence[BaseException] = ()
 
     @classmethod
     def of_plan(

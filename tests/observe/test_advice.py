@@ -34,6 +34,46 @@ def test_small_tasks():
     assert "small tasks" not in said([*train(cpu, 100, 100, 100), cpu("long", 0, MS, 1)])
 
 
+def test_tiny_tasks_with_no_gaps_between_them():
+    def two_workers(length):
+        spans = [cpu(f"t{i}", i // 2 * length, (i // 2 + 1) * length, i % 2) for i in range(1000)]
+        return said(spans, cpu_ns=1000 * length)
+
+    text = two_workers(200)["small tasks"]
+    assert "1,000 tasks, mostly 'nothing', took 200 ns each, and filled 100 µs (100% of the run)" in text
+    assert "the scheduler's own" in text
+    assert not two_workers(20 * US)
+    assert "small tasks" not in said([*train(cpu, 100, 200, 0), cpu("long", 0, MS, 1)], cpu_ns=MS)
+
+
+def test_tasks_that_wait_for_an_idle_device_in_many_gaps():
+    card = NPU._replace(simulated=False)
+
+    def waits(length, gap, device=card, cpu_ns=0, **options):
+        spans = train(npu, 8, length, gap)
+        busy = [cpu(f"busy{worker}", 0, spans[-1].end_ns, worker) for worker in (0, 1)]
+        return said([*spans, *busy], devices=[CPU, device], cpu_ns=cpu_ns, **options).get("handovers")
+
+    text = waits(500 * US, 500 * US)
+    assert "nothing for 4 ms (50% of the run) although a task was ready, in 8 gaps of about 500 µs" in text
+    assert "the scheduler's own time" in text
+    assert "scheduler" not in waits(9 * MS, 9 * MS)
+    assert "simulate the kernels" in waits(MS, MS, NPU)
+    assert "the policy's plan" in waits(MS, MS, NPU, cpu_ns=None)
+    assert not waits(MS, 100 * US)
+    assert not waits(10 * US, 10 * US)
+    assert not waits(MS, MS, needs={"db": 1})
+
+
+def test_the_schedulers_own_time():
+    text = said(train(cpu, 8, 100 * US, 300 * US), cpu_ns=3 * MS)["scheduler"]
+    assert "For 2.4 ms (75% of the run) no task ran and no copy was in flight, mostly in 8 gaps of about 300 µs" in text
+    assert not said(train(cpu, 8, MS, 300 * US), cpu_ns=MS)
+    assert not said(train(cpu, 8, 100 * US, 300 * US))  # virtual time has no scheduler
+    assert list(said(train(cpu, 8, MS, 9 * MS), cpu_ns=MS)) == ["idle"]
+    assert list(said(train(cpu, 1000, US, 3 * US), cpu_ns=4 * MS)) == ["small tasks"]
+
+
 def test_a_late_start_is_not_mistaken_for_small_tasks():
     found = said(train(npu, 100, 500 * US, 0, start=200 * MS), devices=[NPU])
     assert list(found) == ["late start"]
@@ -76,8 +116,8 @@ def test_workers_that_sleep_while_more_tasks_are_ready():
 
 def test_idle_time_that_nothing_else_explains():
     kernels = train(npu, 8, MS, 9 * MS)
-    assert "For 72 ms (90% of the run) no task ran" in said(kernels, devices=[NPU])["idle"]
-    assert "simulated" in said(kernels, devices=[NPU], cpu_ns=0)["idle"]
+    assert "For 72 ms (90% of the run) no task ran" in said(kernels, devices=[NPU], needs={"db": 1})["idle"]
+    assert "simulated" in said(kernels, devices=[NPU], needs={"db": 1}, cpu_ns=0)["idle"]
     assert "simulated" not in said(train(cpu, 8, MS, 9 * MS), cpu_ns=0)["idle"]
     assert not said(train(npu, 8, 9 * MS, MS), devices=[NPU])
     assert list(said(train(npu, 1000, 5 * US, 20 * US), devices=[NPU])) == ["small tasks"]

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from taskgraph.device.span import Span
-from taskgraph.formats.text import shortened
+from taskgraph.formats.text import shortened, visible
 from taskgraph.observe.record import Record
+from taskgraph.observe.report.failures import reasons
 from taskgraph.observe.schedule import WORK
 from taskgraph.observe.trace import natural
 
@@ -63,7 +64,7 @@ def timeline(record: Record) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     lanes = _lanes(record)
     for device in record.devices:
-        rows.append({"heading": shortened(device.label)})
+        rows.append({"heading": shortened(device.label), "device": shortened(device.name)})
         for lane, stack in sorted(lanes[device.name].items(), key=_lane_order):
             rows += (row("" if depth else lane, spans) for depth, spans in enumerate(stack))
         if steps := schedule.devices[device.name].waits.steps():
@@ -76,13 +77,22 @@ def timeline(record: Record) -> dict[str, Any]:
     rows.insert(0, row("critical path", critical) | {"critical": True})
 
     notes = {task: f"Retries: {count}." for task, count in tasks.retries.items()}
-    for task, error in tasks.errors.items():
-        notes[task] = f"{notes.get(task, '')} {shortened(error)}".strip()
+    for task, reason in reasons(tasks).items():
+        notes[task] = f"{notes.get(task, '')} {shortened(reason)}".strip()
+    # Tasks with no span: skipped, cancelled, or failed before their kernel ran. A search must find them too.
+    absent = [
+        (task, names.setdefault(tasks.names[task], len(names)), "an input" if task in tasks.inputs else state)
+        for task, state in enumerate(tasks.states)
+        if schedule.last[task] is None
+    ]
     return {
         "length": int(record.end_ns) - origin,
         "rows": rows,
-        "names": [shortened(name) for name in names],
+        "absent": absent,
+        "names": [visible(name) for name in names],  # whole, for the search
         "legend": [(shortened(name, 40), colour) for name, colour in legend],
+        "failedColour": legend.get(_FAILED),
+        "rangeColour": legend.get(_KINDS["range"]),
         "waited": [schedule.wait(task) for task in range(tasks.count)],
         "releasedBy": schedule.released_by[: tasks.count],
         "notes": notes,
