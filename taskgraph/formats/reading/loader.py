@@ -20,6 +20,7 @@ FLOPS = 1e9
 _COMMENTS = r"(?:\s++|//[^\n]*+|#[^\n]*+|/\*.*?\*/)*+"
 _JSON = re.compile(_COMMENTS + r"([{\[])", re.DOTALL)  # a comment is reported as JSON's fault
 _WORKFLOW = re.compile(r"""workflow["'\u201d]?\s*+:""")  # in the wrong quotes too, which are then JSON's fault
+_WORKFLOW_OBJECT = re.compile(r'"workflow"\s*+:\s*+\{')
 _HEADER = r'(?:strict\s++)?(?:digraph\b|graph\b\s*+(?:\w++|"[^"\n]*+")?\s*+\{)'
 _DOT = re.compile(rf"{_COMMENTS}(?:strict\b|{_HEADER})", re.DOTALL | re.IGNORECASE)
 _LATER_DOT = re.compile(rf"\n[ \t]*+(?={_HEADER})", re.IGNORECASE)
@@ -51,10 +52,11 @@ def _outline(data: bytes, default_name: str, flops: float) -> Outline:
     text = _unfenced(decode(data))
     if not text or text.isspace():
         raise GraphError("the file is empty")
-    bracket = _JSON.match(text)
-    if bracket and bracket[1] == "{" and _WORKFLOW.search(text):
+    bracket, start = _JSON.match(text), _end_of_log(text)
+    # A workflow's scripts may hold DOT, and a log before DOT may speak of workflows.
+    if bracket and bracket[1] == "{" and (_WORKFLOW_OBJECT if start else _WORKFLOW).search(text):
         return read_wfformat(text, default_name)
-    if start := _end_of_log(text):
+    if start:
         first = quoted(text[:start].strip().partition("\n")[0])
         line = text.count("\n", 0, start) + 1
         warnings.warn(f"the graph starts on line {line}; the text before it, from {first}, is ignored", stacklevel=4)

@@ -105,6 +105,8 @@ def test_big5(load, wrapping):
         "[\x1b[34m2024-01-01\x1b[0m] {\x1b[34mdagbag.py:\x1b[0m538} INFO\x1b[0m - it's \"ready",
         "{'samples': ['a', 'b']}",
         '{"level": "info", "message": "writing a digraph"}',
+        '{"level": "info", "workflow": "nightly"}',
+        "{dagbag.py:538} INFO - workflow: nightly",
         "Building DAG of jobs...",
         "Graph has 2 nodes",
     ],
