@@ -1,14 +1,15 @@
 """The C functions of the OpenCL loader that pyopencl uses, for code that calls them without Python.
 
-A process can hold two loaders: the system's, and the one in pyopencl's Linux wheel. On Linux and macOS a look-up in
+A process can hold two loaders: the system's, and the one in pyopencl's wheel. On Linux and macOS a look-up in
 pyopencl's extension goes on to the libraries that the extension is linked with, and so finds the right one. Windows
-looks only at what a module itself exports. There the extension imports `OpenCL.dll`, and asking for that name again
-gives the copy that is already loaded.
+looks only at what a module itself exports, so there the loader is opened by name: the wheel's renamed copy if it has
+one, or else `OpenCL.dll`. Either gives the library that is already loaded.
 """
 
 import ctypes
 import sys
 from functools import cache
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -23,4 +24,8 @@ def entry_point(name: str) -> int | None:
 
 @cache
 def _loader() -> ctypes.CDLL:
-    return ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
+    extension = cl._cl.__file__
+    if sys.platform != "win32":
+        return ctypes.CDLL(extension)
+    bundled = Path(extension).parent.with_name("pyopencl.libs").glob("opencl*.dll")
+    return ctypes.CDLL(str(next(bundled, "OpenCL.dll")))
