@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         import pyopencl  # noqa: F401
-    except (ImportError, OSError) as error:  # as on Windows, where OpenCL.dll comes with a driver
+    except (ImportError, OSError) as error:  # as where the OpenCL loader that it needs is missing
         globals().update(OpenCLExecutor=_unavailable(error), discover=list)
         return globals()[name]
     from executors.opencl import executor

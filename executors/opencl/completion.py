@@ -42,7 +42,8 @@ class ThreadWatcher:
         self._thread.start()
 
     def watch(self, event: Any) -> bool:
-        self._events.put(event)
+        # A second handle: pyopencl's own, for a copy, holds the user's array, which must go when the job ends.
+        self._events.put(cl.Event.from_int_ptr(event.int_ptr))
         return True
 
     def close(self) -> None:

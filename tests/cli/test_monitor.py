@@ -20,11 +20,12 @@ import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor
 from taskgraph.cli import main
 from taskgraph.cli.dashboard import dashboard
-from taskgraph.observe.monitor.folder import listening, private_folder, socket_of
+from taskgraph.observe.monitor.folder import CAN_ATTACH, listening, private_folder, socket_of
 from taskgraph.observe.monitor.watch import Watch, make_watchable
 from tests.helpers import PATIENCE, ROOT, nothing, throw
 
 ODD_NAME = "[red]x\x1b[2J:smile:"
+attaching = pytest.mark.skipif(not CAN_ATTACH, reason="needs Unix sockets")
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +113,7 @@ def test_run_covers_every_runtime_and_keeps_the_arguments_output_and_status(tmp_
     assert len({event["pid"] for event in slices}) == 2
     assert len({event["id"] for event in events if event["ph"] == "s"}) == 6
     assert "the-longest" in (tmp_path / "r.html").read_text()
-    assert listening() == []
+    assert not CAN_ATTACH or listening() == []
 
 
 def test_a_script_that_raises_gets_its_own_traceback_and_still_its_trace(tmp_path):
@@ -130,6 +131,7 @@ def test_a_script_that_raises_gets_its_own_traceback_and_still_its_trace(tmp_pat
     assert "opener" in (tmp_path / "t.json").read_text()
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_a_run_that_ctrl_c_cancels_is_in_the_report(tmp_path):
     source = """
         import os, signal, time, taskgraph as tg
@@ -157,8 +159,8 @@ def test_a_run_that_ctrl_c_cancels_is_in_the_report(tmp_path):
         (["run", "--report", "absent/r.html", "job.py"], "folder that exists"),
         (["run", "job.py", "--trace"], "needs a path"),
         (["run", "job.py", "--trace", "x", "--report", "x"], "different files"),
-        (["top"], "none of your processes has opted in"),
-        (["top", "1"], "process 1 is not one of yours"),
+        (["top"], "none of your processes has opted in" if CAN_ATTACH else "needs Unix sockets"),
+        pytest.param(["top", "1"], "process 1 is not one of yours", marks=attaching),
         (["top", "--interval", "0"], "--interval"),
     ],
 )
@@ -169,6 +171,7 @@ def test_mistakes_are_named_before_anything_runs(words, complaint, tmp_path, mon
     assert complaint in capsys.readouterr().err
 
 
+@attaching
 def test_top_sees_only_the_runtimes_that_opted_in(tmp_path, capsys):
     source = """
         import taskgraph as tg
@@ -193,6 +196,7 @@ def test_top_sees_only_the_runtimes_that_opted_in(tmp_path, capsys):
     assert (child.returncode, err, os.listdir(private_folder())) == (0, "", [])
 
 
+@attaching
 def test_what_a_killed_process_left_is_cleared_away():
     with socket.socket(socket.AF_UNIX) as dead:
         dead.bind(str(socket_of(12345)))
@@ -200,6 +204,7 @@ def test_what_a_killed_process_left_is_cleared_away():
     assert os.listdir(private_folder()) == []
 
 
+@attaching
 def test_a_folder_that_others_can_use_or_a_link_is_refused(own_folder):
     folder = private_folder()
     folder.chmod(0o755)

@@ -267,6 +267,8 @@ def test_nothing_is_loaded_until_used_and_the_end_of_the_program_delivers():
             rt.events.record("b")
         del rt, dropped
         warnings.simplefilter("ignore", DeprecationWarning)
+        if not hasattr(os, "fork"):
+            sys.exit()
         if os.fork() == 0:
             try:
                 kept.events.record("c")

@@ -42,7 +42,7 @@ def find_images(folder: Path) -> list[Path]:
 
 def result_names(sources: list[Path]) -> list[str]:
     """A PNG name for each source, distinct even where the file system ignores case. PNGs get first pick."""
-    names: dict[Path, str] = {}
+    names: dict[str, str] = {}  # by text, since paths that differ in case are equal on Windows
     taken: set[str] = set()
     for source in sorted(sources, key=lambda path: path.suffix.lower() != ".png"):
         name, attempt = f"{source.stem}.png", 0
@@ -50,8 +50,8 @@ def result_names(sources: list[Path]) -> list[str]:
             attempt += 1
             name = f"{source.name}.png" if attempt == 1 else f"{source.name}.{attempt}.png"
         taken.add(name.casefold())
-        names[source] = name
-    return [names[source] for source in sources]
+        names[str(source)] = name
+    return [names[str(source)] for source in sources]
 
 
 def load(path: Path) -> bytes:

@@ -32,11 +32,13 @@ def run(options: argparse.Namespace) -> int:
 
     from taskgraph.cli.script.collector import Collector
     from taskgraph.cli.script.display import displayed
+    from taskgraph.observe.monitor.folder import CAN_ATTACH
     from taskgraph.observe.monitor.server import publish
+    from taskgraph.observe.monitor.watch import make_watchable
     from taskgraph.runtime.runtime import on_new_runtime
 
     collector, process = Collector(), os.getpid()
-    on_new_runtime.append(publish)
+    on_new_runtime.append(publish if CAN_ATTACH else make_watchable)
     if trace or report:
         on_new_runtime.append(collector.follow)
     with displayed() if options.top else contextlib.nullcontext():

@@ -6,10 +6,12 @@ import stat
 import tempfile
 from pathlib import Path
 
+CAN_ATTACH = hasattr(socket, "AF_UNIX") and hasattr(os, "getuid")
+
 
 def private_folder() -> Path:
     """Makes it if need be. Raises `OSError` if it can't be trusted."""
-    if not (hasattr(socket, "AF_UNIX") and hasattr(os, "getuid")):
+    if not CAN_ATTACH:
         raise OSError("attaching to a process needs Unix sockets; use `taskgraph run --top` instead")
     parent = os.environ.get("XDG_RUNTIME_DIR", "")
     folder = Path(parent if os.path.isdir(parent) else tempfile.gettempdir(), f"taskgraph-{os.getuid()}")

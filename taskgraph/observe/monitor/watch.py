@@ -7,6 +7,7 @@ to one moment, and not exact. A watch never keeps its runtime from being dropped
 from __future__ import annotations
 
 import itertools
+import mmap
 import os
 import sys
 import threading
@@ -178,7 +179,7 @@ def make_watchable(runtime: Runtime) -> None:
 
 def resident_bytes() -> int | None:
     try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     except OSError:
         return None
 
