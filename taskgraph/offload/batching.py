@@ -61,7 +61,7 @@ class Batching:
         execution = cursor.run.execution
         key = cursor.position, cursor.device, execution.wanted, execution.repeats, builder
         recordings: Recordings | None = cursor.segment.recordings.get(key)
-        if recordings is not None and (found := recordings.find(self._directory, execution)) is not None:
+        if recordings is not None and not frugal and (found := recordings.find(self._directory, execution)) is not None:
             return Made(*found)
         binder = Binder(execution)
         try:

@@ -23,7 +23,9 @@ from taskgraph.offload.frames import BYTE, HOST, Frame, Place, Rectangle, dense_
 from taskgraph.offload.spans import Spans, covers, intersect, size, subtract, union
 from taskgraph.placement.sites import Device
 
-NextUse = Callable[[Frame, bool], tuple[int, int]]  # of a replica, given whether it is modified. Later sorts higher
+NextUse = Callable[
+    [int, Frame, bool], tuple[int, int]
+]  # given the clock, a replica's frame, and whether it is modified
 Box = tuple[int, int, int]
 
 _MOST_PIECES = 64  # of an upload. Beyond it, one large copy beats many small ones
@@ -95,7 +97,7 @@ class Coherence:
             self._upload(slot, missing, slot.landing)
             slot.valid = union(slot.valid, missing)
             return
-        for other in near:
+        for other in near if self.piecewise else ():
             if other.dirty and other.frame.matches(slot.frame) and self._reaches(slot, other, missing):
                 self._copy_from_peer(other, slot, Rectangle(*_all_of(slot)))
                 slot.valid = slot.frame.spans
@@ -242,7 +244,7 @@ class Coherence:
         clock = self.draft.clock
 
         def readiness(slot: Slot) -> tuple[Any, ...]:
-            next_use = self._next_use(slot.frame, bool(slot.dirty))
+            next_use = self._next_use(clock, slot.frame, bool(slot.dirty))
             return clock - slot.used >= PIPELINE_TASKS, next_use, slot.frame.nbytes == nbytes, not slot.dirty
 
         return max(self.draft.eviction_candidates(device, _EVICTION_SAMPLE), key=readiness, default=None)

@@ -10,12 +10,12 @@ When a device is full, the slot whose next use is furthest off gives up its bloc
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from taskgraph.device.commands import Command
+from taskgraph.device.commands import Command, Launch
 from taskgraph.offload.allocator import Block, release
 from taskgraph.offload.directory import Author, Replica
 from taskgraph.offload.frames import Frame
@@ -37,17 +37,30 @@ class NoRoom(MemoryError):
 class Node:
     """A command, with what the issue loop and recovery need to know of it."""
 
-    __slots__ = ("after", "command", "continues", "device", "kind", "nbytes", "needed", "slot", "task", "undo", "waits")
+    __slots__ = (
+        *("after", "command", "continues", "device", "kind", "landings", "nbytes", "needed", "slot", "task", "undo"),
+        "waits",
+    )
 
     def __init__(self, command: Command, device: Device, kind: str, nbytes: int, after: list[int], task: int) -> None:
         self.command, self.device, self.task = command, device, task
         self.kind, self.nbytes = kind, nbytes  # as in `DeviceUse`; or "compute", "publish" or "load"
         self.after = after  # the numbers of earlier nodes
+        self.landings: Sequence[int] = ()  # those of them that download to the host's bytes that a transfer uses
         self.needed = True  # its task fails with it. False for a download that only starts early
         self.waits = False  # it isn't issued until `after` have ended well
         self.continues = False  # it completes what the node before it began, so nothing may stop between them
         self.slot = -1  # that it downloads
         self.undo: list[tuple[int, Spans, Author | None]] = []  # slots, with what was modified in them before
+
+    def __str__(self) -> str:
+        fields = self.command.arguments if isinstance(self.command, Launch) else self.command
+        buffers = " ".join(f"b{field.buffer}" for field in fields if hasattr(field, "buffer"))
+        size, after = (
+            f" ({self.nbytes} bytes)" * bool(self.nbytes),
+            f" after {sorted({*self.after})}" * bool(self.after),
+        )
+        return f"{self.device.name} task {self.task}: {type(self.command).__name__.lower()} {buffers}{size}{after}"
 
 
 class Slot:
@@ -160,10 +173,11 @@ class Draft:
         nbytes: int,
         reads: Iterable[Slot] = (),
         writes: Iterable[Slot] = (),
-        after: Iterable[int] = (),
+        after: Sequence[int] = (),
     ) -> Node:
         number = len(self.nodes)
         node = Node(command, device, kind, nbytes, [*after], self.task)
+        node.landings = after if nbytes else ()
         for slot in reads:
             node.after += slot.writers
         for slot in writes:

@@ -95,7 +95,7 @@ class Lifetimes:
             return view.anchor in self.kept
         return not (execution.holds and resident_cover(execution.holds, view.frame.region))
 
-    def next_use(self, index: int, hulls: dict[View, Frame], frame: Frame, is_modified: bool) -> tuple[int, int]:
+    def next_use(self, hulls: dict[View, Frame], index: int, frame: Frame, is_modified: bool) -> tuple[int, int]:
         """When a replica will be read after the call at `index`: in this batch, later in the graph, or some day."""
         if self._reads is None:
             self._reads = defaultdict(list)

@@ -6,6 +6,7 @@ gathered into a scratch buffer and scattered back, at the cost of its own bytes.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ class Lowering:
         self._hulls = self._plan_hulls() if self._shares else {}
         groups = [0 if number in lifetimes.pinned else number for number in range(len(anchors))]
         unseen = {number for number, anchor in enumerate(anchors) if groups[number] and anchor.kind in (FRESH, NUMBER)}
+        self.next_use = partial(lifetimes.next_use, self._hulls)
         self.coherence = Coherence(directory, groups, unseen, self.next_use)
         self.coherence.piecewise = not frugal
         self.draft = self.coherence.draft
@@ -219,7 +221,8 @@ class Lowering:
 
     def _new_home(self, operand: Operand, frame: Frame, near: list[Slot], takes_views: bool, goes_home: bool) -> Slot:
         view, device, coherence = operand.view, self.device, self.coherence
-        if near and self._shares:  # views that overlap, from batch to batch, end up in one buffer for their array
+        if self._shares and any([slot.frame.ordered or takes_views for slot in near]):
+            # Views that overlap, from batch to batch, end up in one buffer for their array
             whole = self._enclosing(view)
             used = frame.nbytes + sum([slot.frame.nbytes for slot in near])
             if whole.contains(frame) and _lies_in(view.frame, whole, takes_views):
@@ -266,9 +269,6 @@ class Lowering:
             if slot.replica is None:
                 slot.private = True
                 self.draft.free(slot)
-
-    def next_use(self, frame: Frame, is_modified: bool) -> tuple[int, int]:
-        return self.lifetimes.next_use(self.index, self._hulls, frame, is_modified)
 
 
 def _meets(call: Call, operand: Operand, homes: dict[int, Slot], slot: Slot, writes: bool) -> bool:

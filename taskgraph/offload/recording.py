@@ -95,6 +95,9 @@ class Recording:
             draft.blocks,
         )
 
+    def __str__(self) -> str:
+        return "\n".join(f"{number:3} {node}" for number, node in enumerate(self.nodes))
+
     def first_instance(self, variable: Iterable[int] = ()) -> Instance:
         """Call once, straight after lowering. The nodes in `variable` take a run's numbers, so they can't be taped."""
         self._taped = [
@@ -196,9 +199,8 @@ class TaskRecording(Recording):
             for number, anchor in enumerate(anchors)
             if number and anchor.kind == FRESH
         }
-        self._allocated = [
-            number for number in self._fresh if number not in lifetimes.private or number in lifetimes.kept
-        ]
+        on_host = {slot.anchor for slot in self.slots if slot.landing or slot.borrowed} | lifetimes.kept
+        self._allocated = [number for number in self._fresh if number not in lifetimes.private or number in on_host]
         self._values = {call.task: _value_recipe(call) for call in calls}
         visible = [(call.task, call.value, self._values[call.task]) for call in lifetimes.visible]
         self._fixed_values = [(task, value) for task, value, parts in visible if not any([part[0] for part in parts])]

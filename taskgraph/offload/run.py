@@ -61,6 +61,7 @@ class RunState:
         self.execution = execution
         self.number = number
         self.in_hand: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
+        self.by_host: set[int] = set()  # tasks for which a copy between devices has failed
         self.batches = 0  # in flight
         self.when_idle: Callable[[], None] | None = None
         self.done: Callable[[], None] | None = None  # set while it is ending

@@ -241,7 +241,9 @@ class Scheduler:
         try:
             if not self._has_contents(cursor, self._queue):
                 return True
-            recording, instance = self._batching.next_batch(cursor, self._builder(device), frugal)
+            recording, instance = self._batching.next_batch(
+                cursor, self._builder(device), frugal or task in run.by_host
+            )
         except Unbuilt as unbuilt:
             cursor.builds = len(unbuilt.kernels)
             for key, outlines in unbuilt.kernels.items():
@@ -318,7 +320,9 @@ class Scheduler:
             self.residency.note(run, batch)
             for number, error in batch.failures.items():
                 node = recording.nodes[number]
-                if node.needed and not run.execution.has_ended(node.task):
+                if node.kind == "d2d":
+                    run.by_host.add(node.task)
+                elif node.needed and not run.execution.has_ended(node.task):
                     run.errors.setdefault(node.task, error)
             if cursor.is_alone and run.execution.has_ended(cursor.task):
                 self._go_on(cursor, 1)

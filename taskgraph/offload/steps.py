@@ -55,11 +55,30 @@ def make_steps(
     for first, last in zip(bounds, bounds[1:], strict=False):
         step = Step(nodes, first, last, sum(seconds[first:last]))
         step.tasks = range(bisect_left(ends, first), bisect_left(ends, last))
-        for earlier in {step_of[number] for node in nodes[first:last] for number in node.after if number < first}:
+        on_host = {number for node in nodes[first:last] for number in _host_hazards(node, nodes)}
+        deps = {
+            (step_of[number], number in on_host)
+            for node in nodes[first:last]
+            for number in node.after
+            if number < first
+        }
+        for earlier, through_host in deps:
             is_ordered = steps[earlier].device is step.device and not nodes[first].waits
+            # An upload may read the host as it is issued, and a download may write it after its device is done.
+            if through_host and not (taped[first] and steps[earlier].tape is not None):
+                is_ordered &= nodes[first].kind == "d2h" and not taped[first]
             (step.after if is_ordered else step.awaited).append(earlier)
         if taped[first]:
             step.tape = step.device.executor._recorder.record([node.command for node in nodes[first:last]])
         step_of += [len(steps)] * (last - first)
         steps.append(step)
     return steps
+
+
+def _host_hazards(node: Node, nodes: Sequence[Node]) -> Sequence[int]:
+    """The downloads that a node follows because it uses the host's memory where they land."""
+    if node.kind == "h2d" or node.kind == "d2h":
+        return node.landings
+    if node.device.info.shares_memory:  # its buffers may be that memory
+        return [number for number in node.after if nodes[number].kind == "d2h"]
+    return ()

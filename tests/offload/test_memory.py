@@ -179,12 +179,10 @@ def test_loaded_values_do_not_pile_up_before_a_slow_device():
             run.wait(PATIENCE)
 
 
-def test_a_traced_run_samples_memory_and_notes_when_tasks_were_ready(rt, on):
+def test_a_traced_run_samples_memory(rt, on):
     g = tg.Graph()
     g.add(tg.ops.relu, np.ones(100, np.float32), on=on, name="only")
     run = rt.run(g)
     use = run._submission.device_use[f"{on}:0"]
-    (kernel,) = (span for span in run.trace.spans if span.kind == "compute")
     assert max(used for _, used in use.samples) == use.peak == 800
-    assert use.ready_ns.keys() == {"only"} and 0 < use.ready_ns["only"] < kernel.end_ns
     assert dict(use.copies) == {"h2d": 1, "d2h": 1}

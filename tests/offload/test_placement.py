@@ -10,7 +10,7 @@ import pytest
 import taskgraph as tg
 from benchmarks.workloads.paced import paced, pipeline
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.placement import balancing, exploring, forecast, learning
+from taskgraph.placement import exploring, forecast, learning, settling
 from taskgraph.planning import policies
 from taskgraph.planning.costs import cache
 from tests.helpers import PATIENCE, cpu, nothing
@@ -24,17 +24,19 @@ def stated(monkeypatch):
 
     They wait that long only with `sleep`. Links keep the speed that they claim.
     """
-    paces, ran = {}, learning.Learner._ran
+    paces, ran = {}, learning.Learner.ran
 
-    def as_stated(self, execution, task, arguments, value, site, seconds):
-        pace = paces[execution.plan.op_tasks[task]][self.keys(site)[0]]
-        return ran(self, execution, task, arguments, value, site, pace(value.nbytes) if callable(pace) else pace)
+    def ran_as_stated(self, plan, op, size, site, seconds):
+        pace = paces[op][self.keys(site)[0]]
+        for task in seconds:
+            seconds[task] = pace(size[0] // 2) if callable(pace) else pace
+        ran(self, plan, op, size, site, seconds)
 
     def make(name, sleep=False, **pace):
         paces[op := paced(name, **(pace if sleep else dict.fromkeys(pace, 0)))] = pace
         return op
 
-    monkeypatch.setattr(learning.Learner, "_ran", as_stated)
+    monkeypatch.setattr(learning.Learner, "ran", ran_as_stated)
     monkeypatch.setattr(learning.Learner, "copied", nothing)
     return make
 
@@ -232,31 +234,54 @@ def test_a_traced_run_on_the_cpu_alone_gives_costs_too():
         assert tg.simulate(g, rt.machine).makespan == pytest.approx((span.end_ns - span.start_ns) / 1e9)
 
 
-def test_a_graph_of_tiny_operators_stops_passing_through_the_coordinator(monkeypatch):
-    monkeypatch.setattr(forecast, "HANDOVER_SECONDS", 1)
-    fixed, varying = pipeline([tg.ops.relu] * 3, items(1, 4))[0], tg.Graph()
-    varying.add(tg.ops.relu, varying.input("x"))
+def passes_the_coordinator(run):
+    return run._execution.on_devices
+
+
+def test_a_graph_that_is_best_on_the_cpu_goes_straight_to_the_workers(stated):
+    op, x = stated("near", cpu=FAST, npu=SLOW), items(1)[0]
     with runtime() as rt:
-        assert [rt.run(fixed)._execution.routing is None for _ in range(2)] == [False, True]
-        assert all(rt.run(varying, {"x": items(1, 4)[0]})._execution.routing for _ in range(2))
+        g = pipeline([op] * 2, items(8))[0]
+        assert [passes_the_coordinator(rt.run(g)) for _ in range(4)][2:] == [False, False]
+        assert not passes_the_coordinator(rt.run(pipeline([op], items(3))[0]))  # a new graph of the same calls
+        g = tg.Graph()
+        task = g.add(op, g.input("x"))
+        run = rt.run(g, {"x": x})
+        assert not passes_the_coordinator(run) and "known to be best" in run.explain(task)
+        assert passes_the_coordinator(rt.run(g, {"x": items(1, 1 << 20)[0]}))
 
 
-def test_an_operator_that_was_tiny_is_measured_again(monkeypatch, stated):
-    monkeypatch.setattr(balancing, "_MEASURE_ONE_IN", 3)
+def test_a_placement_on_a_device_is_kept_and_its_commands_replayed(stated, replays):
+    g, chains = pipeline([stated("far", cpu=SLOW, npu=FAST / 10)] * 3, items(2))
+    with runtime() as rt:
+        for _ in range(6):
+            rt.run(g)
+        replays.clear()
+        run = rt.run(g)
+        assert replays == [6] and places(rt, g) == ["npu"] * 6
+    assert [run[chain[-1]][0] for chain in chains] == [3, 4]
+    assert "ran on npu:0" in run.explain(chains[0][0])
+
+
+def test_a_loop_finds_its_device_as_it_goes(stated):
+    x, g = items(1)[0], tg.Graph()
+    g.add(stated("step", cpu=SLOW, npu=FAST), x, x)
+    with runtime() as rt:
+        run = rt.run(g, repeat=12)
+    kinds = [span.device for span in run.trace.spans if span.kind == "compute"]
+    assert (kinds[0], kinds[4:]) == ("cpu:0", ["npu:0"] * 8) and (x == 12).all()
+
+
+def test_a_settled_operator_whose_time_changes_is_placed_again(monkeypatch, stated):
+    monkeypatch.setattr(settling, "MEASURE_ONE_IN", 2)
     times = iter([1e-6])
     g = pipeline([stated("fickle", cpu=lambda _: next(times, SLOW), npu=FAST)], items(1))[0]
     with runtime() as rt:
-        assert [places(rt, g) for _ in range(10)][-1] == ["npu"]
+        assert [places(rt, g) for _ in range(12)][-1] == ["npu"]
 
 
-def test_an_operator_that_takes_a_count_is_always_measured(monkeypatch):
-    @tg.op
-    def repeat(x: tg.InOut, steps: int):
-        x += steps
-
-    monkeypatch.setattr(forecast, "HANDOVER_SECONDS", 1)
-    repeat.register("npu", repeat.reference)
-    g = tg.Graph()
-    g.add(repeat, items(1, 4)[0], 1)
+def test_a_device_that_lost_is_tried_again_only_at_a_hundredth_of_the_time(stated):
+    g = pipeline([stated("tile", cpu=FAST, npu=30 * FAST)], items(40))[0]
     with runtime() as rt:
-        assert all(rt.run(g)._execution.routing for _ in range(2))
+        tries = [places(rt, g).count("npu") for _ in range(120)]
+    assert sum(tries[2:40]) == 0 and sum(tries[2:]) <= 2

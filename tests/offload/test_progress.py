@@ -124,7 +124,7 @@ def raising_at_call(number, struck):
 
     def profile(frame, event, argument):
         path = frame.f_code.co_filename
-        inside = ("/coordination/" in path or "/memory/" in path) and not path.endswith(("coordinator.py", "work.py"))
+        inside = ("/offload/" in path or "/placement/" in path) and not path.endswith(("coordinator.py", "run.py"))
         if event == "call" and inside and not frame.f_code.co_flags & 0x20 and next(calls) == number:  # no generators
             struck.append(frame.f_code.co_qualname)
             raise Injected
@@ -139,7 +139,7 @@ def test_an_exception_at_any_call_on_the_coordinator_fails_the_run_or_changes_no
         coordinator = rt._devices_on_demand()._started()
         for seed in range(100):
             program = Program(seed % 10, kinds=("npu", "fpga", "cpu"), length=6)
-            profile = raising_at_call(random.Random(seed).randrange(400), struck)
+            profile = raising_at_call(random.Random(seed).randrange(1200), struck)
             expected, _ = program.expected()
             coordinator.post(lambda profile=profile: sys.setprofile(profile))
             with contextlib.suppress(tg.RunError):
