@@ -28,6 +28,7 @@ LONG_SECONDS = 5e-3
 _NEVER_HELPS = 8  # a device this many times slower than the CPU adds too little to be worth a copy
 _MOVED = 1.5  # the change in a cost that unsettles a plan
 _MOST_KEPT = 16  # for different shapes of the inputs
+_HOST_IS_BEST = "the CPU was known to be best for every task of the graph"
 
 
 class _Class(NamedTuple):
@@ -37,7 +38,7 @@ class _Class(NamedTuple):
     size: Size
     options: Options
     candidates: Candidates
-    count: int  # type: ignore[assignment]
+    tasks: list[int]
 
 
 class _Case:
@@ -113,10 +114,13 @@ class Settler:
         if any(self._awaits_retry(kind, quotes) for kind, quotes in zip(case.classes, costs, strict=True)):
             return
         best = [min(quote.run for quote in quotes.values() if quote.is_known) for quotes in costs]
-        seconds = sum(least * kind.count for least, kind in zip(best, case.classes, strict=True))
+        seconds = sum(least * len(kind.tasks) for least, kind in zip(best, case.classes, strict=True))
         if may_skip_run and len(choices.open) == len(choices.candidates) and all(map(self._host_is_best, costs)):
-            decision = Decision(host.name, "the CPU was known to be best for every task of the graph", ())
-            case.assignment = Assignment(dict.fromkeys(choices.open, host), dict.fromkeys(choices.open, decision))
+            decisions: dict[int, Decision] = {}
+            for kind, quotes in zip(case.classes, costs, strict=True):
+                named = [(site.name, quote) for site, quote in quotes.items()]
+                decisions |= dict.fromkeys(kind.tasks, Decision(host.name, _HOST_IS_BEST, named))
+            case.assignment = Assignment(dict.fromkeys(choices.open, host), decisions)
         elif findings is not None and findings.is_conclusive(choices.open):
             if seconds > LONG_SECONDS * len(choices.open) and len(set(findings.sites.values())) > 1:
                 return
@@ -159,7 +163,7 @@ def _case_of(plan: Plan, choices: Choices, inputs: Mapping[str, Any]) -> _Case:
             return _Case(None, is_fixed)
     classes: dict[Any, _Class] = {}
     for task in choices.open:
-        kind = _Class(plan.op_tasks[task], sizes[task], plan.options(task), choices.candidates[task], 0)
+        kind = _Class(plan.op_tasks[task], sizes[task], plan.options(task), choices.candidates[task], [])
         key = kind.op, kind.size, repr(kind.options.cost), kind.candidates
-        classes[key] = kind._replace(count=classes.get(key, kind).count + 1)
+        classes.setdefault(key, kind).tasks.append(task)
     return _Case(list(classes.values()), is_fixed)
