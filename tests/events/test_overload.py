@@ -210,6 +210,8 @@ def test_ctrl_c_anywhere_in_a_poll_costs_the_others_nothing(capacity, impatient,
         if (
             event in ("call", "c_return")
             and frame.f_globals["__name__"].startswith("taskgraph")
+            # Not between __enter__ and its block. Only CPython 3.14 does that, a bug that leaves any lock held.
+            and getattr(argument, "__name__", "") != "__enter__"
             and not (left := left - 1)
         ):
             raise KeyboardInterrupt
