@@ -15,10 +15,10 @@ from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
-from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
-from taskgraph.graph.task import Task
+from taskgraph.graph.task import Owner, Task
+from taskgraph.planning.callers import code_version
 from taskgraph.planning.distinct import IN_BULK_FROM
 from taskgraph.planning.ordering import UNORDERED, ordering_of
 from taskgraph.planning.uses import Uses
@@ -32,15 +32,20 @@ _MOST_TEMPLATES = 256
 _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
 
 
-def plan_of(graph: Graph) -> "Plan":
+def plan_of(graph: Owner) -> "Plan":
     """Works for a cyclic graph too, so that it can be drawn."""
     plan: Plan | None = graph._plan
-    if plan is None:
-        plan = graph._plan = _from_template(graph) or Plan(graph)
+    if plan is not None:
+        for dispatcher, version in plan.compiled_code:
+            if code_version(dispatcher) is not version:
+                break
+        else:
+            return plan
+    plan = graph._plan = _from_template(graph) or Plan(graph)
     return plan
 
 
-def _from_template(graph: Graph) -> "Plan | None":
+def _from_template(graph: Owner) -> "Plan | None":
     """Loops and recursions make the same few small graphs over and over, which differ only in functions and constants.
 
     So those with nothing but plain calls share their arrays and programs with the first graph of their shape.
@@ -74,8 +79,9 @@ class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
+    compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Owner) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
         self.graph_name = graph.name
         self.call_count = calls = len(table.functions)
@@ -184,6 +190,13 @@ class Plan:
         """Whether it needs resources, or a turn to accumulate."""
         return self.options(task).needs is not None or self.call_of[task] in self.locks
 
+    def stays_in_process(self, task: int) -> bool:
+        """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off."""
+        borrowed = self.table.borrowed
+        if not (borrowed and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
+            return False
+        return (task in borrowed and self.consumers[task] > 0) or not borrowed.keys().isdisjoint(self.sources(task))
+
     def accesses(self, task: int) -> list[tuple[Any, Access]]:
         """Each target is an array, a `Part` of a task's value, or another object."""
         return self.uses.of_call(self.call_of[task])
@@ -202,6 +215,10 @@ class Plan:
         """Those with an `on=`."""
         pinned = (call for call, options in self.call_options().items() if options.on is not None)
         return [self.table.tasks_of(call)[0] for call in pinned]
+
+    def hold_code(self, dispatcher: Any) -> None:
+        """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""
+        vars(self).setdefault("compiled_code", []).append((dispatcher, code_version(dispatcher)))
 
     def call_options(self) -> dict[int, Options]:
         """Only for the calls that were given any."""

@@ -39,7 +39,9 @@ def _call_with_retries(execution: Execution, task: int) -> Any:
     while True:
         try:
             checker = execution.submission.checker
-            return _call(execution, task) if checker is None else checker.call(execution, task, _call)
+            if checker is None:
+                return _call(execution, task)
+            return checker.call(execution, task, execution.submission.callers, _call)
         except Exception as error:
             if isinstance(error, RaceError) or not execution.may_retry(task, error):
                 raise
@@ -52,7 +54,7 @@ def _call(execution: Execution, task: int) -> Any:
     if type(function) is Op:
         arguments, value = function.bind(execution.arguments(task))
         kernel = execution.pool.host.kernel(function, arguments)
-        if execution.routing is None:
+        if execution.routing is None or not execution.is_timed:
             kernel(*arguments)
         else:
             execution.submission.devices.run_on_host(execution, task, kernel, arguments, value)
