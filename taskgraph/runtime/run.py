@@ -62,17 +62,24 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Returns the run once it has ended, or raises its `error`. A timeout cancels nothing."""
-        execution, submission = self._execution, self._submission
-        if execution.is_attended and timeout is None:
-            with submission.lock:
-                devices = None if submission.ended else submission.devices
-            if devices is not None:
-                devices.drive(execution, submission.has_ended)
+        submission = self._submission
+        if self._execution.is_attended and timeout is None:
+            self._join()
         if not submission.ended and not submission.wait(timeout):
             raise TimeoutError(f"the run of {self._execution.plan.graph_name!r} is still going after {timeout} s")
         if (error := self.error) is not None:
             raise error
         return self
+
+    def _join(self) -> None:
+        """Waits for the end, whatever it is."""
+        execution, submission = self._execution, self._submission
+        if execution.is_attended:
+            with submission.lock:
+                devices = None if submission.ended else submission.devices
+            if devices is not None:
+                devices.drive(execution, submission.has_ended)
+        submission.wait()
 
     def __await__(self) -> Generator[Any, None, "Run"]:
         """Cancelling the coroutine that waits cancels nothing else."""

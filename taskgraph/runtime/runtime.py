@@ -28,6 +28,7 @@ from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Caller, Callers, Submission, current_tasks
+from taskgraph.runtime.window import Window
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -149,12 +150,18 @@ class Runtime:
         *,
         keep_going: bool = False,
         progress: bool | str = False,
+        ordered: bool = True,
+        live: bool = False,
     ) -> Iterator[Run]:
         """Runs the graph on each set of inputs, at most `depth` at a time, and yields the finished runs in order.
 
         With `keep_going`, failed runs are yielded too; see `run.error`. `progress` shows a bar, and may be its label.
+        `ordered=False` yields runs as they end. `live` reads the source on a thread of its own, so that a source that
+        blocks holds back no result.
         """
-        return stream(self, graph, inputs, depth, keep_going, progress)
+        window = Window(self, graph, inputs, depth, keep_going, ordered)
+        label = (progress if isinstance(progress, str) else graph.name) if progress else None
+        return stream(window, inputs, live, label)
 
     def resident(self, *arrays: NDArray[Any]) -> AbstractContextManager[None]:
         """A block in which the arrays, and views of them, stay on devices between runs.
@@ -233,8 +240,11 @@ class Runtime:
         caller: int,
         repeat: int | None = None,
         until: Task | Item | str | None = None,
+        callers: Callers = (),
     ) -> Run:
-        callers = current_tasks() if this_thread.pool is not None else ()
+        """`callers` is for a thread that submits on a task's behalf."""
+        if this_thread.pool is not None:
+            callers = current_tasks()
         if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
@@ -268,7 +278,7 @@ class Runtime:
                 submission.wait()
         except HoldsChanged:
             self._abandon(submission, execution)
-            return self._submit(graph, inputs, keep_going, caller, repeat, until)
+            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers)
         except BaseException:
             self._abandon(submission, execution)
             raise

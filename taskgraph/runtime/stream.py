@@ -1,100 +1,159 @@
-"""Running one graph on a series of inputs, a few at a time, with the results in order."""
+"""Running one graph on a series of inputs, a few at a time.
+
+An item takes one of the stream's `depth` places from when the source is asked for it until the consumer comes back for
+the result after it. Whatever has finished is yielded before the source is asked again, since the source may block.
+"""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import contextvars
 import operator
 import os
+import queue
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 
-from taskgraph.errors import RunError
-from taskgraph.graph.graph import Graph
-from taskgraph.planning.plan import plan_of
 from taskgraph.runtime import collector
-from taskgraph.runtime.footprint import writes_captured_data
+from taskgraph.runtime.pool import this_thread
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.submission import Caller, current_tasks
-
-if TYPE_CHECKING:
-    from taskgraph.runtime.runtime import Runtime
-
-Inputs = Mapping[str, Any]
+from taskgraph.runtime.signals import shielded
+from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, current_tasks
+from taskgraph.runtime.window import Inputs, Window
 
 
-def stream(
-    runtime: Runtime, graph: Graph, inputs: Iterable[Inputs], depth: int, keep_going: bool, progress: bool | str
-) -> Iterator[Run]:
-    """Checks its arguments now; a generator would wait for the first `next`."""
-    if operator.index(depth) < 1:
-        raise ValueError(f"depth must be at least 1, not {depth}")
-    if isinstance(inputs, Mapping):
-        raise TypeError("stream takes a series of dicts, one for each run, not one dict")
-    if not isinstance(graph, Graph):
-        raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
+def stream(window: Window, inputs: Iterable[Inputs], live: bool, label: str | None) -> Iterator[Run]:
+    """Not itself a generator, so that a source that can't be iterated is refused at once. `label` asks for a bar."""
     collector.watch()
-    if writes_captured_data(plan_of(graph)):
-        depth = 1  # or the next run would overwrite what the caller is looking at
-    label = progress if isinstance(progress, str) else graph.name
-    bar = _bar(label, operator.length_hint(inputs) or None) if progress else contextlib.nullcontext(lambda: None)
-    return _in_order(
-        (runtime._submit(graph, item, keep_going, Caller.RETURNS) for item in inputs), depth, keep_going, bar
-    )
+    total = operator.length_hint(inputs) or None
+    bar = contextlib.nullcontext(lambda: None) if label is None else _bar(label, total)
+    return _guarded(window, (_read_aside if live else _read_here)(window, iter(inputs)), bar)
 
 
-def _in_order(
-    source: Iterator[Run], depth: int, keep_going: bool, bar: contextlib.AbstractContextManager[Callable[[], None]]
+def _guarded(
+    window: Window, runs: Generator[Run, None, None], bar: contextlib.AbstractContextManager[Callable[[], None]]
 ) -> Iterator[Run]:
-    runs: deque[Run] = deque()
-    source_error = None
+    """However the stream ends, none of its runs is left in flight."""
+    may_block = True
     try:
-        with bar as advance:
-            while True:
-                try:
-                    runs.append(next(source))
-                except StopIteration:
-                    break
-                except Exception as error:
-                    source_error = error
-                    break
-                # A result that is ready isn't held back for a source that may be slow.
-                if len(runs) == depth or runs[0].done():
-                    yield _oldest(runs, keep_going, advance)
-            while runs:
-                yield _oldest(runs, keep_going, advance)
+        with bar as advance, contextlib.closing(runs):
+            for run in runs:
+                advance()
+                yield run
     except GeneratorExit:
-        if _may_block() or all(run.done() for run in runs):
-            _cancel(runs)
-        else:
-            _thread.start_new_thread(_cancel, (runs,))  # not Thread.start, which takes locks and waits
+        may_block = _may_block()
         raise
-    except BaseException:
-        _cancel(runs)
-        raise
+    finally:
+        window.is_closed = True
+        if may_block:
+            _shut(window)
+        elif window.runs or window.wake is not None:
+            _thread.start_new_thread(_shut, (window,))  # not Thread.start, which takes locks and waits
+
+
+def _shut(window: Window) -> None:
+    for run in window.cancel():
+        run._submission.wait()
+
+
+def _read_here(window: Window, source: Iterator[Inputs]) -> Generator[Run, None, None]:
+    bell = None if window.ordered else _Bell(window)
+    is_open, source_error = True, None
+    while is_open or window.runs:
+        if (run := window.take()) is not None:
+            yield run
+            if bell is not None:
+                bell.clear()
+        elif is_open and len(window.runs) < window.depth:
+            try:
+                window.submit(next(source))
+            except StopIteration:
+                is_open = False
+            except Exception as error:
+                is_open, source_error = False, error
+        elif bell is not None:
+            bell.wait()
+        elif (oldest := window.oldest()) is not None:
+            oldest._join()
     if source_error is not None:
         raise source_error
 
 
-def _oldest(runs: deque[Run], keep_going: bool, advance: Callable[[], None]) -> Run:
+def _read_aside(window: Window, source: Iterator[Inputs]) -> Generator[Run, None, None]:
+    bell = _Bell(window)
+    reader = _Reader(window, source, bell)
     try:
-        runs[0].wait()
-    except RunError:
-        if not keep_going:
-            raise
-    advance()
-    return runs.popleft()
+        shielded(reader.thread.start)
+        while reader.is_open or window.runs:
+            if (run := window.take()) is None:
+                bell.wait()
+            else:
+                yield run
+                reader.places.put(None)
+                bell.clear()
+    finally:
+        window.is_closed = True
+        reader.places.put(None)
+    if reader.error is not None:
+        raise reader.error
 
 
-def _cancel(runs: deque[Run]) -> None:
-    unfinished = [run for run in runs if not run.done()]
-    for run in reversed(unfinished):  # newest first, so that none is unblocked
-        run.cancel()
-    for run in unfinished:
-        run._submission.wait()
+class _Bell:
+    """Wakes the consumer when a run ends. A SimpleQueue can be rung from anywhere, even by the garbage collector."""
+
+    def __init__(self, window: Window) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._process = os.getpid()
+        self.ring = window.wake = partial(self._rings.put, None)
+
+    def wait(self) -> None:
+        """Returns at once if it has rung since the last call."""
+        if self._process != os.getpid():
+            raise RuntimeError("this stream belongs to the process that forked this one")
+        pool = this_thread.pool
+        with pool.stand_in() if pool is not None and self._rings.empty() else contextlib.nullcontext():
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    self._rings.get(timeout=SIGNAL_POLL_SECONDS)
+                    break
+        self.clear()
+
+    def clear(self) -> None:
+        """Look at the window again afterwards. A consumer that never has to wait would let the rings pile up."""
+        while not self._rings.empty():
+            self._rings.get()
+
+
+class _Reader:
+    """Reads a live source and submits its items, on the consumer's behalf.
+
+    Nothing can interrupt a source that blocks, so the thread is a daemon that nobody joins.
+    """
+
+    def __init__(self, window: Window, source: Iterator[Inputs], bell: _Bell) -> None:
+        self.is_open = True
+        self.error: BaseException | None = None
+        self.places: queue.SimpleQueue[None] = queue.SimpleQueue()  # those that the consumer has given back
+        self._callers = current_tasks()
+        read = partial(contextvars.copy_context().run, self._read, window, source, bell)
+        self.thread = threading.Thread(target=read, name="taskgraph source", daemon=True)
+
+    def _read(self, window: Window, source: Iterator[Inputs], bell: _Bell) -> None:
+        try:
+            for count, inputs in enumerate(source, 1):
+                window.submit(inputs, callers=self._callers)
+                if count >= window.depth:
+                    self.places.get()
+                if window.is_closed:
+                    break
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.is_open = False
+            bell.ring()
 
 
 def _may_block() -> bool:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.resources import Resources
 
 # A signal may land on another thread, and then only shows when the main thread runs Python again.
-_SIGNAL_POLL_SECONDS = 0.05
+SIGNAL_POLL_SECONDS = 0.05
 _STAND_IN_DELAY_SECONDS = 1.0
 _MOST_REGIONS_LISTED = 20
 
@@ -193,7 +193,7 @@ class Submission:
                 ending.acquire(timeout=max(0, min(deadline - time.monotonic(), _STAND_IN_DELAY_SECONDS)))
             with contextlib.nullcontext() if self.ended else blocking:
                 while not self.ended and (left := deadline - time.monotonic()) > 0:
-                    ending.acquire(timeout=min(left, _SIGNAL_POLL_SECONDS))
+                    ending.acquire(timeout=min(left, SIGNAL_POLL_SECONDS))
         finally:
             with self.lock:
                 if not self.ended:

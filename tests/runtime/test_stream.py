@@ -1,5 +1,7 @@
+import contextvars
 import gc
 import itertools
+import queue
 import threading
 import tracemalloc
 
@@ -122,3 +124,103 @@ def test_bad_arguments_are_refused_at_once():
             rt.stream(g, [], depth=0)
         with pytest.raises(TypeError, match="series of dicts"):
             rt.stream(g, {"x": 1})
+
+
+def test_all_that_has_finished_is_yielded_before_the_source_is_asked():
+    gates, seen = [Gate(), Gate()], []
+    g, task = mapping(lambda x: gates[x](x) if x < 2 else x)
+
+    def source():
+        yield from inputs(range(2))
+        for gate in gates:
+            gate.open()
+        for submission in rt._flights.all():
+            submission.wait()
+        yield {"x": 2}
+        assert seen[:2] == [0, 1]
+
+    with cpu(3) as rt:
+        seen.extend(run[task] for run in rt.stream(g, source(), depth=8))
+    assert seen == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_live_source_may_wait_for_each_reply(depth, ordered):
+    g, task = mapping(inc)
+    requests, replies = queue.SimpleQueue(), []
+    requests.put(0)
+    with cpu() as rt:
+        source = inputs(iter(lambda: requests.get(timeout=PATIENCE), 20))
+        for run in rt.stream(g, source, depth, live=True, ordered=ordered):
+            replies.append(run[task])
+            requests.put(run[task])
+    assert replies == list(range(1, 21))
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_only_a_live_source_leaves_the_callers_thread_and_tasks_keep_the_callers_context(live):
+    name = contextvars.ContextVar("name")
+    name.set("ours")
+    g, task = mapping(lambda x: (x, name.get()))
+    with cpu() as rt:
+        (run,) = rt.stream(g, inputs(threading.get_ident() for _ in range(1)), live=live)
+    assert (run[task][0] != threading.get_ident(), run[task][1]) == (live, "ours")
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_unordered_results_pass_a_straggler(live):
+    gate, seen = Gate(), []
+    g, task = mapping(lambda x: x or gate(x))
+    with cpu() as rt:
+        for run in rt.stream(g, inputs(range(30)), depth=2, ordered=False, live=live):
+            seen.append(run[task])
+            if len(seen) == 29:
+                gate.open()
+    assert seen == [*range(1, 30), 0]
+
+
+@pytest.mark.parametrize("options", [{"live": True}, {"ordered": False}, {"live": True, "ordered": False}], ids=str)
+def test_failures_of_items_and_of_the_source_in_every_manner(options):
+    g, task = mapping(lambda x: 6 // x)
+    with cpu() as rt:
+        with pytest.raises(tg.RunError):
+            list(rt.stream(g, inputs([1, 0, 3]), **options))
+        runs = rt.stream(g, inputs([1, 0, 3]), keep_going=True, **options)
+        assert {run.inputs["x"]: run.error is None for run in runs} == {1: True, 0: False, 3: True}
+        seen = set()
+        with pytest.raises(ValueError, match="invalid literal"):
+            seen.update(run[task] for run in rt.stream(g, inputs(map(int, "123x4")), **options))
+        assert seen == {6, 3, 2}
+
+
+def test_a_live_stream_reads_no_further_than_its_depth_and_can_be_left_while_its_source_blocks():
+    g, _ = mapping(inc)
+    gate, asked, called = Gate(), [], []
+    g.add(called.append, g.input("y"))
+
+    def source():
+        for x in itertools.count():
+            asked.append(threading.current_thread())
+            yield {"x": gate(x) if x == 2 else x, "y": x}
+
+    with cpu() as rt:
+        for _ in rt.stream(g, source(), depth=3, live=True):
+            gate.reached()
+            break
+        gate.open()
+        asked[0].join(PATIENCE)
+    assert len(asked) == 3 and 2 not in called and not asked[0].is_alive()
+
+
+@pytest.mark.parametrize("options", [{"live": True}, {"ordered": False}], ids=str)
+def test_a_task_may_consume_a_stream_on_the_only_worker(options):
+    def count(into):
+        g = tg.Graph()
+        g.add(list.append, tg.update(into), g.input("x"))
+        return len(list(rt.stream(g, inputs(range(5)), **options)))
+
+    seen = []
+    with cpu(1) as rt:
+        assert value(rt, count, tg.update(seen)) == 5
+    assert seen == list(range(5))
