@@ -41,7 +41,7 @@ def advise(record: Record) -> list[Advice]:
     """The costliest first."""
     if record.end_ns <= record.start_ns:
         return []
-    found = list(_serial(record))
+    found = [*_whole_runs(record), *_serial(record)]
     for device in record.devices:
         activity = record.schedule.devices[device.name]
         said = [advice for rule in _RULES for advice in rule(record, device, activity)]
@@ -321,6 +321,32 @@ def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[A
 _RULES = _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _loads, _contention, _blocked_workers, _gil
 
 
+def _whole_runs(record: Record) -> Iterator[Advice]:
+    """A run that waited for all of another, though much of its own work didn't use what they share."""
+    schedule = record.schedule
+    if not record.sharing or sum(device.slots for device in record.devices) < 2:
+        return
+    running = np.sum([activity.running for activity in schedule.devices.values()], axis=0)
+    needed = np.zeros(len(schedule.moments), bool)
+    for activity in schedule.devices.values():
+        shares = np.array([span.task in record.sharing for span in activity.computes], bool)
+        needed |= activity.computing.where(shares).open_at(schedule.moments) > 0
+    free = (running > 0) & ~needed & (running < sum(device.slots for device in record.devices))
+    lost = schedule.total(free)
+    if lost >= _BRIEF_NS and _share(record, lost) >= _LARGE:
+        first, others = _quoted(record.tasks.names[min(record.sharing)]), len(record.sharing) - 1
+        who = f"{first} and {counted(others, 'other task')} use" if others else f"{first} uses"
+        yield Advice(
+            "whole runs",
+            "Runs took turns as a whole",
+            f"This run shares written data with the one before it, so it couldn't start until that had ended. But only "
+            f"{who} that data, and {_of_run(record, lost)} went on other tasks, with a worker or a device free. With "
+            "pipelined=True, for stream or submit, only the tasks that use it wait.",
+            lost,
+            _longest(record, free),
+        )
+
+
 def _serial(record: Record) -> Iterator[Advice]:
     schedule = record.schedule
     slots = sum(device.slots for device in record.devices)
@@ -366,7 +392,9 @@ def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     if lost < _LONG_NS:
         return
     causes = ["another run had the workers or devices", "the machine was busy with something else"]
-    if record.tasks.contending:
+    if any(graph.plan.is_pipelined for graph in record.graphs):
+        causes.insert(0, "tasks waited for earlier pipelined runs to finish with data that they share")
+    elif record.tasks.contending:
         causes.insert(0, "tasks waited for resources that another run held")
     if any(_is_played_by_host(record, d) and devices[d.name].tasks for d in record.devices):
         causes.insert(0, "the host was computing a simulated device's results, which is slower than the model")

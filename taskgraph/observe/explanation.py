@@ -86,7 +86,8 @@ def _when(record: Record, execution: Execution, local: int) -> Iterator[str]:
         if nanoseconds:
             yield f"  For {_time(nanoseconds / 1e9)} of that wait, {what}."
     if execution.plan.contends(local):
-        yield "  It also needed its resources, or its turn to accumulate."
+        turn = "its turn with data that it shares" if execution.plan.is_pipelined else "its turn to accumulate"
+        yield f"  It also needed its resources, or {turn}."
 
 
 def _time(seconds: float) -> str:

@@ -13,6 +13,7 @@ from taskgraph.observe.tasks import GraphRecord
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.history import Entry
 from taskgraph.runtime.run import STATES
+from taskgraph.runtime.sharing import footprint_of_call
 from taskgraph.runtime.submission import Submission
 
 HOST = "cpu:0"
@@ -44,7 +45,17 @@ def record_of(submission: Submission, execution: Execution) -> Record:
         cpu_ns=history.cpu_ns if history else None,
         outcome="cancelled" if cancelled else "failed" if errors else "done",
         errors=errors,
+        sharing=_sharing(submission) if history else (),
     )
+
+
+def _sharing(submission: Submission) -> set[int]:
+    plan, found = submission.plan, set[int]()
+    for call in range(plan.call_count if submission.waited_for else 0):
+        ours = footprint_of_call(plan, call, submission.inputs)
+        if any(footprint.conflicts(theirs) for footprint in ours for theirs in submission.waited_for):
+            found.update(plan.table.tasks_of(call))
+    return found
 
 
 def _worker_spans(submission: Submission) -> Iterator[Span]:

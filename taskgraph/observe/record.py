@@ -8,7 +8,7 @@ It holds only what was measured. When a task became ready, and how long it waite
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -49,6 +49,7 @@ class Record:
     cpu_ns: int | None = None  # the processor time that the whole process used meanwhile
     outcome: str = "done"  # or "failed" or "cancelled"
     errors: Sequence[BaseException] = ()
+    sharing: Collection[int] = ()  # if it waited for a whole earlier run: the tasks that share written data with that
 
     @classmethod
     def of_plan(

@@ -50,18 +50,21 @@ class Queues(Protocol):
 
 
 class _Asker:
-    """A thread that waits for an answer."""
+    """A thread that waits for an answer, or a callback for it."""
 
     error: BaseException | None = None
     _answered = False
 
-    def __init__(self) -> None:
+    def __init__(self, then: Callable[[BaseException | None], None] | None = None) -> None:
+        self._then = then
         self.waking = threading.Lock()
         self.waking.acquire()
 
     def answer(self, error: BaseException | None) -> None:
         self.error, self._answered = error, True
         self.waking.release()
+        if self._then is not None:
+            self._then(error)
 
     def is_answered(self) -> bool:
         return self._answered
@@ -132,6 +135,10 @@ class Coordinator:
             raise
         if asker.error is not None:
             raise asker.error
+
+    def tell(self, question: Question, subject: Any, then: Callable[[BaseException | None], None]) -> None:
+        """Like `ask`, with no wait."""
+        self.post(partial(self._serve_asker, _Asker(then), question, subject))
 
     def pause(self, execution: Execution, done: Callable[[], None]) -> None:
         """A pass of a loop has ended. `done` is called once the value that decides about the next is on the host."""

@@ -55,6 +55,7 @@ class Routing:
         self.has_cpu_tasks = bool(on_cpu) or any(len(sites) > 1 for sites in self.sites.values())
         writers = {task for task, uses in accesses.items() if any(access.writes for _, access in uses)}
         self.sees_all_writes = self.uses_queues and writers.issubset(gated)  # every CPU task that writes is gated
+        self.sees_all_writes &= not plan.is_pipelined  # other runs' tasks write while this one is in flight
         self.ranks = _ranks(plan, self.sites, {} if assignment is None else assignment.order)
         fixed = {task: sites[0] for task, sites in self.sites.items() if len(sites) == 1}
         if plan.locks or any(options.needs is not None for options in plan.table.options.values()):

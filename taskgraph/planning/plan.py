@@ -79,6 +79,7 @@ class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
+    is_pipelined = False  # a copy in which the calls that use data from outside take turns with other runs
     compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
 
     def __init__(self, graph: Owner) -> None:

@@ -62,6 +62,31 @@ class _Users:
         near: Sequence[Datum] = self._regions.overlapping(datum) if isinstance(datum, Region) else [datum]
         return [self._runs[each] for each in near if each in self._runs]
 
+    def covers(self, datum: Datum) -> bool:
+        if datum in self._runs:
+            return True
+        return isinstance(datum, Region) and any(own.covers(datum) for own in self._regions.overlapping(datum))
+
+
+def data_of(footprints: Sequence[Footprint], written: bool) -> frozenset[Datum]:
+    return frozenset(_data(footprints, written))
+
+
+def conflict_beyond(ours: Sequence[Footprint], theirs: Sequence[Footprint], lent: Sequence[Footprint]) -> bool:
+    """Whether two runs conflict in some datum that `lent` doesn't cover for our use of it."""
+    for written in True, False:
+        allowed, used = _users(lent, written), _users(theirs, not written)
+        if any(used.meeting(datum) and not allowed.covers(datum) for datum in _data(ours, written)):
+            return True
+    return False
+
+
+def _users(footprints: Sequence[Footprint], written: bool) -> _Users:
+    users = _Users()
+    for datum in _data(footprints, written):
+        users.add(datum, None)
+    return users
+
 
 def _data(footprints: Sequence[Footprint], written: bool) -> Iterator[Datum]:
     for footprint in footprints:

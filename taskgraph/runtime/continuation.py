@@ -70,7 +70,10 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
         if graph._table.inputs:
             check_input_names(graph.name, graph._table.inputs, {})
         child_plan = plan_of(graph)
-        prepared = submission.runtime._prepare(child_plan, submission.callers, submission.runtime._flights.holds, {})
+        holds = submission.runtime._flights.holds
+        if submission.plan.is_pipelined:  # it may have a hold of its own
+            holds += tuple(hold for hold in submission.holds if hold not in holds)
+        prepared = submission.runtime._prepare(child_plan, submission.callers, holds, {})
         child = Execution(submission, child_plan, prepared, execution.depth + (not is_tail))
     except BaseException as error:
         execution.fail(task, error, "cpu:0")

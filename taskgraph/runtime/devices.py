@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.core import entry
-from taskgraph.device import Executor
+from taskgraph.device import DeviceError, Executor
 from taskgraph.device.machine import Machine
 from taskgraph.graph.regions import Region
 from taskgraph.offload.coordinator import Coordinator, Question
@@ -85,8 +85,7 @@ class Devices:
         `GraphError` for an `on=` that can't be met."""
         routings: _Routings | None = plan.cache.get(self)
         if routings is None or not routings.choices.is_current():
-            with self._routing:
-                routings = plan.cache[self] = _Routings(plan, self._catalogue)
+            routings = self._new_routings(plan)
         choices, assignment, is_timed = routings.choices, None, True
         if not (choices.candidates or holds):
             return None, False
@@ -95,6 +94,13 @@ class Devices:
                 assignment, is_timed = self._placing().assign(plan, choices, inputs, bool(holds))
         routing = routings.get(plan, assignment, holds)
         return routing if routing.uses_queues or choices.candidates else None, is_timed
+
+    def candidates(self, plan: Plan) -> Mapping[int, Any]:
+        """The tasks that may run on a device."""
+        routings: _Routings | None = plan.cache.get(self)
+        if routings is None or not routings.choices.is_current():
+            routings = self._new_routings(plan)
+        return routings.choices.candidates
 
     def begin(self, execution: Execution, manner: int) -> int:
         """Call before the first task of an execution that uses the queues is ready. Returns how to start it."""
@@ -148,6 +154,15 @@ class Devices:
         if coordinator is not None and self._pool.process == os.getpid():
             coordinator.ask(question, subject)
 
+    def release(self, hold: Hold, done: Callable[[Exception | None], None]) -> None:
+        """Like asking for a block's release, with no wait. The coordinator calls `done` with any failure."""
+
+        def answered(error: BaseException | None) -> None:
+            messages = [message for _, message in hold.lost] or ([] if error is None else [str(error)])
+            done(DeviceError("; ".join(messages)) if messages else None)
+
+        self._started().tell("release", hold, answered)
+
     def pause(self, execution: Execution, done: Callable[[], None]) -> None:
         """Like `end`, for a pass of a loop: only the value that is `wanted` comes home."""
         (self._coordinator or self._started()).pause(execution, done)
@@ -164,6 +179,11 @@ class Devices:
             coordinator.close(join)
         if join and self._placer is not None:
             self._placer.learner.book.save()
+
+    def _new_routings(self, plan: Plan) -> _Routings:
+        with self._routing:
+            routings = plan.cache[self] = _Routings(plan, self._catalogue)
+        return routings
 
     def _placing(self) -> Placer:
         if self._placer is None:

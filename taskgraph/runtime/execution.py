@@ -53,6 +53,8 @@ class Execution:
     is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
     wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
     repeats = False  # another pass may follow
+    turns: Any = None  # `Turns`, in a pipelined run
+    carried: Any = None  # the `Carried` state that it has yet to leave
     _timings: Timings | None = None
     _has_entry = False  # in the history
     _scalars = _NO_SCALAR
@@ -215,13 +217,27 @@ class Execution:
     def note_spoiled(self, message: str) -> None:
         self.submission.spoiled.append(message)
 
-    def release_resources(self, task: int) -> None:
+    def release_resources(self, task: int, outcome: int = DONE) -> None:
+        """`outcome` is RUNNING for a task that continues: it holds its marks until its graph ends."""
         if self.plan.locks or self.program.needs:
-            self.submission.resources.release(self, task)
+            if self.turns is not None:
+                if outcome == DONE and task < self.plan.task_count:
+                    self.turns.succeeded(self.plan.call_of[task])
+                if not self._takes_resources(task):
+                    return
+            self.submission.resources.release(self, task, keep_locks=outcome == RUNNING)
 
     def acquire(self, task: int) -> bool:
-        """Takes the task's resources and its turn to accumulate. If it can't, the task is queued again once it can."""
+        """Takes the task's turns and resources. If it can't, the task is queued again once it can."""
+        if self.turns is not None:
+            if not self.turns.acquire(self, self.plan.call_of[task], task):
+                return False
+            if not self._takes_resources(task):
+                return True
         return self.submission.resources.acquire(self, task)
+
+    def _takes_resources(self, task: int) -> bool:
+        return bool(self.program.needs or self.plan.locks.get(self.plan.call_of[task]))
 
     def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""
@@ -273,7 +289,7 @@ class Execution:
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""
-        self.release_resources(task)
+        self.release_resources(task, outcome)
         return entry.finish(self.pool.address, self.address, task, outcome)  # type: ignore[no-any-return]
 
     def _settle(self, task: int, outcome: int) -> None:
@@ -293,6 +309,11 @@ class Execution:
                 else:
                     execution._end_pass()
                 return
+            if execution.carried is not None:
+                carried, execution.carried = execution.carried, None
+                if carried.leave():
+                    execution.submission.devices.release(carried.hold, execution._state_came_home)
+                    return
             if execution.on_devices:
                 execution.submission.devices.end(execution, execution._written_back)
                 return
@@ -370,6 +391,11 @@ class Execution:
                 self.submission.events.append((self.plan.table, self._timings))
         if not self.failed and (self._timings is not None or self.routing is not None):
             self.plan.timings = self._timings or vars(self.plan).get("timings", ())  # a failure's time is no cost
+
+    def _state_came_home(self, error: Exception | None) -> None:
+        if error is not None:
+            self.report(error)
+        self._fetched()
 
     def _fetched(self) -> None:
         self.end()

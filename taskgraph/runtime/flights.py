@@ -1,4 +1,5 @@
 """The runs in flight on one runtime. Runs that share written data start one after another, in order of submission.
+A pipelined run starts at once instead, and its tasks wait for their `turns`.
 
 A run that a task submits is part of that task. It can't wait for another run, which may be waiting for the task, so it
 is refused instead.
@@ -7,15 +8,20 @@ is refused instead.
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
 
 from taskgraph.core import entry
 from taskgraph.errors import RaceError
-from taskgraph.runtime.claims import Claims
+from taskgraph.runtime.carried import Carried
+from taskgraph.runtime.claims import Claims, conflict_beyond
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.footprint import Footprint, footprints
 from taskgraph.runtime.pool import WorkerPool
+from taskgraph.runtime.sharing import Sharing, footprint_of_call
 from taskgraph.runtime.submission import Submission
+from taskgraph.runtime.turns import Turns
 
 if TYPE_CHECKING:
     from taskgraph.offload.holds import Hold
@@ -24,7 +30,7 @@ _MOST_COMPARED = 16  # runs, one by one, before an index is worth its upkeep
 
 
 class HoldsChanged(Exception):
-    """A `resident` block began or ended while a run was being prepared, so it must be prepared again."""
+    """A hold began or ended while a run was being prepared, so it must be prepared again."""
 
 
 class Flights:
@@ -37,6 +43,8 @@ class Flights:
         self._held: dict[Submission, Execution] = {}  # those that haven't started
         self._behind: dict[Submission, list[Submission]] = {}  # each held one, under one run that it waits for
         self._claims = Claims()
+        self._turns = Claims()  # of the turns of runs in flight, less those that a later one stands for
+        self._carried: dict[Any, Carried] = {}  # by graph: the holds that further pipelined runs may join
         self.refusal: str | None = None  # why the runtime takes no more runs
         self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
 
@@ -54,6 +62,8 @@ class Flights:
                     f"graph {submission.plan.graph_name!r}, submitted by a task, shares written data with a run of "
                     f"{blocker.plan.graph_name!r} that is in flight; return a Task of it to continue as it instead"
                 )
+            if self._carried:
+                self._seal(submission)
             if not self._order:
                 self._pool.limit_library_threads()
             self._writers += writes
@@ -61,9 +71,47 @@ class Flights:
             if submission.callers:
                 self._nested.add(submission)
             if blocker is not None:
+                submission.waited_for = _footprints_of(blocker)
                 self._held[submission] = execution
                 self._behind.setdefault(blocker, []).append(submission)
             return blocker is None
+
+    def carrier(self, graph: object, arrays: list[NDArray[Any]]) -> Carried:
+        """The hold for a pipelined run's state. The run joins it in `admit_pipelined`."""
+        carried = self._carried.get(graph)
+        return carried if carried is not None and carried.is_open else Carried(arrays, self._lock)
+
+    def admit_pipelined(
+        self, submission: Submission, execution: Execution, sharing: Sharing, carried: Carried | None
+    ) -> None:
+        """The caller should start it now."""
+        plan, routing = submission.plan, execution.routing
+        inputs = {task: submission.inputs[name] for name, task in plan.inputs.items()}
+        turns = Turns(self._turns, self._lock, sharing.other_footprints(inputs))
+        offloaded = {} if routing is None else routing.sites
+        if routing is not None and submission.loop is not None:  # later passes may be placed elsewhere
+            offloaded = routing.choices.candidates
+        turns.add_shares(sharing, inputs, offloaded, submission.holds, submission.loop is not None)
+        with self._lock:
+            if self.refusal is not None and not self.admits_handler():
+                raise RuntimeError(self.refusal)
+            if submission.holds != (self.holds if carried is None else (*self.holds, carried.hold)):
+                raise HoldsChanged
+            if carried is not None and not carried.is_open:
+                raise HoldsChanged
+            self._give_turns_to_whole_runs()
+            places = turns.find_places()
+            if self._carried:
+                self._seal(submission, carried)
+            if not self._order:
+                self._pool.limit_library_threads()
+            self._writers += plan.has_writes
+            self._order[submission] = None
+            submission.turns = execution.turns = turns
+            if carried is not None:
+                carried.runs += 1
+                execution.carried = self._carried[plan.table] = carried
+            turns.line_up(places)
 
     def admits_handler(self) -> bool:
         """A runtime that is closing delivers its last events, and their handlers may still submit."""
@@ -96,10 +144,14 @@ class Flights:
             self._claims.discard(submission)
             if not self._order:
                 self._pool.restore_library_threads()
+            if self._carried:
+                self._carried = {graph: carried for graph, carried in self._carried.items() if carried.is_open}
             self._nested.discard(submission)
             self._writers -= submission.plan.has_writes
 
     def start_unblocked(self, landed: Submission) -> None:
+        if landed.turns is not None:
+            landed.turns.end()
         if not self._behind:
             return
         with self._lock:
@@ -117,6 +169,19 @@ class Flights:
             if (execution := self._held.pop(submission, None)) is not None:
                 execution.start(entry.QUEUED)
 
+    def _give_turns_to_whole_runs(self) -> None:
+        """Runs that aren't pipelined get a turn only once a pipelined run comes after them."""
+        for run in reversed(list(itertools.takewhile(lambda run: run.turns is None, reversed(self._order)))):
+            turns = Turns(self._turns, self._lock, _footprints_of(run))
+            run.turns = turns  # first, so that its turn passes even if a Ctrl-C comes next
+            turns.line_up()
+
+    def _seal(self, submission: Submission, joined: Carried | None = None) -> None:
+        """Closes the holds on data that a run uses from outside them."""
+        for carried in self._carried.values():
+            if carried is not joined and any(map(carried.footprint.conflicts, _footprints_of(submission))):
+                carried.is_open = False
+
     def _blocker(self, submission: Submission) -> Submission | None:
         """The newest run that it must wait for, which in a series of them is the only one."""
         rivals, left = iter(self._rivals(submission)), _MOST_COMPARED
@@ -127,7 +192,8 @@ class Flights:
                 left -= 1
                 if not left:
                     conflicting = self._indexed().conflicting(_footprints_of(submission)) - {submission}
-                    return next(filter(conflicting.__contains__, rivals), None) if conflicting else None
+                    found = filter(conflicting.__contains__, rivals) if conflicting else ()
+                    return next((other for other in found if _conflict(submission, other)), None)
         return None
 
     def _indexed(self) -> Claims:
@@ -147,7 +213,17 @@ class Flights:
 
 
 def _conflict(first: Submission, second: Submission) -> bool:
+    """`first` is the one that would wait."""
+    if first.callers and second.plan.is_pipelined:  # the calling task's turn is its run's too
+        return conflict_beyond(_footprints_of(first), _footprints_of(second), _lent_by(*first.callers[-1]))
     return any(ours.conflicts(theirs) for ours in _footprints_of(first) for theirs in _footprints_of(second))
+
+
+def _lent_by(execution: Execution, task: int) -> list[Footprint]:
+    """The data of a running task of a submitted graph, or of the one that continued as this task's graph."""
+    while (continuation := execution.continuation) is not None:
+        execution, task = continuation.execution, continuation.task
+    return footprint_of_call(execution.plan, execution.plan.call_of[task], execution.submission.inputs)
 
 
 def _footprints_of(submission: Submission) -> list[Footprint]:

@@ -75,8 +75,9 @@ def _captured(plan: Plan) -> _Captured:
     return captured
 
 
-def writes_captured_data(plan: Plan) -> bool:
-    return plan.has_writes and bool(_captured(plan).footprint.written)
+def captured_writes(plan: Plan) -> list[Footprint]:
+    """The graph's own footprint, if it writes any of that."""
+    return [_captured(plan).footprint] if plan.has_writes and _captured(plan).footprint.written else []
 
 
 def footprints(plan: Plan, inputs: Mapping[str, Any]) -> list[Footprint]:

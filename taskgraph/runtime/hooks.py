@@ -19,12 +19,12 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
         return _PARKED if _goes_remote(execution, task) else _call_with_retries(execution, task)
     if not execution.acquire(task) or _goes_remote(execution, task):
         return _PARKED
-    result = None
+    outcome = state.FAILED
     try:
         result = _call_with_retries(execution, task)
+        outcome = state.RUNNING if type(result) in (Task, Item) else state.DONE
     finally:
-        # A task that continues holds its marks until its graph ends, but not its resources.
-        execution.submission.resources.release(execution, task, keep_locks=isinstance(result, Task | Item))
+        execution.release_resources(task, outcome)
     return result
 
 

@@ -158,6 +158,11 @@ class Run:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
             )
+        if index in submission.overwritten:
+            raise LookupError(
+                f"the value of task {plan.name(index)!r} is an array that every item of this pipelined stream writes; "
+                "add a task that copies it, or let the operator make its own output"
+            )
         if submission.lost_data and index in plan.op_tasks:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} may have been lost with its device"

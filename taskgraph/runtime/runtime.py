@@ -15,6 +15,7 @@ from taskgraph.device import Cluster, Executor, HostExecutor, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
+from taskgraph.graph.regions import Region
 from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
@@ -26,8 +27,10 @@ from taskgraph.runtime.loop import loop_of
 from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
+from taskgraph.runtime.sharing import Sharing, Width
 from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Caller, Callers, Submission, current_tasks
+from taskgraph.runtime.turns import TooNarrow
 from taskgraph.runtime.window import Window
 
 if TYPE_CHECKING:
@@ -135,12 +138,15 @@ class Runtime:
         keep_going: bool = False,
         repeat: int | None = None,
         until: Task | Item | str | None = None,
+        pipelined: bool = False,
     ) -> Run:
         """Starts a run and returns at once. With `keep_going`, a failure stops only the tasks that depend on it.
 
         The run makes `repeat` passes over the graph, or stops after the first in which the task `until` is true.
+        A `pipelined` run waits for earlier runs only at the tasks that share written data with them.
         """
-        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until)
+        width = Width.EITHER if pipelined else None
+        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until, width=width)
 
     def stream(
         self,
@@ -152,14 +158,16 @@ class Runtime:
         progress: bool | str = False,
         ordered: bool = True,
         live: bool = False,
+        pipelined: bool = False,
     ) -> Iterator[Run]:
         """Runs the graph on each set of inputs, at most `depth` at a time, and yields the finished runs in order.
 
         With `keep_going`, failed runs are yielded too; see `run.error`. `progress` shows a bar, and may be its label.
         `ordered=False` yields runs as they end. `live` reads the source on a thread of its own, so that a source that
-        blocks holds back no result.
+        blocks holds back no result. With `pipelined`, items that share written data overlap, except at the tasks that
+        use it.
         """
-        window = Window(self, graph, inputs, depth, keep_going, ordered)
+        window = Window(self, graph, inputs, depth, keep_going, ordered, pipelined)
         label = (progress if isinstance(progress, str) else graph.name) if progress else None
         return stream(window, inputs, live, label)
 
@@ -241,8 +249,9 @@ class Runtime:
         repeat: int | None = None,
         until: Task | Item | str | None = None,
         callers: Callers = (),
+        width: Width | None = None,
     ) -> Run:
-        """`callers` is for a thread that submits on a task's behalf."""
+        """`callers` is for a thread that submits on a task's behalf. `width` makes the run pipelined."""
         if this_thread.pool is not None:
             callers = current_tasks()
         if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
@@ -253,6 +262,13 @@ class Runtime:
             raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
         inputs = {} if inputs is None else dict(inputs)
         holds, plan = self._flights.holds, plan_of(graph)
+        sharing = carried = None
+        if width is not None and not callers:  # a task's run can't wait for others
+            sharing = Sharing.of(plan, width)
+            plan = sharing.plan
+            if state := self._state_arrays(sharing, holds):
+                carried = self._flights.carrier(plan.table, state)
+                holds += (carried.hold,)
         prepared = self._prepare(plan, callers, holds, inputs)
         submission = Submission(self, plan, inputs, keep_going, callers)
         if holds:
@@ -272,13 +288,17 @@ class Runtime:
                     execution.want(submission.loop.until)
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
-            if self._flights.admit(submission, execution):
+            if sharing is not None:
+                self._flights.admit_pipelined(submission, execution, sharing, carried)
+                self._start(execution, caller)
+            elif self._flights.admit(submission, execution):
                 self._start(execution, caller)
             if caller == Caller.WAITS and not submission.ended:
                 submission.wait()
-        except HoldsChanged:
+        except (HoldsChanged, TooNarrow) as reason:
             self._abandon(submission, execution)
-            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers)
+            width = Width.WIDE if isinstance(reason, TooNarrow) else width
+            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, width)
         except BaseException:
             self._abandon(submission, execution)
             raise
@@ -333,6 +353,14 @@ class Runtime:
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
         return program, routing, is_timed
+
+    def _state_arrays(self, sharing: Sharing, holds: tuple[Hold, ...]) -> list[NDArray[Any]]:
+        """What a pipelined graph keeps on devices from run to run, unless these holds do already."""
+        plan = sharing.plan
+        if not (plan.may_leave_cpu and plan.has_writes) or plan.cyclic:
+            return []
+        arrays = sharing.state_arrays(self._devices_on_demand().candidates(plan))
+        return [array for array in arrays if not any(hold.live and hold.cover(Region.of(array)) for hold in holds)]
 
     def _devices_on_demand(self) -> Devices:
         if not self._devices:

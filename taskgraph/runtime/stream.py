@@ -12,6 +12,7 @@ import contextvars
 import operator
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -39,6 +40,7 @@ def _guarded(
     """However the stream ends, none of its runs is left in flight."""
     may_block = True
     try:
+        window.open()
         with bar as advance, contextlib.closing(runs):
             for run in runs:
                 advance()
@@ -48,15 +50,12 @@ def _guarded(
         raise
     finally:
         window.is_closed = True
-        if may_block:
-            _shut(window)
-        elif window.runs or window.wake is not None:
-            _thread.start_new_thread(_shut, (window,))  # not Thread.start, which takes locks and waits
-
-
-def _shut(window: Window) -> None:
-    for run in window.cancel():
-        run._submission.wait()
+        if sys.is_finalizing():
+            pass  # an exit handler has closed the runtime, and a frozen thread may have any lock
+        elif may_block:
+            window.close()
+        else:
+            _thread.start_new_thread(window.close, ())  # not Thread.start, which takes locks and waits
 
 
 def _read_here(window: Window, source: Iterator[Inputs]) -> Generator[Run, None, None]:
@@ -67,6 +66,8 @@ def _read_here(window: Window, source: Iterator[Inputs]) -> Generator[Run, None,
             yield run
             if bell is not None:
                 bell.clear()
+        elif is_open and window.is_closed:  # by a failure, which is among its runs
+            is_open = False
         elif is_open and len(window.runs) < window.depth:
             try:
                 window.submit(next(source))

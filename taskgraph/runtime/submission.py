@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -68,6 +68,9 @@ class Submission:
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
+    turns: Any = None  # its place among pipelined runs, if it is one or one came after it
+    waited_for: Any = ()  # the footprints of a run that it waited for as a whole, for advice
+    overwritten: Container[int] = ()  # the tasks whose values are state that a pipelined stream goes on writing
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
 
     def __init__(
@@ -123,6 +126,8 @@ class Submission:
     def _stop(self, runtime: Owner) -> None:
         self.stop_flag.raised = True
         runtime._resources.dismiss(self)
+        if self.turns is not None:
+            self.turns.dismiss()
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
         self.add_raised(error)

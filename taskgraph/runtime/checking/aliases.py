@@ -69,10 +69,11 @@ def check_result(execution: Running, task: int, uses: Sequence[Use], result: Any
         if shared is None or (shared.access.writes and task in plan.table.borrowed):  # what a wrapped operator wrote
             continue
         for writer in _writers(execution, task, result, returned):
-            if writer > task:
+            if writer > task or (plan.is_pipelined and is_written(plan, returned)):
+                when = "later" if writer > task else "again in the next pipelined run"
                 raise RaceError(
                     f"task {plan.name(task)!r} returned its {shared.argument}, or a view of it, which task "
-                    f"{plan.name(writer)!r} writes later; return a copy, or pass the data itself to the tasks that "
+                    f"{plan.name(writer)!r} writes {when}; return a copy, or pass the data itself to the tasks that "
                     "use this result"
                 )
 

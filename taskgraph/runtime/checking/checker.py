@@ -18,7 +18,7 @@ from taskgraph.access import Access
 from taskgraph.errors import RaceError
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
-from taskgraph.runtime.checking import aliases, strays
+from taskgraph.runtime.checking import aliases, methods, strays
 from taskgraph.runtime.checking.snapshots import Poison, cells, has_changed, snapshot
 from taskgraph.runtime.checking.uses import Running, Use, overlap, uses_of
 
@@ -79,7 +79,8 @@ class Checker:
             writes_now = plan.first_of_group[plan.call_of[task]] < 0 and task not in plan.table.borrowed
             poisons = self._poisons(visit.uses) if writes_now else []
             try:
-                result = call(execution, task)
+                with methods.watching_self(plan, task, visit.uses):
+                    result = call(execution, task)
             except BaseException:
                 _undo(poisons)
                 raise

@@ -26,7 +26,7 @@ def warn_of_placeholders(plan: Plan, task: int, uses: Sequence[Use]) -> None:
         for held in _stray_tasks(use.datum):
             graph = owner_of(held)
             if graph is not None and graph._table is plan.table and not is_written(plan, use.datum):
-                _warn(
+                warn(
                     plan,
                     task,
                     f"gets {held!r} itself, not its value: the {type(use.datum).__name__} in its {use.argument} isn't "
@@ -39,7 +39,7 @@ def warn_of_unrun_tasks(plan: Plan, task: int, result: Any) -> None:
     for held in _stray_tasks(result):
         graph = owner_of(held)
         if graph is not None and graph._plan is None and graph._table is not plan.table:
-            _warn(
+            warn(
                 plan,
                 task,
                 f"returned {held!r} in a {type(result).__name__}, so graph {graph.name!r} never runs. To continue as "
@@ -48,7 +48,7 @@ def warn_of_unrun_tasks(plan: Plan, task: int, result: Any) -> None:
             return
 
 
-def _warn(plan: Plan, task: int, problem: str) -> None:
+def warn(plan: Plan, task: int, problem: str) -> None:
     """At the line that added the task, since a worker's own stack says nothing."""
     file, _, line = plan.table.caller(task).rpartition(":")
     warnings.warn_explicit(f"task {plan.name(task)!r} {problem}", RuntimeWarning, file, int(line))
