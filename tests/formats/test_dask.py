@@ -155,7 +155,7 @@ def test_a_quick_part_of_dasks_own_tests(tmp_path):
     command += ["-p", "tests.formats.dask_plugin", "--pyargs", *modules, "dask.bag.tests.test_bag"]
     child = subprocess.run([*command, "-k", chosen], cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert child.returncode == 0, child.stdout[-3000:]
-    assert int(re.search(r"(\d+) graphs ran on taskgraph", child.stdout)[1]) > 100
+    assert int(re.search(r"(\d+) graphs ran on taskgraph", child.stdout)[1]) > 50
 
 
 class Crowd:

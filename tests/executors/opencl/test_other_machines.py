@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import taskgraph as tg
-from executors.opencl import Routine, clock, loader
+from executors.opencl import Routine, clock, loader, player
 from executors.opencl import device as devices
 from taskgraph.device import DeviceError
 from tests.executors.opencl.rig import Rig
@@ -69,14 +69,18 @@ def test_a_device_that_counts_apples_ticks_is_timed_in_nanoseconds(opencl, new_d
 def kill(new_devices, monkeypatch):
     """Makes contexts act as a card's does after a kernel's fault. With `memory_only`, they are merely full."""
     full, dead, enqueue, allocate = [], [], cl.enqueue_nd_range_kernel, cl.Buffer
+    play, code = player.enqueue, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
 
     def error(routine):
-        return cl.MemoryError(cl._cl._ErrorRecord(routine, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, ""))
+        return cl.MemoryError(cl._cl._ErrorRecord(routine, code, ""))
 
     def enqueue_unless_dead(queue, *arguments):
         if queue.context in dead:
             raise error("clEnqueueNDRangeKernel")
         return enqueue(queue, *arguments)
+
+    def play_unless_dead(entry_points, queue, *arguments):
+        return code if cl.CommandQueue.from_int_ptr(queue).context in dead else play(entry_points, queue, *arguments)
 
     def allocate_unless_full(context, *arguments, **options):
         if context in full:
@@ -88,6 +92,7 @@ def kill(new_devices, monkeypatch):
         dead.extend([] if memory_only else full)
 
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue_unless_dead)
+    monkeypatch.setattr(player, "enqueue", play_unless_dead)
     monkeypatch.setattr(cl, "Buffer", allocate_unless_full)
     return kill
 
