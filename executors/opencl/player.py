@@ -1,4 +1,4 @@
-"""The two compiled loops that play a tape: one enqueues its instructions, and one collects their events.
+"""The compiled loops that play a tape: one enqueues its instructions, one collects their events, and one does both.
 
 They need neither Python nor the GIL. OpenCL's entry points come as a table of addresses, so the machine code can be
 cached on disk. Every argument is an address or a count, since numba takes longer to unbox an array than a driver takes
@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from executors.opencl.loader import entry_point
 from taskgraph.device import jit
@@ -31,9 +31,10 @@ MARKER = 8
 _NAMES = (
     *("SetKernelArg", "EnqueueNDRangeKernel", "EnqueueWriteBuffer", "EnqueueReadBuffer", "EnqueueCopyBuffer"),
     *("EnqueueCopyBufferRect", "EnqueueMapBuffer", "EnqueueUnmapMemObject", "EnqueueMarkerWithWaitList"),
-    *("EnqueueBarrierWithWaitList", "GetEventInfo", "GetEventProfilingInfo", "ReleaseEvent", "Flush"),
+    *("EnqueueBarrierWithWaitList", "GetEventInfo", "GetEventProfilingInfo", "ReleaseEvent", "Flush", "WaitForEvents"),
 )
-_SET, _KERNEL, _WRITE, _READ, _COPY, _BOX, _MAP, _UNMAP, _MARKER, _BARRIER, _INFO, _TIME, _RELEASE, _FLUSH = range(14)
+_SET, _KERNEL, _WRITE, _READ, _COPY, _BOX, _MAP, _UNMAP, _MARKER, _BARRIER = range(10)
+_INFO, _TIME, _RELEASE, _FLUSH, _WAIT = range(10, 15)
 _STATUS, _START, _END, _MAP_READ = 0x11D3, 0x1282, 0x1283, 1
 
 # A playback's own words: these, and then an event for each command.
@@ -93,10 +94,13 @@ call: Any = _call
 cl_int: Any = _cl_int
 
 
+@register_jitable(_nrt=False)
 def _enqueue(
     cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, waits: int, wait_count: int, state: int
 ) -> int:
     """Returns 0, or the driver's error for the first command that it refused. No later command is enqueued."""
+    set_word(state, ENQUEUED, 0)
+    set_word(state, COLLECTED, 0)
     error = cl_int(call(cl, _BARRIER, (queue, wait_count, waits, 0))) if wait_count else 0
     for row in range(rows, rows + 8 * ROW * count, 8 * ROW):
         if error != 0:
@@ -130,9 +134,11 @@ def _enqueue(
             set_word(state, ENQUEUED, command + 1)
             if command == 0:  # the device starts while the rest is enqueued
                 call(cl, _FLUSH, (queue,))
+    call(cl, _FLUSH, (queue,))
     return error
 
 
+@register_jitable(_nrt=False)
 def _collect(cl: int, state: int, times: int) -> int:
     """OpenCL's status of the first command not to have ended well: after a failure, drivers may forget the rest or
     fake them. The events before it are released, and their ticks go to `times` unless that is 0."""
@@ -150,6 +156,51 @@ def _collect(cl: int, state: int, times: int) -> int:
     return 0
 
 
+@register_jitable(_nrt=False)
+def _finish(cl: int, state: int) -> int:
+    count = word(state, ENQUEUED)
+    if count > word(state, COLLECTED):
+        call(cl, _WAIT, (1, state + 8 * (EVENTS + count - 1)))
+    return _collect(cl, state, 0)  # type: ignore[no-any-return]
+
+
+@intrinsic
+def _byte(typingctx: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], ir.IntType(8).as_pointer()), "monotonic", 1)
+
+    return types.uint8(types.int64), generate
+
+
+byte: Any = _byte
+
+
+def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, states: int, loop: int) -> int:
+    """Plays a tape to its end, and again as `loop` asks: the address of the most passes, the address and size of a
+    flag that ends the loop once it isn't zero, and the address of a byte that stops it. With no flag to look at, a pass
+    is enqueued while the one before it runs.
+
+    `states` has the addresses of two playbacks' words, and gets the driver's refusal, the status of a failed event, and
+    how many commands of the last pass were enqueued. Returns the number of whole passes.
+    """
+    most, flag, flag_size, stop = word(loop, 0), word(loop, 1), word(loop, 2), word(loop, 3)
+    passes = refusal = status = state = 0
+    is_over = False
+    while not is_over:
+        state, previous = word(states, passes & 1), word(states, ~passes & 1)
+        refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state)
+        passes += refusal == 0
+        status = _finish(cl, state if flag != 0 else previous)
+        is_over = refusal != 0 or status != 0 or passes == most or byte(stop) != 0
+        for address in range(flag, flag + flag_size):
+            is_over |= byte(address) != 0
+    set_word(states, 2, refusal)
+    set_word(states, 3, status if status != 0 else _finish(cl, state))
+    set_word(states, 4, word(state, ENQUEUED))
+    return passes
+
+
+run = jit(_run, nogil=True, _nrt=False)
 enqueue = jit(_enqueue, nogil=True, _nrt=False)
 collect = jit(_collect, nogil=True, _nrt=False)
 
@@ -159,7 +210,7 @@ def compile_loops() -> bool:
     """Takes a second, the first time on a machine. False if numba is switched off."""
     if not hasattr(enqueue, "compile"):
         return False
-    for loop, count in ((enqueue, 9), (collect, 3)):
+    for loop, count in ((enqueue, 9), (collect, 3), (run, 8)):
         loop.compile((types.int64,) * count)
         loop.disable_compile()
     return True

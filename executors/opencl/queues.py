@@ -33,6 +33,8 @@ _PATIENCE_NS = 1_000_000_000  # for a command to start or end, after another has
 _forgotten: list[Any] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_forgotten))  # not even at exit
 
+forget = _forgotten.append
+
 
 class Queues:
     def __init__(self, device: Device, streams: int, doorbell: Doorbell, timed: bool) -> None:
@@ -147,10 +149,11 @@ class Queues:
             self._doorbell.ring()
         elif lane.commands:
             lane.commands.append(command)
-            lane.unflushed = True
+            lane.unflushed = not command.is_awaitable  # a tape flushes its queue itself
         else:
             lane.commands.append(command)
-            lane.flush()
+            if not command.is_awaitable:
+                lane.flush()
             if not (self.attended and command.is_awaitable):
                 lane.watch(command)
         if command.followers:

@@ -18,7 +18,7 @@ from executors.opencl.commands import Command, OnDevice
 from executors.opencl.device import Device
 from executors.opencl.launch import Entry, Launch
 from executors.opencl.layout import is_dense, place
-from executors.opencl.queues import Queues
+from executors.opencl.queues import Queues, forget
 from taskgraph.device import Job, commands
 
 CARD_BYTES = 64 << 10  # a transfer this small is mostly latency
@@ -42,6 +42,9 @@ class Tape:
         self._rows = array("q", self._words)
         self.address, self.rows = self._rows.buffer_info()[0], len(self._rows) // player.ROW
         del self._words
+        self._states = [_ZERO * (player.EVENTS + self.length) for _ in range(2)]
+        self.outcome = array("q", [*[state.buffer_info()[0] for state in self._states], 0, 0, 0])  # of `player.run`
+        self.outcome_address = self.outcome.buffer_info()[0]
 
     def _add_launch(self, number: int, launch: Launch, arguments: Sequence[Any]) -> None:
         binding, grid, group = launch.fitted(arguments)
@@ -144,6 +147,8 @@ class TapeRecorder:
     def __init__(self, device: Device, queues: Queues, borrows: bool, entry_points: int) -> None:
         self.device, self.entry_points = device, entry_points
         self._queues, self._borrows = queues, borrows
+        self._queue = cl.CommandQueue(device.context, device.handle)  # for `run`, which reads no times
+        self._queue_address = self._queue.int_ptr
         self._most_bytes = SHARED_BYTES if device.shares_memory else CARD_BYTES
 
     @staticmethod
@@ -182,3 +187,21 @@ class TapeRecorder:
         playback = Playback(self, tape, table, shifts, after, timed)
         self._queues.submit(playback)
         return playback
+
+    def run(self, tape: Tape, table: Any, shifts: Any, loop: Any) -> tuple[int, Job | None]:
+        for entry in tape.entries:
+            entry.binding = None
+        passes = player.run(
+            *(self.entry_points, self._queue_address, tape.address, tape.rows),
+            *(table.buffer_info()[0], shifts.buffer_info()[0], tape.outcome_address, loop.buffer_info()[0]),
+        )
+        outcome = tape.outcome
+        if not (outcome[2] or outcome[3]):
+            return passes, None
+        refusal, status, enqueued = outcome[2:]
+        job = Playback(self, tape, table, shifts, (), False)
+        job.error = self.device.failure(status or refusal, cl.status_code.to_string(status or refusal, "status %d"))
+        job.completed, job._is_fault = enqueued, bool(status)
+        if status:
+            forget(self._queue)
+        return passes, job

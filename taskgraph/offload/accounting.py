@@ -22,7 +22,8 @@ from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Device
 from taskgraph.planning.costs.compiling import seconds_of_work
 
-MEASURE_ONE_IN = 64
+MEASURE_ONE_IN = 256
+_FIRST_MEASURED = 2
 _MOST_COPIES_MEASURED = 32  # in a batch
 
 
@@ -37,13 +38,13 @@ class Accounts:
             return
         execution = batch.run.execution
         for device in recording.devices:
-            use, used = self._use(execution, device), self._directory.allocators[device].used
+            use, used = _use(execution, device), self._directory.allocators[device].used
             if used > use.peak:
                 use.peak = used
             if execution.tracing:
                 self._sample(use, used)
             batch.timed = batch.timed or execution.observers(device.name)[1]
-        batch.measured = self._measures(batch)
+        batch.measured = is_measured(recording.plays) or batch.was_chosen  # the placer waits to hear of such a task
         if batch.timed or batch.measured:
             batch.timed, batch.times = True, np.zeros((len(recording.nodes), 3), np.int64)
 
@@ -83,27 +84,23 @@ class Accounts:
     def ended(self, batch: Batch) -> None:
         if batch.run is None or batch.revoked:
             return
-        execution, recording, traffic = batch.run.execution, batch.recording, batch.recording.traffic
+        execution, recording, passes = batch.run.execution, batch.recording, batch.passes - batch.halted
+        traffic = [(device, kind, count * passes, nbytes * passes) for device, kind, count, nbytes in recording.traffic]
         if batch.halted:
             done = (node for node, ended in zip(recording.nodes, batch.ended, strict=True) if ended and node.nbytes)
-            traffic = [(node.device, node.kind, 1, node.nbytes) for node in done]
+            traffic += [(node.device, node.kind, 1, node.nbytes) for node in done]
         for device, kind, count, nbytes in traffic:
-            use = self._use(execution, device)
+            use = _use(execution, device)
             use.copies[kind] += count
             use.copied_bytes[kind] += nbytes
         if recording.evictions:
-            use = self._use(execution, recording.device)
+            use = _use(execution, recording.device)
             use.evictions += recording.evictions
             use.spills += recording.spills
         for device in recording.devices if execution.tracing else ():
-            self._sample(self._use(execution, device), self._directory.allocators[device].used)
+            self._sample(_use(execution, device), self._directory.allocators[device].used)
         if batch.measured:
             self._learn(batch, execution)
-
-    def _measures(self, batch: Batch) -> bool:
-        """A task with a choice is always measured, since the placer waits to hear of it."""
-        plays = batch.recording.plays
-        return plays <= 4 or not plays % MEASURE_ONE_IN or batch.was_chosen
 
     def _learn(self, batch: Batch, execution: Execution) -> None:
         recording, times = batch.recording, batch.times
@@ -124,15 +121,28 @@ class Accounts:
             recording.seconds = (times[:, 2] / 1e9).tolist()
             recording.is_stale = True
 
-    def _use(self, execution: Execution, device: Device) -> DeviceUse:
-        use = execution.device_use.get(device.name)
-        if use is None:
-            use = execution.device_use[device.name] = DeviceUse(device.info.memory)
-        return use
-
     def _sample(self, use: DeviceUse, used: int) -> None:
         if not (use.samples and use.samples[-1][1] == used):
             use.samples.append((time.perf_counter_ns(), used))
+
+
+def is_measured(play: int) -> bool:
+    return play <= _FIRST_MEASURED or not play % MEASURE_ONE_IN
+
+
+def note_use(execution: Execution, recording: TaskRecording, directory: Directory) -> None:
+    """The figures of a run that was one recording, played once."""
+    device = recording.device
+    use = execution.device_use[device.name] = DeviceUse(device.info.memory, directory.allocators[device].used)
+    for _, kind, count, nbytes in recording.traffic:
+        use.copies[kind], use.copied_bytes[kind] = count, nbytes
+
+
+def _use(execution: Execution, device: Device) -> DeviceUse:
+    use = execution.device_use.get(device.name)
+    if use is None:
+        use = execution.device_use[device.name] = DeviceUse(device.info.memory)
+    return use
 
 
 class _Spans:

@@ -29,6 +29,7 @@ class Batch:
     times: Any = None  # by node, if it is timed: start, end, and the nanoseconds that count as its cost
     halted = False  # no more is issued, after a failure or a cancel
     revoked = False  # none of it was issued, since a batch that it built on was halted
+    passes = 1  # how many times its commands are played
     issued = 0  # steps
 
     def __init__(
@@ -59,12 +60,14 @@ class Batch:
 
     def enter(self, directory: Directory) -> None:
         """Applies the recording's next state."""
-        recording, (arrays, shifts, _, replicas, _, _) = self.recording, self.instance
+        recording, (_, shifts, _, replicas, _, _) = self.recording, self.instance
         for at, slot in recording.changed:
             replica, state = replicas[at], moved((slot.valid, slot.dirty), shifts[slot.anchor])
             directory.set_state(replica, state, slot.author or replica.author)
             if not slot.valid:
                 self.dropped.append(replica)
+        for at, author in recording.rewritten:
+            replicas[at].author = author
         for slot in recording.created:
             replica = self.make_replica(slot, directory)
             if slot.valid:

@@ -16,11 +16,15 @@ from taskgraph.offload.directory import Directory
 from taskgraph.offload.draft import NoRoom
 from taskgraph.offload.lower import Lowering
 from taskgraph.offload.recording import Instance, Recording, Recordings, TaskRecording
+from taskgraph.offload.residency import Residency
+from taskgraph.offload.run import Execution
+from taskgraph.offload.segments import Segment
 from taskgraph.placement.learning import Learner
 from taskgraph.placement.sites import Device
 
 _MOST_FRESH_BYTES = 1 << 30  # that binding allocates for a batch. The pages stay untouched, but count against limits
 _LEAST_STRIDE = 16
+_MOST_FOR_WATCHING = 64  # tasks. Beside a longer segment a fetch costs less than lowering it again does
 
 
 class Unbuilt(Exception):
@@ -48,25 +52,31 @@ class Full(Exception):
 
 
 class Made(NamedTuple):
-    recording: Recording
+    recording: Any
     instance: Instance
 
 
 class Batching:
-    def __init__(self, directory: Directory, learner: Learner) -> None:
-        self._directory, self._learner = directory, learner
+    def __init__(self, directory: Directory, residency: Residency, learner: Learner) -> None:
+        self._directory, self._residency, self._learner = directory, residency, learner
+        self._epoch = object()
+
+    def key(self, execution: Execution, segment: Segment, position: int, device: Device) -> tuple[Any, ...]:
+        """All that a segment's recordings depend on beside their guards. Those of a lost scheduler are no use."""
+        watched = self._residency.watched if execution.holds and len(segment.tasks) <= _MOST_FOR_WATCHING else ()
+        return position, device, execution.wanted, execution.repeats, self._epoch, watched
 
     def next_batch(self, cursor: Cursor, builder: Builder, frugal: bool = False) -> Made:
         """Raises one of this module's exceptions, or the error of the first task."""
         execution = cursor.run.execution
-        key = cursor.position, cursor.device, execution.wanted, execution.repeats, builder
+        key = self.key(execution, cursor.segment, cursor.position, cursor.device)
         recordings: Recordings | None = cursor.segment.recordings.get(key)
         if recordings is not None and not frugal and (found := recordings.find(self._directory, execution)) is not None:
             return Made(*found)
         binder = Binder(execution)
         try:
             tasks, is_natural = self._bind(cursor, binder, builder, 1 if frugal else cursor.stride)
-            lowering = self._lower(cursor, binder, tasks, frugal)
+            lowering = self._lower(cursor, binder, tasks, frugal, key[-1])
             try:
                 recording = TaskRecording(lowering, list(binder.constants.values()), self._learner)
                 instance = recording.first_instance()
@@ -79,6 +89,8 @@ class Batching:
             if anchor.kind == VALUE:
                 self._learner.saw_value(execution.plan, anchor.task, execution.value(anchor.task))
         if is_natural and len(lowering.tasks) == len(tasks) and binder.repeatable and recording.repeatable:
+            if len(cursor.segment.recordings) > _LEAST_STRIDE + len(cursor.segment.tasks):
+                cursor.segment.recordings.clear()
             cursor.segment.recordings.setdefault(key, Recordings()).add(recording)
         return Made(recording, instance)
 
@@ -132,7 +144,7 @@ class Batching:
             raise Unbuilt(unbuilt)
         return tasks[:count], is_natural
 
-    def _lower(self, cursor: Cursor, binder: Binder, tasks: list[int], frugal: bool) -> Lowering:
+    def _lower(self, cursor: Cursor, binder: Binder, tasks: list[int], frugal: bool, watched: Any) -> Lowering:
         execution, device, wanted = cursor.run.execution, cursor.device, len(tasks)
         self._directory.reap()
         while True:
@@ -142,7 +154,7 @@ class Batching:
             ]
             lowering = Lowering(execution, tasks, calls, anchors, device, self._directory, frugal)
             try:
-                lowering.run()
+                lowering.run(watched)
             except BaseException as error:
                 lowering.draft.abandon()
                 if not lowering.index and isinstance(error, NoRoom):

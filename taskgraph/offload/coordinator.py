@@ -21,10 +21,12 @@ from typing import Any, Literal, Protocol
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
+from taskgraph.core import entry
 from taskgraph.core.doorbell import Doorbell
 from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
 from taskgraph.offload.holds import Hold
+from taskgraph.offload.inline import play_once
 from taskgraph.offload.run import Execution, RunState, caused, describe, echo
 from taskgraph.offload.scheduler import Scheduler, dissolve
 from taskgraph.offload.transfers import READ, Failures, Request
@@ -103,14 +105,23 @@ class Coordinator:
         """For a caller that has queued work without ringing. It drives until `is_over`, or until only the coordinator's
         thread can go on. With no `is_over` it takes one turn, and must come back to wait."""
         try:
-            while (waiter := self._visit(execution)) is not None and is_over is not None and not is_over():
-                with contextlib.suppress(Exception):  # polling reports a failure
-                    waiter.wait()
+            while (waiter := self._visit(self._turn, execution, True)) is not None and is_over and not is_over():
+                _wait(waiter)
         except BaseException:
             self._doorbell.ring()
             raise
         if is_over is not None and self.scheduler.issuer.jobs and not is_over():
             self._doorbell.ring()
+
+    def play(self, execution: Execution, is_streamed: bool) -> bool:
+        """Runs a graph that hasn't started from end to end, if it is a brief recording. Otherwise returns False."""
+        return not self.scheduler.issuer.batches and self._visit(self._play, execution, is_streamed) is True
+
+    def is_home(self, array: NDArray[Any]) -> bool:
+        if self._driver:
+            return False
+        with self._lock:
+            return not self._messages and self.scheduler.residency.is_home(array)
 
     def inherit(self, child: Execution, arrays: list[tuple[NDArray[Any], Access]]) -> None:
         self.post(lambda: self.scheduler.residency.inherit(self._run_of(child), arrays))
@@ -177,13 +188,12 @@ class Coordinator:
                     timeout = min(timeout or WATCH_SECONDS, WATCH_SECONDS)
                 visits, self._driver = self._visits, 0
             if waiter is not None:
-                with contextlib.suppress(Exception):
-                    waiter.wait()
+                _wait(waiter)
             has_rung = waiter is not None or self._doorbell.wait(timeout) or timeout == HOST_POLL_SECONDS
             del waiter
 
-    def _visit(self, execution: Execution | None) -> Any:
-        """One turn on a caller's thread. Returns what to wait for, if that is all that the caller's work needs."""
+    def _visit(self, work: Callable[[Any, bool], Any], execution: Execution | None, flag: bool) -> Any:
+        """Does some work with the lock, on a caller's thread. If it can't, the coordinator's thread is woken instead."""
         if not self.admits_callers or self._driver == (thread := threading.get_ident()):
             self._doorbell.ring()
             return None
@@ -196,8 +206,7 @@ class Coordinator:
                 return None
             try:
                 self._driver = thread
-                self._visits += 1
-                return self._turn(execution, is_caller=True)
+                return work(execution, flag)
             finally:
                 self._driver = 0
                 self._lock.release()
@@ -211,12 +220,33 @@ class Coordinator:
     def _interrupt(self, *arguments: Any) -> None:
         self._interruptions.append(arguments)
 
+    def _play(self, execution: Execution, is_streamed: bool) -> bool:
+        scheduler, (segment, device) = self.scheduler, execution.routing.whole
+        recordings = segment.recordings.get(scheduler.batching.key(execution, segment, 0, device))
+        if recordings is None or scheduler.issuer.batches or self._messages or self._closing:
+            return False
+        for hold in execution.holds:
+            if hold.lost:
+                return False
+        played = play_once(recordings, scheduler.directory, execution, is_streamed)
+        if played is True:
+            execution.end_as_done()
+        elif played:
+            execution.start(entry.DRIVEN)
+            while taken := self._queues.take():
+                self._arrivals += [arrival for arrival in taken if arrival[0] is not execution]
+            self._messages.appendleft(lambda: scheduler.take_failed(self._run_of(execution), played))
+        if self._messages:
+            self._turn(execution, is_caller=True)
+        return played is not False
+
     def _turn(self, execution: Execution | None, is_caller: bool) -> Any:
+        """Drives until nothing more can be done. Returns what to wait for, if that is all that is needed."""
+        self._visits += is_caller
         while True:
             try:
                 self._attend(True)
-                while self._round(is_caller):
-                    pass
+                self._drive(is_caller)
                 waiter = self._leave_to_caller(execution) if is_caller else self._brief_waiter()
                 if waiter is not None or is_caller or not self._attend(False) or not self.scheduler.issuer.poll():
                     return waiter
@@ -263,29 +293,37 @@ class Coordinator:
             return None
         return next(iter(jobs)).waiter()  # type: ignore[attr-defined]
 
-    def _round(self, is_caller: bool) -> bool:
-        """Returns whether anything happened."""
+    def _drive(self, is_caller: bool) -> None:
         scheduler, arrivals, messages = self.scheduler, self._arrivals, self._messages
-        progressed = bool(scheduler.issuer.jobs) and self.admits_callers >= is_caller and scheduler.issuer.poll()
-        while True:
+        issuer, must_poll = scheduler.issuer, True
+        while self.admits_callers or not is_caller:
+            if must_poll and issuer.jobs:
+                issuer.poll()
             arrivals += self._queues.take()
             if is_caller and not self.admits_callers:
-                return False
-            if not (messages or arrivals):
-                break
-            progressed = True
+                return
+            has_news = bool(messages or arrivals)
             while messages:  # after the taking, so that what was posted before a task was queued is seen before it
                 messages.popleft()()
             while arrivals:
                 execution, task = arrivals.popleft()
                 run = self._runs.get(execution) or self._run_of(execution)
                 run.in_hand.add(task)
-                lost = run.lost or (_lost_operand(run, task) if execution.holds else None)
+                lost = run.lost or (_lost_operand(run, task) if run.has_losses else None)
                 if lost is None:
                     scheduler.arrive(run, task)
                 else:
                     self._abandon(run, task, lost)
-        return scheduler.advance() or progressed or bool(messages)
+            if not self._runs and not issuer.batches and not scheduler.transfers.waiting and not has_news:
+                return
+            again = scheduler.advance()
+            must_poll = issuer.wants_poll
+            if not (again or must_poll or messages or (has_news and self._has_arrivals())):
+                return
+
+    def _has_arrivals(self) -> bool:
+        self._arrivals += self._queues.take()
+        return bool(self._arrivals)
 
     def _run_of(self, execution: Execution) -> RunState:
         if execution not in self._runs:
@@ -386,6 +424,13 @@ class Coordinator:
             execution.release(task)
         else:
             execution.fail(task, echo(lost), self._host.name)
+
+
+def _wait(waiter: Any) -> None:
+    try:
+        waiter.wait()
+    except Exception:
+        return  # polling reports the failure
 
 
 def _lost_operand(run: RunState, task: int) -> BaseException | None:

@@ -26,6 +26,7 @@ class Issuer:
         self.batches: dict[Batch, None] = {}  # in flight, the oldest first
         self.jobs: dict[Job, tuple[Batch, int]] = {}  # in flight, with their steps
         self.retired = 0  # counts batches
+        self.wants_poll = False  # a job has been issued that may not start until its executor is polled
         self._directory, self._accounts = directory, accounts
         self._unissued: list[Batch] = []  # by rank
         self._busy: defaultdict[Device, int] = defaultdict(int)  # jobs in flight
@@ -40,6 +41,15 @@ class Issuer:
             batch.run.batches += 1
         self._accounts.began(batch)
         insort(self._unissued, batch)
+
+    def take_played(self, batch: Batch, failure: Job | None) -> None:
+        """A batch that has just started was played already, as one tape."""
+        self._unissued.remove(batch)
+        job = batch.jobs[0] = failure or Job()
+        batch.issued, step = 1, batch.steps[0]
+        self._busy[step.device] += 1
+        self._weights[step.device] += step.weight
+        self._ended(job, batch, 0)
 
     def issue(self) -> bool:
         """Returns whether a batch has ended."""
@@ -58,7 +68,7 @@ class Issuer:
 
     def poll(self) -> bool:
         """Deals with the jobs that have ended, and returns whether there were any."""
-        progressed = False
+        progressed = self.wants_poll = False
         for device in list(self._busy):
             for job in device.executor.poll():
                 progressed = True
@@ -98,7 +108,7 @@ class Issuer:
                     recorder = device.executor._recorder
                     job = recorder.play(step.tape, tables[device], batch.instance.shifts, after, batch.timed)
                 else:
-                    job = _issue(batch, step.first, buffers, after)
+                    job, self.wants_poll = _issue(batch, step.first, buffers, after), True
             except Exception as error:
                 batch.halted, batch.failures[step.first] = True, error
                 return

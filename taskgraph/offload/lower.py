@@ -5,6 +5,7 @@ is made valid there. The kernel takes the home itself, or a window in it. A view
 gathered into a scratch buffer and scattered back, at the cost of its own bytes.
 """
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from taskgraph.offload.run import Execution
 from taskgraph.offload.spans import covers, intersect
 from taskgraph.placement.sites import Device
 
-LEAST_BORROWED_BYTES = 64 << 10  # copying less costs less than making a buffer of it does
+LEAST_BORROWED_BYTES = 128 << 10  # copying less costs less than making a buffer of it does
 _NOTHING = Frame.between(0, 1)
 
 
@@ -58,10 +59,12 @@ class Lowering:
         self.coherence = Coherence(directory, groups, unseen, self.next_use)
         self.coherence.piecewise = not frugal
         self.draft = self.coherence.draft
-        self._groups = groups
+        self._groups, self.fresh = groups, unseen
+        self.landed: set[int] = set()  # the tasks whose values are on the host as the batch ends, if anyone asks
         self._homes: dict[View, tuple[Slot, Any, bool]] = {}  # with the argument, and the `takes_views` that it suits
 
-    def run(self) -> None:
+    def run(self, watched: Sequence[Frame] = ()) -> None:
+        """`watched` are resident views that the host is in the habit of fetching."""
         plan, draft, last = self.execution.plan, self.draft, {}
         predecessors, joined, joins = self.execution.routing.segments.predecessors, [], []
         for task in self.tasks:
@@ -78,6 +81,13 @@ class Lowering:
                 self._let_go(anchor)
             self.index += 1
             joined, joins = [], []
+        for slot, frame in itertools.product(draft.slots if watched else (), watched):
+            if slot.divisible and slot.author is not None and slot.author.names is self.names and not slot.anchor:
+                self._download_early(slot, frame)
+        for call in [call for call in self.calls if call.task == self.execution.wanted]:
+            views = [operand.view for operand in call.operands if operand.position in call.op.value_positions]
+            if not any(slot.dirty for view in views for slot in self.coherence.near(view.frame, view.anchor)):
+                self.landed.add(call.task)
         for slot in draft.slots:  # a loan keeps its array alive, which a task's value must not be
             if slot.borrowed and slot.held and slot.anchor and slot.replica is None:
                 self._download_early(slot, slot.frame)

@@ -18,10 +18,11 @@ from taskgraph.graph.regions import address_of
 from taskgraph.offload.allocator import Block, release
 from taskgraph.offload.binding import FRESH, NUMBER, Call
 from taskgraph.offload.coherence import Coherence
-from taskgraph.offload.directory import Directory, Replica
+from taskgraph.offload.directory import Author, Directory, Replica
 from taskgraph.offload.draft import Slot
 from taskgraph.offload.frames import root_of
 from taskgraph.offload.guards import ArgumentGuards, ReplicaGuard
+from taskgraph.offload.holds import resident_cover
 from taskgraph.offload.lower import Lowering
 from taskgraph.offload.run import Execution
 from taskgraph.offload.steps import SLICE_SECONDS, UNKNOWN_SECONDS, Step, boundaries, make_steps
@@ -56,14 +57,16 @@ class Recording:
         self.nodes, self.slots, self.buffers = draft.nodes, draft.slots, list(draft.buffers)
         self.evictions, self.spills = coherence.evictions, coherence.spills
         self.entry = [slot for slot in draft.slots if slot.replica is not None]
-        self.changed = [
-            (at, slot)
-            for at, slot in enumerate(self.entry)
-            if slot.replica and ((slot.valid, slot.dirty), slot.author) != (slot.replica.state, slot.replica.author)
-        ]
-        for slot in self.entry:
-            if slot.replica and slot.author is slot.replica.author:
+        self.changed: list[tuple[int, Slot]] = []  # by place in `entry`
+        self.rewritten: list[tuple[int, Author | None]] = []  # those that only have a new author
+        for at, slot in enumerate(self.entry):
+            assert slot.replica is not None
+            if slot.author is slot.replica.author:
                 slot.author = None  # whoever it is in a later run
+            if (slot.valid, slot.dirty) != slot.replica.state:
+                self.changed.append((at, slot))
+            elif slot.author is not None:
+                self.rewritten.append((at, slot.author))
         lasting = [slot for slot in draft.slots if slot.root is not None and slot.replica is None and not slot.private]
         self.created = [slot for slot in lasting if slot.valid or slot.landing]
         self.lands = any([slot.landing for slot in (*self.entry, *self.created)])
@@ -189,6 +192,14 @@ class TaskRecording(Recording):
         for slot in (*self.entry, *self.created):
             if slot.author is not None and slot.author.names is self.names:
                 self.names[slot.author.task] = plan.name(slot.author.task)
+        execution, captured = lowering.execution, [slot for slot in self.created if not slot.anchor]
+        self.is_whole = len(self.tasks) + len(plan.inputs) == plan.size
+        self.keeps_captured = bool(captured)
+        # It leaves the directory as a next pass needs it; or with nothing new that would outlast its run.
+        self.is_steady = not (self.changed or [s for s in self.created if s.anchor not in lowering.fresh])
+        stays = [s for s in self.created if s.dirty or resident_cover(execution.holds, s.frame.region)]
+        self.leaves_nothing = not stays and all([slot.valid for _, slot in self.changed])
+        self.lands_wanted = execution.wanted in lowering.landed
         self.guards = ArgumentGuards(lowering, constants)
         self._first = self._first._replace(
             arrays=[anchor and anchor.array for anchor in anchors], shifts=_NO_SHIFT * len(anchors)
@@ -280,10 +291,10 @@ class Recordings:
     MOST = 8
 
     def __init__(self) -> None:
-        self._kept: list[Recording] = []
+        self.kept: list[Any] = []
 
     def find(self, directory: Directory, execution: Execution | None = None) -> tuple[Any, Instance] | None:
-        kept = self._kept
+        kept = self.kept
         for recording in kept:
             instance = recording.instance(directory, execution)
             if instance is not None:
@@ -294,4 +305,4 @@ class Recordings:
         return None
 
     def add(self, recording: Recording) -> None:
-        self._kept = [recording, *self._kept[: self.MOST - 1]]
+        self.kept = [recording, *self.kept[: self.MOST - 1]]

@@ -17,20 +17,27 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
-from taskgraph.graph.regions import Region
+from taskgraph.graph.regions import Region, address_of
 from taskgraph.offload.batch import Batch
 from taskgraph.offload.directory import Directory, Replica
+from taskgraph.offload.frames import Frame, Layout
 from taskgraph.offload.holds import Hold, Views
 from taskgraph.offload.issue import Issuer
 from taskgraph.offload.run import RunState, caused
+from taskgraph.offload.spans import intersect
 from taskgraph.offload.transfers import READ, REPLACE, WRITE, Failures, Request, Transfers, Use
 
 Answer: TypeAlias = Callable[[BaseException | None], None]
+
+WATCHED_BYTES = 4096
+_MOST_WATCHED = 8
 
 
 class Residency:
     def __init__(self, directory: Directory, issuer: Issuer, transfers: Transfers) -> None:
         self.kept: defaultdict[Hold, dict[Replica, None]] = defaultdict(dict)
+        self.watched: tuple[Frame, ...] = ()  # small views that the host keeps fetching, which runs send it unasked
+        self._fetched: dict[Layout, tuple[Frame, int, list[Replica]]] = {}  # with the replicas there, as of a version
         self._used: dict[RunState, dict[Replica, None]] = {}
         self._inherited: dict[RunState, Views] = {}  # what the task that a run continues only reads
         self._directory, self._issuer, self._transfers = directory, issuer, transfers
@@ -95,7 +102,19 @@ class Residency:
             del replica.users[run]
             self._review(replica)
 
+    def is_home(self, array: NDArray[Any]) -> bool:
+        """Whether a view is known to need no fetch. It changes nothing that a Ctrl-C could leave half done."""
+        known = self._fetched.get((address_of(array), array.shape, array.strides, array.dtype))
+        if known is None or known[1] != self._directory.version or self._issuer.batches:
+            return False
+        for replica in known[2]:
+            if replica.state[1] and intersect(replica.state[1], known[0].spans):
+                return False
+        return True
+
     def fetch(self, array: NDArray[Any], answer: Answer) -> None:
+        if array.nbytes <= WATCHED_BYTES:
+            self._watch(Frame.of(array))
         self._transfers.request(Request([(array, READ)], lambda failures: answer(_error(failures))))
 
     def changed(self, array: NDArray[Any], answer: Answer) -> None:
@@ -120,7 +139,8 @@ class Residency:
 
     def release(self, hold: Hold, answer: Answer) -> None:
         """A task that opened the block goes on to use the host's bytes with no gate, so nothing of its arrays stays."""
-        hold.live = False
+        hold.live, self.watched = False, ()
+        self._fetched.clear()
         uses: list[Use] = [(array, WRITE if hold.openers else READ) for array in hold.arrays]
 
         def fetched(failures: Failures) -> None:
@@ -138,6 +158,14 @@ class Residency:
                 answer(error)
 
         self._transfers.request(Request(uses, fetched))
+
+    def _watch(self, frame: Frame) -> None:
+        """A residual or a probe that is fetched a second time is likely to be fetched after every run."""
+        if frame.layout in self._fetched and frame not in self.watched and len(self.watched) < _MOST_WATCHED:
+            self.watched += (frame,)
+        if len(self._fetched) > 8 * _MOST_WATCHED:
+            self._fetched.clear()
+        self._fetched[frame.layout] = frame, self._directory.version, self._directory.overlapping(frame.region)
 
     def _use(self, replica: Replica, run: RunState, whole: bool) -> None:
         replica.users[run] = whole or replica.users.get(run, False)

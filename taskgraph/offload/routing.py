@@ -15,7 +15,7 @@ from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
 from taskgraph.offload.gating import gated_tasks, loaders
 from taskgraph.offload.holds import Hold
-from taskgraph.offload.segments import Segments
+from taskgraph.offload.segments import Segment, Segments
 from taskgraph.placement.choices import Assignment, Choices
 from taskgraph.placement.sites import Candidates, Device, Host
 from taskgraph.planning.plan import Plan
@@ -61,6 +61,10 @@ class Routing:
             fixed = {task: site for task, site in fixed.items() if not plan.contends(task)}
         if self.uses_queues:
             self.segments = Segments(plan, fixed, self.ranks)  # type: ignore[arg-type]
+        self.whole: tuple[Segment, Device] | None = None  # if all of the plan is one segment
+        if fixed and len(self.segments.segments[0].tasks) + len(self.inputs) == plan.size:
+            if all(queue_of[task] and not plan.in_degrees[task] for task in self.inputs):
+                self.whole = self.segments.segments[0], next(iter(fixed.values()))  # type: ignore[assignment]
         self._reads: dict[int, tuple[set[int], RegionIndex]] = {}
         self._readers: dict[Region, list[int]] | None = None
 

@@ -23,8 +23,10 @@ from taskgraph.offload.binding import contents_needed
 from taskgraph.offload.builder import Builder, Post, Signature, Waiter
 from taskgraph.offload.cursor import Cursor
 from taskgraph.offload.directory import Directory
+from taskgraph.offload.inline import Played, play_passes
 from taskgraph.offload.issue import Issuer, finish_tasks
 from taskgraph.offload.reconfiguration import Reconfiguration
+from taskgraph.offload.recording import Instance, TaskRecording
 from taskgraph.offload.residency import Residency
 from taskgraph.offload.run import RunState, unshared
 from taskgraph.offload.segments import Segment
@@ -45,7 +47,7 @@ class Scheduler:
         self.throttle = Throttle(host, partial(gates.admit, self.transfers))
         self.builders: dict[Device, Builder] = {}
         self._host, self._placer, self._doorbell, self._post = host, placer, doorbell, post
-        self._batching = Batching(directory, placer.learner)
+        self.batching = Batching(directory, self.residency, placer.learner)
         self._reconfiguration = Reconfiguration(directory, self.issuer, self._queue)
         self._whereabouts = Whereabouts(directory, self._builder, placer.learner)
         self._gathered: list[tuple[RunState, Segment]] = []  # their first tasks have come
@@ -53,7 +55,7 @@ class Scheduler:
         self._lines: dict[Device, list[Cursor]] = {}  # heaps
         self._batches: defaultdict[Device, int] = defaultdict(int)  # in flight
         self._stirred = False  # a cursor has lined up since the lines were served
-        self._has_joined = False  # a join has ended, which may have queued tasks
+        self._has_finished = False  # tasks have ended while the lines were served, which may have queued others
         self._full: dict[Device, int] = {}  # those with no room, until more batches than this have ended
 
     @property
@@ -81,6 +83,19 @@ class Scheduler:
         else:
             gates.admit(self.transfers, run, task)
 
+    def take_failed(self, run: RunState, played: Played) -> None:
+        """Takes over a run that failed as it was played inline. None of its tasks is in a queue."""
+        execution, segment = run.execution, run.execution.routing.segments.segments[0]
+        for task in execution.routing.inputs:
+            alone = execution.routing.segments.before(segment, task)
+            finish_tasks(run, alone.roster, 0, 1, 0, 0, 0)
+        run.begun.append(segment)
+        cursor = self._cursor(run, segment, segment.tasks[0])
+        cursor.device = played.recording.device
+        cursor.device.load += len(segment.tasks)
+        played.recording.set_values(execution, played.instance.arrays)
+        self._start_batch(cursor, played.recording, played.instance, played)
+
     def advance(self) -> bool:
         """Starts all the batches that it can. Returns whether it should be called again."""
         if self._gathered:
@@ -95,8 +110,8 @@ class Scheduler:
                 pass
             if not line:
                 del self._lines[device]
-        again, self._stirred = self._has_joined, False
-        self._has_joined = False
+        again, self._stirred = self._has_finished, False
+        self._has_finished = False
         if self._reconfiguration.switches:
             self._reconfiguration.advance()
         if self.transfers.waiting:
@@ -235,13 +250,13 @@ class Scheduler:
             return True
         if task >= execution.plan.task_count:  # a join, whose predecessors have all finished
             finish_tasks(run, cursor.segment.roster, cursor.position, cursor.position + 1, 0, 0, 0)
-            self._has_joined = True
+            self._has_finished = True
             self._go_on(cursor, 1)
             return True
         try:
             if not self._has_contents(cursor, self._queue):
                 return True
-            recording, instance = self._batching.next_batch(
+            recording, instance = self.batching.next_batch(
                 cursor, self._builder(device), frugal or task in run.by_host
             )
         except Unbuilt as unbuilt:
@@ -260,15 +275,25 @@ class Scheduler:
             else:
                 self._stop(cursor, error)
         else:
-            batch = Batch(recording, instance, run, cursor.rank, partial(self._ended, cursor))
-            batch.segment, batch.position = cursor.segment, cursor.position
-            batch.was_chosen = len(execution.routing.sites[task]) > 1 or bool(cursor.refusers)
-            recording.set_values(execution, instance.arrays)  # type: ignore[attr-defined]
-            self._batches[device] += 1
-            device.running += len(recording.tasks)
-            self.issuer.start(batch)
-            self.residency.note(run, batch)
+            recording.set_values(execution, instance.arrays)
+            is_alone = execution.repeats and not self.issuer.batches and not execution.routing.has_cpu_tasks
+            self._start_batch(cursor, recording, instance, play_passes(recording, instance, execution) if is_alone else None)
         return True
+
+    def _start_batch(self, cursor: Cursor, recording: TaskRecording, instance: Instance, played: Played | None) -> None:
+        run, device = cursor.run, cursor.device
+        batch = Batch(recording, instance, run, cursor.rank, partial(self._ended, cursor))
+        batch.segment, batch.position = cursor.segment, cursor.position
+        batch.was_chosen = len(run.execution.routing.sites[cursor.task]) > 1 or bool(cursor.refusers)
+        self._batches[device] += 1
+        device.running += len(recording.tasks)
+        self.issuer.start(batch)
+        self.residency.note(run, batch)
+        if played is not None:
+            batch.passes, batch.timed, batch.measured = played.passes + (played.failure is not None), False, False
+            run.execution.count_passes(batch.passes - 1)
+            self.issuer.take_played(batch, played.failure)
+            self._has_finished = True
 
     def _make_room(self, cursor: Cursor, full: Full, was_frugal: bool) -> bool:
         """A task fails for memory only if it doesn't fit in the empty device, with a buffer for each of its views."""
@@ -277,7 +302,7 @@ class Scheduler:
         lacking = full.nbytes - allocator.available - directory.passing_bytes(device)
         has_replicas = allocator.used > directory.passing_bytes(device)
         if has_replicas and (lacking > 0 or not is_busy):
-            made = self._batching.eviction(device, lacking if lacking > 0 else full.nbytes, full.next_use)
+            made = self.batching.eviction(device, lacking if lacking > 0 else full.nbytes, full.next_use)
             batch = Batch(*made, cursor.run, cursor.rank, partial(self._evicted, cursor))
             batch.task = cursor.task
             self.issuer.start(batch)

@@ -54,6 +54,10 @@ class Segments:
             self._alone[task] = Segment([task], [0], _ALONE, (self.number_of, self._position_of))
         return self._alone[task]
 
+    def before(self, segment: Segment, task: int) -> Segment:
+        """An input by itself, whose end queues none of the segment's tasks."""
+        return Segment([task], [0], segment.number, (self.number_of, self._position_of))
+
     def _partition(self, plan: Plan, devices: Mapping[int, Device]) -> list[list[int]]:
         """A task *waits for* the segments of its predecessors on the same device, and for its other predecessors one
         by one. Tasks that wait for the same things share a segment."""

@@ -65,6 +65,9 @@ class Announcer:
         fields = max(int(ns), 0), nbytes, DIRECTIONS.index(kind.encode()), 0
         self._write(execution, task, ring.COPY_DONE, self.hub.source_of(device), *fields)
 
+    def is_listening(self) -> bool:
+        return bool(self.hub.wanted)
+
     def interest(self, device: str) -> tuple[int, bool, bool]:
         """The device's number in events; whether anyone wants its times; and whether anyone wants its copies."""
         wanted = self.hub.wanted

@@ -106,6 +106,12 @@ class Devices:
             return entry.DRIVEN
         return manner
 
+    def play(self, execution: Execution, is_streamed: bool) -> bool:
+        """In place of starting an execution, runs it to its end if it is one brief recording. Says whether it did."""
+        if execution.routing.whole is None or execution.repeats or self._coordinator is None:
+            return False
+        return self._coordinator.play(execution, is_streamed)
+
     def drive(self, execution: Execution, is_over: Callable[[], bool] | None) -> None:
         """After a start that was DRIVEN."""
         (self._coordinator or self._started()).drive(execution, is_over)
@@ -145,7 +151,9 @@ class Devices:
                 coordinator = self._coordinator
                 if coordinator is None and isinstance(subject, Hold):
                     subject.live = False  # which is otherwise for the coordinator to say
-        if coordinator is not None and self._pool.process == os.getpid():
+        if coordinator is None or self._pool.process != os.getpid():
+            return
+        if question != "fetch" or not coordinator.is_home(subject):
             coordinator.ask(question, subject)
 
     def pause(self, execution: Execution, done: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ from ctypes import addressof
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.submission import Submission
 
 _NO_SCALAR = array("q", [0])
+_ALL_DONE = array("i", [DONE])
 _SCALAR_FORMATS = {COMPILED_INT: "q", COMPILED_FLOAT: "d", COMPILED_BOOL: "?"}
 
 
@@ -140,6 +142,35 @@ class Execution:
     @property
     def stopped(self) -> bool:
         return self.submission.stop_flag.raised  # type: ignore[no-any-return]
+
+    @property
+    def is_watched(self) -> bool:
+        return self.tracing or (self.pool.announcer is not None and self.pool.announcer.is_listening())
+
+    @property
+    def passes_left(self) -> float:
+        """Of a loop, with the one that is running."""
+        assert self.submission.loop is not None
+        return self.submission.loop.most - self.submission.passes
+
+    @property
+    def stop_address(self) -> int:
+        return addressof(self.submission.stop_flag)
+
+    def count_passes(self, count: int) -> None:
+        """A device has made passes of the loop by itself, before the one that is running."""
+        self.submission.passes += count
+
+    def until_array(self) -> NDArray[Any] | None:
+        """The value that ends the loop, if it is an array."""
+        assert self.submission.loop is not None
+        value, is_exact = operands.follow(self.value(self.wanted), self.submission.loop.keys)
+        return value if is_exact and type(value) is np.ndarray else None
+
+    def end_as_done(self) -> None:
+        """In place of starting it: a device has run all of its tasks, and their results are where they belong."""
+        self.progress[:] = _ALL_DONE * len(self.progress)
+        self._leave()
 
     def should_skip(self, task: int) -> bool:
         return self.submission.stopped or self.progress[task] >= POISONED

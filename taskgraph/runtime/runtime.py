@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -162,22 +163,16 @@ class Runtime:
         Tasks always see their current values. Other code sees a stale array until the block ends or `fetch` is called,
         and calls `changed` after writing to one.
         """
-        from taskgraph.runtime import residency
-
-        return residency.resident(self, arrays)
+        return _residency().resident(self, arrays)  # type: ignore[no-any-return]
 
     def fetch(self, array: NDArray[Any]) -> NDArray[Any]:
         """Returns a resident array, or a view of one, up to date on the host, after the runs that write it."""
-        from taskgraph.runtime import residency
-
-        residency.fetch(self, array)
+        _residency().fetch(self, array)
         return array
 
     def changed(self, array: NDArray[Any]) -> None:
         """Says that the host has written a resident array, or a view of one. All of it replaces the devices' copy."""
-        from taskgraph.runtime import residency
-
-        residency.changed(self, array)
+        _residency().changed(self, array)
 
     def close(self, cancel: bool = False) -> None:
         """Waits for the runs in flight, or cancels them first, delivers pending events, and stops every thread.
@@ -281,6 +276,8 @@ class Runtime:
         elif submission.callers:
             execution.start(entry.FIRST)
             entry.announce(self._pool.address)
+        elif execution.on_devices and caller != Caller.LEAVES and self._devices[0].play(execution, caller == Caller.RETURNS):
+            return
         elif execution.on_devices and caller == Caller.WAITS:
             execution.start(entry.DRIVEN)
             self._devices[0].drive(execution, submission.has_ended)
@@ -332,6 +329,14 @@ class Runtime:
                 if not self._devices:
                     self._devices.append(Devices(self._executors, self._discover, self._pool, self._policy))
         return self._devices[0]
+
+
+@functools.cache
+def _residency() -> Any:
+    """Imported on first use, like all that concerns devices."""
+    from taskgraph.runtime import residency
+
+    return residency
 
 
 def _checker(check: bool | int) -> Checker:
