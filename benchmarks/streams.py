@@ -1,0 +1,130 @@
+"""Streams with state and with stragglers, against the same written by hand on a thread pool.
+
+The stages sleep, as one that waits for a device or a network does, so the figures show the schedule and not the cores.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
+from pathlib import Path
+
+import taskgraph as tg
+from benchmarks.harness import Bench, Missing, expect_equal, section, timed
+from benchmarks.harness.figures import Samples
+from executors import CPUExecutor
+
+THREADS = 4
+DETECT_SECONDS, TRACK_SECONDS, DRAW_SECONDS = 0.008, 0.001, 0.003
+USUAL_SECONDS, STRAGGLER_SECONDS = 0.002, 0.04
+_STATUS = Path("/proc/self/status")
+
+
+class Tracker:
+    """Its value depends on the order of the items."""
+
+    def __init__(self) -> None:
+        self.position = 0
+
+    def step(self, found: int, seconds: float = TRACK_SECONDS) -> int:
+        if seconds:
+            time.sleep(seconds)
+        self.position = (3 * self.position + found) % 1009
+        return self.position
+
+
+def _after(seconds: float, x: int) -> int:
+    time.sleep(seconds)
+    return x
+
+
+def _items(count: int) -> Iterator[dict[str, int]]:
+    return ({"x": x} for x in range(count))
+
+
+def _positions(count: int) -> Iterator[int]:
+    return map(Tracker().step, range(count), itertools.repeat(0))
+
+
+@section
+def state(bench: Bench) -> None:
+    """Three stages, of which the middle one has state."""
+    count = bench.size(200, quick=6)
+    tracker, g = Tracker(), tg.Graph()
+    found = g.add(_after, DETECT_SECONDS, g.input("x"))
+    drawn = g.add(_after, DRAW_SECONDS, g.add(Tracker.step, tg.update(tracker), found))
+
+    def streamed(pipelined: bool) -> list[int]:
+        return [run[drawn] for run in runtime.stream(g, _items(count), 2 * THREADS, pipelined=pipelined)]
+
+    def by_hand() -> list[int]:
+        """The caller tracks, so it is one more thread at work. Detection stays the same distance ahead."""
+        detect = partial(pool.submit, _after, DETECT_SECONDS)
+        waiting, detecting = iter(range(count)), deque[Future[int]]()
+        detecting += map(detect, itertools.islice(waiting, 2 * THREADS))
+        drawing = []
+        while detecting:
+            drawing.append(pool.submit(_after, DRAW_SECONDS, tracker.step(detecting.popleft().result())))
+            detecting += map(detect, itertools.islice(waiting, 1))
+        return [future.result() for future in drawing]
+
+    def reset() -> None:
+        tracker.position = 0
+
+    contender = partial(timed, check=partial(expect_equal, expected=list(_positions(count))), reset=reset)
+    with tg.Runtime(CPUExecutor(threads=THREADS + 1)) as runtime, ThreadPoolExecutor(THREADS) as pool:
+        contenders = {
+            "pipelined=True": contender(partial(streamed, True)),
+            "a thread pool": contender(by_hand),
+            "whole runs in turn": contender(partial(streamed, False)),
+        }
+        result = bench.compare("one stateful stage", contenders, count=count, unit="item", rounds=5)
+    bench.ratio("time over the thread pool's", result.speedup("a thread pool", over="pipelined=True"), at_most=1.1)
+    bench.ratio("speed-up over whole runs in turn", result.speedup("pipelined=True", over="whole runs in turn"))
+
+
+def _straggle(x: int) -> int:
+    return _after(STRAGGLER_SECONDS if x % 20 == 0 else USUAL_SECONDS, x)
+
+
+@section
+def stragglers(bench: Bench) -> None:
+    """One item in twenty takes twenty times as long."""
+    count, g = bench.size(400, quick=6), tg.Graph()
+    task = g.add(_straggle, g.input("x"))
+
+    def streamed(ordered: bool) -> list[int]:
+        return [run[task] for run in runtime.stream(g, _items(count), 2 * THREADS, ordered=ordered)]
+
+    def by_hand() -> list[int]:
+        return [future.result() for future in as_completed([pool.submit(_straggle, x) for x in range(count)])]
+
+    contender = partial(timed, check=lambda values: expect_equal(sorted(values), range(count)))
+    with tg.Runtime(CPUExecutor(threads=THREADS)) as runtime, ThreadPoolExecutor(THREADS) as pool:
+        contenders = {
+            "ordered=False": contender(partial(streamed, False)),
+            "as_completed": contender(by_hand),
+            "in order": contender(partial(streamed, True)),
+        }
+        result = bench.compare("stragglers", contenders, count=count, unit="item", rounds=5)
+    bench.ratio("time over as_completed's", result.speedup("as_completed", over="ordered=False"), at_most=1.1)
+    bench.ratio("speed-up over yielding in order", result.speedup("ordered=False", over="in order"))
+
+
+@section
+def memory(bench: Bench) -> None:
+    """Resident memory at the end of a long stream with state, over that after the first tenth."""
+    count, g = bench.size(1_000_000, quick=200), tg.Graph()
+    position = g.add(Tracker.step, tg.update(Tracker()), g.input("x"), 0)
+    sizes, total, start = [], 0, time.perf_counter()
+    with tg.Runtime(CPUExecutor(threads=2)) as runtime:
+        for number, run in enumerate(runtime.stream(g, _items(count), pipelined=True, live=True, ordered=False)):
+            total += run[position]
+            if number in (count // 10, count - 1) and _STATUS.exists():
+                sizes.append(int(_STATUS.read_text().split("VmRSS:")[1].split()[0]))
+    bench.note(f"{count:,} items, pipelined, live and unordered, at {(time.perf_counter() - start) / count * 1e6:.0f} µs each")
+    expect_equal(total, sum(_positions(count)))
+    growth = Samples((sizes[1] / sizes[0],)) if sizes else Missing("it needs Linux's /proc")
+    bench.ratio("growth over the stream", growth, at_most=1.02)
