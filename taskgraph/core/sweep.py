@@ -20,7 +20,7 @@ class Sweep(Struct):
     nodes: Array[Int32]
     data: Array[Int32]  # -1 for none
     accesses: Array[Int32]
-    locks: Array[Int32]  # a result: the datum that it must lock, or -1
+    locks: Array[Int32]  # a result: the first row of its series of accumulations, or -1 if it is in none
 
     # By datum. The first three are places in `lists`, where a list of groups ends at -1; the list at 0 is empty.
     lists: Array[Int32]
@@ -178,7 +178,7 @@ def _accumulate(s: Sweep, datum: int, access: int) -> None:
             s.series_end[datum] = begin + 1
         for place in range(begin, s.series_end[datum]):
             _link(s, s.found[place], s.nodes[s.row])
-        s.locks[s.last_write[datum]] = s.locks[s.row] = datum
+        s.locks[s.last_write[datum]] = s.locks[s.row] = s.last_write[datum]
         s.series_last[datum] = s.row
         _record(s, datum, access)
 

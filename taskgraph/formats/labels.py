@@ -15,6 +15,7 @@ from taskgraph.graph.layout import operand_count
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part, box_of, boxes_meet
 from taskgraph.graph.regions import Region
+from taskgraph.graph.stores import Extent
 from taskgraph.graph.table import Table
 
 _UNKNOWN = object()
@@ -59,6 +60,9 @@ class Labels:
                 labels: dict[str, int] = {}
                 if a.task == b.task and boxes_meet(box_of(a, labels), box_of(b, labels)):
                     return self._table.name(a.task) + _keys(b.keys or a.keys)
+            elif isinstance(a, Extent) and isinstance(b, Extent):
+                if a.region.overlaps(b.region):
+                    return type(a.store).__name__
             elif a is b:
                 return type(a).__name__
         return ""

@@ -21,7 +21,7 @@ from taskgraph.errors import GraphError
 from taskgraph.graph.containers import BY_KEYS, RECORD, Holder, Rebuilder, holder_of, items_of, rebuilder_of
 from taskgraph.graph.containers import CONTAINERS as CONTAINERS
 from taskgraph.graph.layout import Nest
-from taskgraph.graph.marks import Mark
+from taskgraph.graph.marks import DetailedMark, Mark
 from taskgraph.graph.task import Item, Owner, Task, TaskGroup
 
 MAX_NESTING = 100
@@ -36,7 +36,8 @@ _REFERENCES = (Task, Item, Mark, TaskGroup)
 _MOST_REPEATS = 10_000  # each path to a shared holder makes another copy, and paths can double at every level
 _LONG_SEARCH = 1000  # items
 
-# A Task or a constant, how it is used, and the keys of task[key]. A named tuple would take ten times as long to make.
+# A Task or a constant, how it is used, and the keys of task[key], then any detail of its mark. A named tuple would take
+# ten times as long to make.
 Operand = tuple[Any, Access, tuple[Any, ...]]
 
 
@@ -102,6 +103,11 @@ def flatten(
     `held` is given for a value that is in a holder.
     """
     if isinstance(value, Mark):
+        if type(value) is DetailedMark:
+            target = value.target
+            source, keys = (target._task, target._keys) if isinstance(target, Item) else (target, ())
+            operands.append((source, value.access, (*keys, value.detail)))
+            return None
         value, access = value.target, value.access
     if type(value) in PLAIN or (type(value) is Task and not held):
         operands.append((value, access, ()))

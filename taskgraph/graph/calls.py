@@ -1,17 +1,19 @@
 """Reading the function and the arguments of a call: which data it uses, and how. Nothing here changes the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.callables import is_lazy
 from taskgraph.errors import GraphError
-from taskgraph.graph import functions
+from taskgraph.graph import details, functions
 from taskgraph.graph.arguments import (
     ATOMS,
+    PLAIN,
     SCALARS,
     Descent,
     Operand,
@@ -22,8 +24,10 @@ from taskgraph.graph.arguments import (
     has_references,
 )
 from taskgraph.graph.containers import holder_of
+from taskgraph.graph.data import data_at
 from taskgraph.graph.layout import Layout, Nest
-from taskgraph.graph.marks import Mark
+from taskgraph.graph.libraries import for_operator
+from taskgraph.graph.marks import DETAILS, At, DetailedMark, Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
 from taskgraph.graph.recording import Call, check_writable, writes_what_it_reads
@@ -69,7 +73,10 @@ def parse_call(
             fn, nests, keywords, borrowed = _flatten_layered(graph, fn, args, kwargs or {}, options, indexed, operands)
 
     indirect: tuple[Operand, ...] = ()
+    has_details = False
     for value, access, keys in operands:
+        if keys and type(keys[-1]) in DETAILS:
+            has_details, keys = True, keys[:-1]
         if isinstance(value, Task):
             if value._graph is not graph:
                 index_in(graph, value)  # raises
@@ -79,12 +86,20 @@ def parse_call(
             check_writable(value, f"task {function_name(fn)!r}")
         if access and options.retries and access.reads:
             raise GraphError("a task that updates or accumulates can't have retries: a second try would apply it twice")
+    if has_details:
+        operands = [details.checked(operand, options, isinstance(fn, Op)) for operand in operands]
     if indirect:
         operands += indirect
     layout = Layout(nests, keywords) if keywords or indirect or any(nests) else None
-    if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
+    if options.retries and writes_what_it_reads(_arrays(operands)):
         raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")
     return tuple.__new__(Call, (fn, operands, layout, options, aliases, borrowed))
+
+
+def _arrays(operands: Sequence[Operand]) -> Iterator[tuple[NDArray[Any], Access]]:
+    for value, access, keys in operands:
+        if isinstance(value, np.ndarray):
+            yield data_at(value, keys[0].key)[0] if keys and type(keys[0]) is At else value, access
 
 
 def _flatten_for_op(
@@ -94,6 +109,7 @@ def _flatten_for_op(
     nests: list[Nest | None] = []
     starts: list[int | None] = []
     for argument, access in zip(arguments, op.accesses):  # noqa: B905  (`arrange` made them equal, and strict is slow)
+        is_array, detail = access is not None, None
         if access is None or argument is None:
             access = _READ
         if isinstance(argument, Mark):
@@ -103,7 +119,17 @@ def _flatten_for_op(
                 raise GraphError(f"{op.name} {use} {name!r}, so it can't be marked {mark}; leave the mark off")
             if argument.access is Access.ACCUMULATE and access is Access.UPDATE:
                 access = Access.ACCUMULATE
+            if type(argument) is DetailedMark:
+                detail = argument.detail
+                if access is Access.WRITE:
+                    name, keyword = op.parameters[len(nests)].name, "at" if type(detail) is At else "combine"
+                    raise GraphError(f"{op.name} overwrites all of {name!r}; for {keyword}=, annotate it tg.InOut")
             argument = argument.target
+        if is_array and type(argument) not in PLAIN and type(argument) is not Task:
+            view = for_operator(argument, f"{op.name}: {op.parameters[len(nests)].name!r}")
+            argument = argument if view is None else view
+        if detail is not None:
+            argument = DetailedMark(argument, access, detail)
         starts.append(None if arguments[len(nests)] is None else len(operands))
         nests.append(flatten(argument, operands, graph, access))
     aliases = tuple([starts[position] for position in op.value_positions])

@@ -21,6 +21,7 @@ from taskgraph.callables import defers_its_body, layers, signature
 from taskgraph.device import Parameter, unaliased
 from taskgraph.errors import GraphError
 from taskgraph.graph import subclasses
+from taskgraph.graph.libraries import array_of, for_operator
 from taskgraph.graph.outputs import Outline, layouts
 from taskgraph.graph.parameters import In, InOut, Out, interpret
 
@@ -165,9 +166,10 @@ class Op:
             if array is None:
                 if self._rule is None:
                     raise GraphError(self._missing(position))
-            elif not isinstance(array, ndarray):
-                raise self._not_an_array(position, array)
-            elif not array.flags.writeable:
+                continue
+            if not isinstance(array, ndarray):
+                bound[position] = array = self._viewed(position, array)
+            if not array.flags.writeable:
                 raise GraphError(f"{self._label(position)} is written, but the array is read-only")
         if self._rule is not None:
             self._fit_outputs(self._rule, bound)
@@ -213,10 +215,17 @@ class Op:
             if isinstance(value, np.number | np.bool_):
                 return np.asarray(value)
             if isinstance(value, int | float | complex):
-                others = [arguments[i] for i in self._inputs]
+                others = [x if (view := array_of(x := arguments[i])) is None else view for i in self._inputs]
                 dtypes = [x.dtype for x in others if isinstance(x, ndarray | np.generic) and x.dtype.kind in "biufc"]
                 return np.asarray(value, np.result_type(value, *dtypes))
-        raise self._not_an_array(position, value)
+        return self._viewed(position, value)
+
+    def _viewed(self, position: int, value: Any) -> NDArray[Any]:
+        """Another library's array is used in place, through a NumPy view."""
+        view = for_operator(value, self._label(position))
+        if view is None:
+            raise self._not_an_array(position, value)
+        return view
 
     def _as_number(self, position: int, array: NDArray[Any]) -> Any:
         if array.ndim or position not in self.number_positions:

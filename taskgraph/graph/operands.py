@@ -1,8 +1,5 @@
 """Finding the arrays in a ready task's operands without reading them, since their contents may be on a device."""
 
-import array
-import contextlib
-import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +8,9 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.arguments import PLAIN, contents, data_in_keys, view_of
+from taskgraph.graph.libraries import array_of, views_of
+from taskgraph.graph.libraries import bytes_of as bytes_of
+from taskgraph.graph.marks import At
 from taskgraph.graph.table import Table
 
 
@@ -19,6 +19,8 @@ def arrays(table: Table, call: int, operands: Sequence[Any]) -> list[tuple[NDArr
     for position, operand in zip(table.positions(call), operands, strict=True):
         access = table.marks.get(position, Access.READ)
         target, exact = follow(operand, table.keys.get(position, ()))
+        if position in table.details:
+            target, exact = narrow(target, exact, table.details[position])
         if access is Access.WRITE and not exact:
             access = Access.UPDATE
         found += [(held, access) for held in arrays_in(target)]
@@ -63,17 +65,19 @@ def follow(value: Any, keys: Sequence[Any]) -> tuple[Any, bool]:
     return value, True
 
 
+def narrow(target: Any, exact: bool, detail: Any) -> tuple[Any, bool]:
+    """Takes what `follow` returned on to the mark's `at=`, if it has one."""
+    if type(detail) is not At or not exact:
+        return target, exact
+    array = array_of(target)
+    return (target, False) if array is None else follow(array, (detail.key,))
+
+
 def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
     for held in (value,) if type(value) is np.ndarray else contents(value):
         if isinstance(held, np.ndarray):
             yield held
         elif (as_array := bytes_of(held)) is not None:
             yield as_array
-
-
-def bytes_of(value: Any) -> NDArray[Any] | None:
-    """The memory of a mutable buffer, which an array may share."""
-    if isinstance(value, bytearray | memoryview | array.array | mmap.mmap):
-        with contextlib.suppress(ValueError, BufferError):  # closed, or with no memory to show
-            return np.asarray(memoryview(value))
-    return None
+        else:
+            yield from views_of(held)

@@ -13,6 +13,7 @@ from taskgraph.errors import GraphError
 from taskgraph.graph.arguments import Operand, Original, contents
 from taskgraph.graph.containers import holder_of
 from taskgraph.graph.layout import Layout
+from taskgraph.graph.marks import DETAILS
 from taskgraph.graph.options import DEFAULTS, Options
 from taskgraph.graph.regions import Region
 from taskgraph.graph.table import MAX_TASKS, Borrowed, Group, Table, given
@@ -105,7 +106,10 @@ def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) ->
             if access:
                 table.marks[len(table.operands)] = access
             if keys:
-                table.keys[len(table.operands)] = keys
+                if type(keys[-1]) in DETAILS:
+                    table.details[len(table.operands)], keys = keys[-1], keys[:-1]
+                if keys:
+                    table.keys[len(table.operands)] = keys
             if isinstance(value, Task):
                 table.operands.append(value._index)
             else:
@@ -162,7 +166,10 @@ def operand_at(table: Table, position: int, graph: Owner, numbers: Sequence[int]
     """As a call gives it. `numbers` has the place in `graph` of each of the table's tasks, if that differs."""
     operand = table.operands[position]
     value = table.constants[~operand] if operand < 0 else task_of(graph, numbers[operand] if numbers else operand)
-    return value, table.marks.get(position, Access.READ), table.keys.get(position, ())
+    keys = table.keys.get(position, ())
+    if position in table.details:
+        keys = *keys, table.details[position]
+    return value, table.marks.get(position, Access.READ), keys
 
 
 def _with_borrowed_data(graph: Owner, call: Call) -> Call:

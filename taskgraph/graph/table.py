@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.layout import Layout
+from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.options import DEFAULTS, Options
 
 MAX_TASKS = 1 << 30  # indices are 32-bit, and a plan adds join nodes
@@ -55,6 +56,7 @@ class Table:
         "caller_code",
         "caller_offset",
         "constants",
+        "details",
         "edge_after",
         "edge_before",
         "edge_bytes",
@@ -91,6 +93,7 @@ class Table:
         self.constants: list[Any] = []
         self.marks: dict[int, Access] = {}  # only those that write
         self.keys: dict[int, tuple[Any, ...]] = {}
+        self.details: dict[int, At | Reducer] = {}  # a mark's at= or combine=
 
         # By task.
         self.names: dict[int, str] = {}
@@ -184,6 +187,7 @@ class Table:
         for position in range(end, len(self.operands) + 1):
             self.marks.pop(position, None)
             self.keys.pop(position, None)
+            self.details.pop(position, None)
         constants = sum(operand < 0 for operand in self.operands[end:])
         del self.constants[len(self.constants) - constants :], self.operands[end:]
         del self.functions[calls:], self.caller_code[calls:], self.caller_offset[calls:]

@@ -70,20 +70,20 @@ class Item(_FutureValue):
 
     def __getitem__(self, key: Any) -> "Item":
         if type(key) is not int and type(key) is not str:
-            _check_key(key)
+            check_key(key)
         return Item(self._task, (*self._keys, key))
 
     def __repr__(self) -> str:
         return repr(self._task) + "".join(f"[{key!r}]" for key in self._keys)
 
 
-def _check_key(key: Any) -> None:
+def check_key(key: Any) -> None:
     if isinstance(key, slice):
         key = key.start, key.stop, key.step
     if isinstance(key, tuple | list):
         for part in key:
             if part is not None and type(part) is not int:
-                _check_key(part)
+                check_key(part)
     elif isinstance(key, _FutureValue | TaskGroup):
         raise TypeError("a Task can't be used as a key; pass both to a task, as g.add(operator.getitem, a, b)")
     elif isinstance(key, Mark):

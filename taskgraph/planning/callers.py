@@ -11,6 +11,7 @@ from numba.core.registry import CPUDispatcher
 
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.table import Table
+from taskgraph.graph.temporaries import pick_for_writing
 
 # numba's fallback threading layer aborts the process if two threads enter it, and each call uses every core anyway.
 _parallel_region = threading.RLock()
@@ -24,7 +25,11 @@ class Assembler:
 
     def __init__(self, table: Table, call: int) -> None:
         positions = table.positions(call)
-        self._picks = [(at - positions.start, table.keys[at]) for at in positions if at in table.keys]
+        self._picks = [
+            (at - positions.start, pick_for_writing if at in table.marks else pick, table.keys[at])
+            for at in positions
+            if at in table.keys
+        ]
         self._layout = table.layouts.get(call)
 
     @property
@@ -32,8 +37,8 @@ class Assembler:
         return not self._picks and self._layout is None
 
     def __call__(self, operands: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        for index, keys in self._picks:
-            operands[index] = pick(operands[index], keys)
+        for index, take, keys in self._picks:
+            operands[index] = take(operands[index], keys)
         return (operands, {}) if self._layout is None else self._layout.assemble(operands)
 
 

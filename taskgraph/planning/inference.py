@@ -32,15 +32,16 @@ class Inferred(NamedTuple):
     after: "array[int]"
     joins: int  # how many join nodes the edges mention, numbered from `first_join`
     locks: dict[int, list[int]]  # for each node, in ascending order; locks are numbered from 0
+    series: Sequence[int]  # for each row: the first row of its series of two or more accumulations, or -1
 
 
 def infer(nodes: Sequence[int], targets: Sequence[object], accesses: Sequence[int], first_join: int) -> Inferred:
     """The columns have a row for each use, sorted by node. Every node is below `first_join`.
 
-    A target is an array, a `Part`, a byte buffer, or any other object, which counts by identity.
+    A target is an array, a `Part`, an `Extent`, a byte buffer, or any other object, which counts by identity.
     """
     if not any(accesses):
-        return Inferred(array("i"), array("i"), 0, {})
+        return Inferred(array("i"), array("i"), 0, {}, _NONE * len(nodes))
     neighbours = Neighbours(targets, accesses)
     accumulates = ACCUMULATE in accesses
     if accumulates:
@@ -53,7 +54,7 @@ def infer(nodes: Sequence[int], targets: Sequence[object], accesses: Sequence[in
         _grow(state)
     del state.before[state.edge_count :], state.after[state.edge_count :]
     locks = _locks(nodes, state.locks) if accumulates else {}
-    return Inferred(state.before, state.after, state.node_count - first_join, locks)
+    return Inferred(state.before, state.after, state.node_count - first_join, locks, state.locks)
 
 
 def _start(nodes: "array[int]", accesses: "array[int]", neighbours: Neighbours, first_join: int) -> Any:
@@ -116,7 +117,7 @@ def _sweep_compiled(state: Any) -> bool:
 def _locks(nodes: Sequence[int], locked: Sequence[int]) -> dict[int, list[int]]:
     numbers: dict[int, int] = {}
     locks: dict[int, set[int]] = {}
-    for node, datum in zip(nodes, locked, strict=True):
-        if datum >= 0:
-            locks.setdefault(node, set()).add(numbers.setdefault(datum, len(numbers)))
+    for node, series in zip(nodes, locked, strict=True):
+        if series >= 0:
+            locks.setdefault(node, set()).add(numbers.setdefault(series, len(numbers)))
     return {node: sorted(held) for node, held in locks.items()}

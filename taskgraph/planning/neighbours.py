@@ -17,6 +17,7 @@ import numpy as np
 from taskgraph.graph import parts
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region, address_of
+from taskgraph.graph.stores import Extent
 from taskgraph.planning.boxes import Boxes, Forest, Ints, enclose
 from taskgraph.planning.distinct import distinct
 
@@ -89,6 +90,8 @@ class Neighbours:
         if issubclass(kind, np.ndarray):
             region = Region.of(target)
             return self._regions.setdefault(region, fresh) if region.run else -1
+        if kind is Extent:
+            return self._regions.setdefault(target.region, fresh)
         if issubclass(kind, _BUFFERS):
             try:
                 region = Region.of(np.asarray(memoryview(target)))

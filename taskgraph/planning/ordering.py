@@ -5,11 +5,14 @@ one join after them.
 """
 
 from array import array
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from taskgraph.graph.marks import At
+from taskgraph.graph.parts import Part
 from taskgraph.graph.table import Group, Table
 from taskgraph.planning.uses import Uses
 
@@ -19,7 +22,9 @@ class Ordering(NamedTuple):
     after: "array[int]"
     joins: int
     entries: dict[int, int]  # by call: the join before a group
-    locks: dict[int, list[int]]  # by call: the locks that it takes to accumulate
+    locks: dict[
+        int, list[int]
+    ]  # by call: the locks that it takes to accumulate; empty if it only takes turns at chunks
 
 
 UNORDERED = Ordering(array("i"), array("i"), 0, {}, {})
@@ -32,9 +37,12 @@ def ordering_of(table: Table, task_count: int, call_count: int) -> Ordering:
     if table.marks:
         from taskgraph.planning.inference import infer  # a program without marks starts sooner
 
-        sources, sinks, joins, task_locks = infer(*Uses(table, call_count).columns(), task_count)
+        uses = Uses(table, call_count)
+        sources, sinks, joins, task_locks, _ = infer(*uses.columns(), task_count)
         size += joins
         locks = {table.call_of(task): held for task, held in task_locks.items()}
+        if table.details:
+            locks = {call: [] for call in _may_share_chunks(table, uses)} | locks
 
     if table.join_edges:
         ends = np.array(table.join_edges)
@@ -63,6 +71,17 @@ def ordering_of(table: Table, task_count: int, call_count: int) -> Ordering:
     before += sources
     after += sinks
     return Ordering(before, after, size - task_count, entries, locks)
+
+
+def _may_share_chunks(table: Table, uses: Uses) -> list[int]:
+    """The calls with an `at=` in a value that is written, and may turn out to be a store."""
+    written = uses.written_values() - table.aliases.keys()
+    regions = (position for position, detail in table.details.items() if type(detail) is At)
+    return [
+        bisect_right(table.operand_bounds, position) - 1
+        for position in regions
+        if any(type(target) is Part and target.task in written for target in uses.targets(position))
+    ]
 
 
 def _connect(join: int, group: Group, join_ends: "array[int]", task_ends: "array[int]") -> None:

@@ -15,6 +15,7 @@ from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
+from taskgraph.graph.marks import At
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
 from taskgraph.graph.task import Owner, Task
@@ -53,7 +54,7 @@ def _from_template(graph: Owner) -> "Plan | None":
     table = graph._table
     if (
         len(table.operands) + len(table.functions) > _LARGEST_TEMPLATE
-        or (table.marks or table.options or table.layouts or table.keys)
+        or (table.marks or table.options or table.layouts or table.keys or table.details)
         or (table.edge_before or table.groups or table.join_edges or table.inputs)
         or not _ORDINARY.issuperset(map(type, table.functions))
     ):
@@ -187,18 +188,22 @@ class Plan:
         return self.consumers[task] == 0 or self.options(task).keep
 
     def contends(self, task: int) -> bool:
-        """Whether it needs resources, or a turn to accumulate."""
+        """Whether it needs resources, or a turn to accumulate or at a store's chunks."""
         return self.options(task).needs is not None or self.call_of[task] in self.locks
 
     def stays_in_process(self, task: int) -> bool:
-        """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off."""
-        borrowed = self.table.borrowed
+        """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off. Or
+        it has an `at=`, and a copy of the whole would come back over what other tasks had written."""
+        borrowed, details = self.table.borrowed, self.table.details
+        if details and "cpu" in (self.options(task).on or ("cpu",)):
+            if any(type(details.get(position)) is At for position in self.table.positions(self.call_of[task])):
+                return True
         if not (borrowed and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
             return False
         return (task in borrowed and self.consumers[task] > 0) or not borrowed.keys().isdisjoint(self.sources(task))
 
     def accesses(self, task: int) -> list[tuple[Any, Access]]:
-        """Each target is an array, a `Part` of a task's value, or another object."""
+        """Each target is an array, a `Part` of a task's value, an `Extent` of a store, or another object."""
         return self.uses.of_call(self.call_of[task])
 
     @cached_property

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.access import Access
-from taskgraph.graph.arguments import ATOMS, contents, view_of
+from taskgraph.graph.arguments import ATOMS, view_of
+from taskgraph.graph.data import data_at, data_of
+from taskgraph.graph.marks import At
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
 from taskgraph.graph.table import Table
@@ -27,6 +29,8 @@ class Uses:
     def __init__(self, table: Table, call_count: int) -> None:
         self._table = table
         self._call_count = call_count
+        # By a constant's id. The views in it keep their addresses from reuse, should their owner move its memory.
+        self._data: dict[int, list[Any]] = {}
         # For each aliasing task, the data of each of its outputs. In task order, so chains need no recursion.
         self._outputs: dict[int, list[list[Any]]] = {}
         for task, positions in list(table.aliases.items()):
@@ -44,13 +48,18 @@ class Uses:
         ]
 
     def targets(self, position: int) -> list[Any]:
-        """The data behind one operand: arrays, `Part`s and other objects."""
+        """The data behind one operand: arrays, `Part`s, `Extent`s and other objects."""
         table = self._table
         operand = table.operands[position]
+        at = table.details.get(position) if table.details else None
         if operand < 0:
             constant = table.constants[~operand]
-            return [constant] if type(constant) is np.ndarray else list(contents(constant))
+            if type(at) is At:
+                return data_at(constant, at.key)
+            return [constant] if type(constant) is np.ndarray else self._data_of(constant)
         keys = table.keys.get(position, ())
+        if type(at) is At:  # as a tuple, so that at=3 can be compared with at=np.s_[4:]
+            keys = *keys, at.key if isinstance(at.key, tuple | str) else (at.key,)
         outputs = self._outputs.get(operand)
         if outputs is None:
             return [Part(operand, keys)]
@@ -61,13 +70,20 @@ class Uses:
         targets = [target for output in outputs for target in output]
         return [_narrowed(targets[0], keys)] if len(targets) == 1 else targets
 
+    def _data_of(self, constant: Any) -> list[Any]:
+        if type(constant) in ATOMS:
+            return []
+        if id(constant) not in self._data:
+            self._data[id(constant)] = data_of(constant)
+        return self._data[id(constant)]
+
     def columns(self) -> tuple[Sequence[int], list[Any], Sequence[int]]:
         """Every use that may order tasks: its task (a group's first), its target and its access."""
         table = self._table
         bounds = table.operand_bounds[: self._call_count + 1]
         if bounds[-1] >= IN_BULK_FROM:
             return self._columns_in_bulk(bounds)
-        relevant = self._written_values()
+        relevant = self.written_values()
         tasks: list[int] = []
         targets: list[Any] = []
         accesses: list[int] = []
@@ -87,12 +103,14 @@ class Uses:
         operands = np.fromiter(table.operands, np.int64, bounds[-1])
         of_constants = np.flatnonzero(operands < 0)  # each constant has one operand, and they are in the same order
         constants = table.constants[: len(of_constants)]
-        sorts = np.frombuffer(bytes(map(_SORTS.get, map(type, constants), repeat(_OTHER))), np.uint8)
+        sorts = np.frombuffer(bytearray(map(_SORTS.get, map(type, constants), repeat(_OTHER))), np.uint8)
+        if table.details:
+            sorts[np.isin(of_constants, list(table.details))] = _OTHER
         positions, targets = of_constants[sorts == _ARRAY], list(compress(constants, (sorts == _ARRAY).tobytes()))
 
         of_values = np.flatnonzero(operands >= 0)
         if len(of_values):
-            of_values = of_values[np.isin(operands[of_values], list(self._written_values()))]
+            of_values = of_values[np.isin(operands[of_values], list(self.written_values()))]
         others: list[int] = []
         for position in np.concatenate((of_constants[sorts == _OTHER], of_values)).tolist():
             found = self.targets(position)
@@ -113,7 +131,7 @@ class Uses:
         tasks = np.repeat(sizes.cumsum() - sizes, edges[1:] - edges[:-1])
         return _as_array(tasks[positions]), targets, _as_array(accesses[positions])
 
-    def _written_values(self) -> set[int]:
+    def written_values(self) -> set[int]:
         """The tasks whose values are written, or may stand for data that is."""
         operands = self._table.operands
         written = (position for position in list(self._table.marks) if operands[position] >= 0)

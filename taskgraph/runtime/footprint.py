@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from taskgraph.errors import RaceError
-from taskgraph.graph.arguments import CONTAINERS, contents
-from taskgraph.graph.operands import bytes_of
+from taskgraph.graph.arguments import CONTAINERS
+from taskgraph.graph.data import data_of
+from taskgraph.graph.libraries import bytes_of
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.recording import check_writable
 from taskgraph.graph.regions import Region
+from taskgraph.graph.stores import Extent
 from taskgraph.planning.plan import Plan
 
 
@@ -24,6 +26,9 @@ class _Data:
         return len(self._regions) + len(self._objects)
 
     def add(self, target: Any) -> None:
+        if type(target) is Extent:
+            self._regions.add(target.region)
+            return
         array = target if isinstance(target, np.ndarray) else bytes_of(target)
         if array is not None:
             self._regions.add(Region.of(array))
@@ -83,7 +88,7 @@ def footprints(plan: Plan, inputs: Mapping[str, Any]) -> list[Footprint]:
     """That of the graph, then one for each input."""
     captured = _captured(plan)
     return [captured.footprint] + [
-        Footprint((held, task in captured.written_values) for held in contents(inputs[name]))
+        Footprint((held, task in captured.written_values) for held in data_of(inputs[name]))
         for name, task in plan.inputs.items()
     ]
 
@@ -108,7 +113,7 @@ def _check_items_are_apart(name: str, container: Any, written: Mapping[Any, bool
     earlier = Footprint(())
     for key, writes in written.items():
         if key in container if isinstance(container, dict) else not isinstance(key, str) and key < len(container):
-            uses = [(held, writes) for held in contents(container[key])]
+            uses = [(held, writes) for held in data_of(container[key])]
             if Footprint(uses).conflicts(earlier):
                 raise RaceError(f"item {key!r} of input {name!r} shares memory with another, and one is written")
             earlier.extend(uses)

@@ -1,4 +1,4 @@
-"""Counted resources (`needs=`), and turns to accumulate, which are resources of one unit within an execution.
+"""Counted resources (`needs=`), turns to accumulate, which are resources of one unit within an execution, and `chunks`.
 
 A task takes all that it needs or nothing, so tasks can't deadlock over them. One that must wait is parked, off any
 thread, under a resource that it lacks. Whoever frees that resource grants it to the waiters and queues them again.
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from taskgraph.core.state import RUNNING
 from taskgraph.errors import GraphError
 from taskgraph.graph.options import count
+from taskgraph.runtime import chunks
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -70,6 +71,8 @@ class Resources:
         options = plan.options(task)
         demand: Demand = {name: amount for name, amount in (options.needs or {}).items() if amount}
         demand |= {_Turn(id(execution), lock): 1 for lock in plan.locks.get(plan.call_of[task], ())}
+        if plan.table.details:
+            demand |= chunks.demand(plan.table, plan.call_of[task], execution.operands(task))
         with self._lock:
             if task in self._held.get(execution, ()):
                 return True
@@ -95,7 +98,7 @@ class Resources:
             held = self._held.get(execution, {})
             demand = held.pop(task, {})
             if keep_locks:
-                held[task] = {key: demand.pop(key) for key in list(demand) if isinstance(key, _Turn)}
+                held[task] = {key: demand.pop(key) for key in list(demand) if isinstance(key, _Turn | chunks.Chunk)}
             self._used -= Counter(demand)
             for key in demand:
                 self._serve(key)
@@ -134,14 +137,17 @@ class Resources:
         """Tasks that hold a resource while they wait for runs that need it can use it all up between them."""
         waiters = [waiter, *(self._waiters[rank] for rank in self._lines.get(key, ()) if rank in self._waiters)]
         stuck = self._held_by({caller for each in waiters for caller in each.execution.submission.callers}, key)
-        if waiter.demand[key] > self._capacities.get(key, 1) - stuck:
+        if waiter.demand[key] > self._capacity(key) - stuck:
             raise GraphError(
                 f"task {waiter.execution.plan.name(waiter.task)!r} needs {key!r}, but tasks that are waiting for "
                 "runs which need it hold too much of it; have them continue as their graphs instead of waiting"
             )
 
+    def _capacity(self, key: Hashable) -> int:
+        return chunks.CAPACITY if type(key) is chunks.Chunk else self._capacities.get(key, 1)
+
     def _lacking(self, demand: Demand) -> Any:
-        short = (key for key, amount in demand.items() if self._used[key] + amount > self._capacities.get(key, 1))
+        short = (key for key, amount in demand.items() if self._used[key] + amount > self._capacity(key))
         return next(short, None)
 
     def _grant(self, waiter: _Waiter) -> None:

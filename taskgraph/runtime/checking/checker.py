@@ -20,7 +20,7 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.checking import aliases, strays
 from taskgraph.runtime.checking.snapshots import Poison, cells, has_changed, snapshot
-from taskgraph.runtime.checking.uses import Running, Use, overlap, uses_of
+from taskgraph.runtime.checking.uses import Running, Use, data_in, overlap, uses_of
 
 _TURN_SECONDS = 0.5
 
@@ -36,6 +36,7 @@ class _Visit:
         self.name = execution.plan.name(task)
         self.uses = uses_of(execution, task)
         self.watched = [use.datum for use in self.uses if isinstance(use.datum, np.ndarray | list | dict | set)]
+        self.watched += [use.whole for use in self.uses if use.whole is not None]
         self.company: set[str] = set()
 
     def meets(self, other: "_Visit") -> bool:
@@ -70,10 +71,14 @@ class Checker:
                 if not use.access.writes and (before := snapshot(use.datum)) is not None
             ]
             written = [use.datum for use in visit.uses if use.access.writes]
+            # What is outside an at= must stay as it is, though a device's results may land there at any time.
+            around = [(use, snapshot(use.whole)) for use in visit.uses if not plan.may_leave_cpu]
+            around = [(use, before) for use, before in around if before is not None]
+            compared = [use.datum for use, _ in saved] + [use.whole for use, _ in around]
             under_reads = [
                 (cells(array), cells(array).copy())
                 for array in written
-                if isinstance(array, np.ndarray) and any(overlap(array, use.datum) for use, _ in saved)
+                if isinstance(array, np.ndarray) and any(overlap(array, datum) for datum in compared)
             ]
             # A group's tasks overwrite an array only together, and a generator only when it is consumed.
             writes_now = plan.first_of_group[plan.call_of[task]] < 0 and task not in plan.table.borrowed
@@ -92,9 +97,12 @@ class Checker:
                 _check_overwritten(visit, poisons, is_op)
             with _swapped_back(under_reads):
                 changed = [use for use, before in saved if has_changed(use.datum, before)]
+                strayed = [use for use, before in around if has_changed(use.whole, before)]
             for use in changed:
                 if not any(use.datum is datum for datum in written):
                     raise _undeclared_write(visit, use, is_op)
+            if strayed and not visit.company:
+                raise RaceError(f"task {visit.name!r} changed its {strayed[0].argument} outside the at= of its mark")
         if not is_op:
             aliases.check_result(execution, task, visit.uses, result)
             if not isinstance(result, Task | Item):
@@ -143,6 +151,8 @@ def _check_overwritten(visit: _Visit, poisons: Sequence[tuple[Use, Poison]], is_
     gaps = [(use, mask) for use, poison in poisons if (mask := poison.unwritten()) is not None]
     _undo(poisons if gaps else ())
     for use, mask in gaps:
+        if use.owner is not None and not any(overlap(use.datum, datum) for datum in data_in(use.owner)):
+            continue  # the task gave its argument new memory, as `grid.values = ...` does
         mark, fix = ("tg.Out", "annotate it tg.InOut") if is_op else ("tg.write", "mark it tg.update")
         first = tuple(int(index) for index in np.unravel_index(mask.argmax(), mask.shape))
         raise RaceError(

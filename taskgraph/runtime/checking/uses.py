@@ -14,7 +14,8 @@ from taskgraph.callables import positional_names
 from taskgraph.graph.arguments import SCALARS, Original, contents
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.layout import operand_count
-from taskgraph.graph.operands import bytes_of, follow
+from taskgraph.graph.libraries import array_of, bytes_of, views_of
+from taskgraph.graph.operands import follow, narrow
 from taskgraph.graph.regions import Region
 from taskgraph.graph.task import Item, Task, TaskGroup
 from taskgraph.planning.plan import Plan
@@ -40,6 +41,8 @@ class Use(NamedTuple):
     datum: Any  # an array, or an object that counts by identity
     access: Access
     exact: bool  # False if the task gets only a part of the datum, or a copy
+    owner: Any = None  # the tensor or the like, if the datum is its memory
+    whole: Any = None  # the array that the task is given, if the datum is its at=
 
 
 def data_in(value: Any) -> Iterator[Any]:
@@ -47,6 +50,8 @@ def data_in(value: Any) -> Iterator[Any]:
         as_array = bytes_of(held)
         if type(held) is not tuple:  # it can't change, and equal ones may be shared by chance
             yield held if as_array is None else as_array
+            # A read-only view is of an immutable array, or of a table that copies itself before any write.
+            yield from (view for view in views_of(held) if view.flags.writeable)
 
 
 def reachable(value: Any) -> Iterator[Any]:
@@ -87,7 +92,13 @@ def uses_of(execution: Running, task: int) -> list[Use]:
     uses = []
     for position, operand, argument in zip(table.positions(call), execution.operands(task), names, strict=False):
         target, exact = follow(operand, table.keys.get(position, ()))
-        uses += [Use(argument, datum, table.marks.get(position, Access.READ), exact) for datum in data_in(target)]
+        access, owner, whole = table.marks.get(position, Access.READ), target, None
+        if position in table.details:
+            target, exact = narrow(target, exact, table.details[position])
+            whole = None if target is owner else array_of(owner)
+        for datum in data_in(target):
+            is_shown = isinstance(datum, np.ndarray) and datum is not owner and whole is None
+            uses.append(Use(argument, datum, access, exact, owner if is_shown else None, whole))
     return uses
 
 
