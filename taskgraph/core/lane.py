@@ -1,8 +1,9 @@
 """Which of the lane's ready tasks goes next. All but `lane_has_work` need the GIL.
 
-The newest ready task goes first and roots go last, so values are consumed before more are loaded. Ranked tasks go
-before these, unless their priority is negative. The work of a task that has started (a continuation, a nested run)
-outranks other tasks. Now and then the lane serves whoever is behind, so that one long run can't starve the others.
+The newest ready task goes first and roots go last, so values are consumed before more are loaded. A run is *ranked* if
+it has priorities, or an order from `frugal`. Ranked tasks go before the others, unless their priority is negative. The
+work of a task that has started (a continuation, a nested run) outranks other tasks. Now and then the lane serves
+whoever is behind, so that one long run can't starve the others.
 """
 
 from taskgraph.core.atomics import RELAXED, SEQ_CST, fence
@@ -48,6 +49,7 @@ def _push_by_rank(lane: Lane, run: Run, task: int) -> None:
         lane.pushes += 1
         push_ranked(lane, run.depth, program.priorities[task], _tiebreak(run, task, lane.pushes), item_of(run, task))
         return
+    run.arrival = lane.pushes
     for position in range(program.worker_roots_end, program.lane_roots_end):
         root = program.roots[position]
         lane.pushes += 1
@@ -57,7 +59,7 @@ def _push_by_rank(lane: Lane, run: Run, task: int) -> None:
 @inlined
 def _tiebreak(run: Run, task: int, usual: int) -> int:
     if run.shuffle_seed == 0:
-        return usual
+        return usual if address_of(run.program.places) == 0 else -run.arrival - run.program.places[task]
     mixed = (run.shuffle_seed + task) * 0x5851F42D4C957F2D  # overflow wraps
     mixed = (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
     return mixed ^ (mixed >> 32)

@@ -60,6 +60,7 @@ class Program(Struct):
     worker_roots_end: int
     lane_roots_end: int
     roots_end: int
+    places: Array[Int32]  # null, or each task's place in an order that saves memory. It breaks ties of priority
 
 
 class StopFlag(Struct):
@@ -95,6 +96,7 @@ class Run(Struct):
     remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
     next_worker_root: int  # each belongs to the holder of that side's ROOTS item
     next_lane_root: int
+    arrival: int  # the lane's `pushes` when a ranked run's roots came
 
 
 class RankedItem(Struct):

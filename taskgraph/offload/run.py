@@ -19,6 +19,7 @@ class Execution(Run, Protocol):
     address: int
     pool_address: int
     routing: Any
+    program: Any
     values: list[Any]
     uses: Any
     first_task: int

@@ -16,7 +16,7 @@ BACKLOG = 8  # beside the host's own slots
 
 class Throttle:
     def __init__(self, host: Host, admit: Callable[[RunState, int], None]) -> None:
-        self.held: dict[RunState, list[tuple[float, int]]] = {}  # a heap for each run
+        self.held: dict[RunState, list[tuple[float, int, int]]] = {}  # a heap for each run
         self.watching = False  # whether a loader's end, which nobody announces, would let another go
         self._allowance = BACKLOG + host.slots
         self._admit = admit
@@ -28,7 +28,9 @@ class Throttle:
         ):  # it comes again with a resource, which the rest of the backlog may be waiting for
             self._admit(run, task)
         else:
-            heapq.heappush(self.held.setdefault(run, []), (-run.execution.plan.options(task).priority, task))
+            places = run.execution.program.places
+            place = task if places is None else places[task]
+            heapq.heappush(self.held.setdefault(run, []), (-run.execution.plan.options(task).priority, place, task))
 
     def advance(self) -> None:
         self.watching = False
@@ -38,8 +40,8 @@ class Throttle:
                 task for task in self._loading.get(run, ()) if not execution.has_ended(task)
             ]
             backlog = len(run.in_hand) - len(line) + len(loading)
-            while line and (backlog < self._allowance or execution.should_skip(line[0][1])):
-                _, task = heapq.heappop(line)
+            while line and (backlog < self._allowance or execution.should_skip(line[0][-1])):
+                *_, task = heapq.heappop(line)
                 loading.append(task)
                 backlog += 1
                 self._admit(run, task)

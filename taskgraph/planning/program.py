@@ -19,6 +19,7 @@ from taskgraph.planning.plan import Plan
 
 _PYTHON, _LANE_JOIN = array("B", [PYTHON]), array("B", [LANE_JOIN])
 _NO_BYTE, _NO_TASK = array("B", [0]), array("i", [0])
+_ORDERED_FROM = 12  # tasks; fewer can't keep many values alive
 
 
 class Program:
@@ -30,6 +31,7 @@ class Program:
     has_objects = True  # whether any value is a Python object
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
+    places: "array[int] | None" = None  # by task, if they start in an order that saves memory
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
@@ -62,6 +64,8 @@ class Program:
             kind_of_call[call] = MANAGED
         if table.layouts or table.keys or not plan.has_ordinary_functions:
             self._choose_callers(plan, kind_of_call)
+        if plan.task_count >= _ORDERED_FROM and len(plan.operands) > len(table.constants) and self.has_objects:
+            self._save_memory(plan, kind_of_call)
         if queue_of is not None:
             self._routes[: len(queue_of)] = array("B", queue_of.tobytes())
         linking.route(self.address, addressof(plan.links), plan.task_count, kind_of_call.buffer_info()[0])
@@ -92,6 +96,21 @@ class Program:
             for call, options in options_by_call.items():
                 self._priorities[plan.table.tasks_of(call)[0]] = options.priority
             self.struct.ranked, self.struct.priorities = True, self._priorities.buffer_info()[0]
+
+    def _save_memory(self, plan: Plan, kind_of_call: "array[int]") -> None:
+        """Not for a graph of many compiled tasks: the order would send them through the lane, one by one."""
+        if self._compiled is not None:
+            kinds = np.asarray(kind_of_call)[np.asarray(plan.call_of)[: plan.task_count]]
+            if 4 * np.count_nonzero(kinds < LANE_JOIN) > plan.task_count and not self.struct.ranked:
+                return
+        from taskgraph.planning.memory import frugal_places
+
+        self.places = frugal_places(plan)
+        if self.places is not None:
+            self.struct.places = self.places.buffer_info()[0]
+            if not self.struct.ranked:
+                self._priorities = array("d", [0]) * plan.size
+                self.struct.ranked, self.struct.priorities = True, self._priorities.buffer_info()[0]
 
     def _choose_callers(self, plan: Plan, kind_of_call: "array[int]") -> None:
         self.callers = callers = plan.table.functions[: plan.call_count]

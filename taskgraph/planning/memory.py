@@ -1,0 +1,74 @@
+"""Whether a plan's tasks should start in an order that saves memory, instead of the workers' usual one.
+
+The usual order costs least, follows the order of adding, and is frugal enough for most graphs. So it is tried on paper
+beside those from `core.frugal`, and one of those is kept only if it is clearly better.
+
+The values' sizes are unknown, and differ: `sum(dot(a, b) for a, b in pairs)` keeps as many small products in one order as
+large arrays in the other. Values at one depth in the graph tend to be alike, so each depth's peak is compared too.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from ctypes import addressof
+from typing import Any
+
+import numpy as np
+
+from taskgraph.core import frugal
+from taskgraph.core.frugal import LEVELS
+from taskgraph.planning.plan import Plan
+
+_FEW = 3  # live values at one depth, which no order would improve on by much
+_HALO = 4  # consumers of a value, from which the graph may be a grid
+_ZERO = array("i", [0])
+
+Arrays = dict[str, "array[Any]"]
+
+
+def frugal_places(plan: Plan) -> "array[int] | None":
+    """Each node's place in the order, or None if the usual order will do."""
+    size, best = plan.size, None
+    shared = _zeros(size, "depths", "stack", "sequence")
+    lowest = _peaks(plan, frugal.follow_usual_order, shared)
+    assert lowest is not None
+    if max(lowest[:LEVELS]) <= _FEW and lowest[LEVELS] <= _FEW + size.bit_length():  # as in a tree
+        return None
+    shared |= _zeros(size, "deepest", "heap", "next_predecessor")
+    shared["predecessors"], shared["costs"] = _ZERO * plan.successor_bounds[-1], array("d", [0]) * size
+    _call(plan, frugal.survey, shared)
+    sinks = np.flatnonzero(np.diff(plan.successor_bounds) == 0).astype(np.int32)
+    shared["sinks"] = array("i", sinks[np.asarray(shared["costs"])[sinks].argsort(kind="stable")].tobytes())
+
+    for oldest_first in (False, True) if np.asarray(plan.consumers).max() >= _HALO else (False,):
+        own = _zeros(size, "places", "successors_taken") | {
+            name: shared[name][:] for name in ("costs", "next_predecessor")
+        }
+        peaks = _peaks(plan, frugal.find_order, shared | own, oldest_first)
+        if peaks is not None and _is_better(peaks, lowest, clearly=best is None):
+            best, lowest = own["places"], peaks
+    return best
+
+
+def _zeros(size: int, *names: str) -> Arrays:
+    return dict.fromkeys(names, _ZERO * size)
+
+
+def _call(plan: Plan, function: Callable[[int], Any], arrays: Arrays, oldest_first: bool = False) -> Any:
+    addresses = {name: column.buffer_info()[0] for name, column in arrays.items()}
+    trial = frugal.Trial.C(addressof(plan.links), plan.task_count, oldest_first=oldest_first, **addresses)
+    return function(addressof(trial))
+
+
+def _peaks(plan: Plan, order: Callable[[int], Any], arrays: Arrays, oldest_first: bool = False) -> Sequence[int] | None:
+    """The most values alive at once, at each level and then in all. None if no order was found."""
+    counts = _zeros(LEVELS + 1, "live", "peaks") | {"waiting": plan.in_degrees[:], "uses": plan.consumers[:]}
+    return None if _call(plan, order, arrays | counts, oldest_first) is False else counts["peaks"]
+
+
+def _is_better(peaks: Sequence[int], others: Sequence[int], clearly: bool) -> bool:
+    gains = list(map(_is_clearly_less if clearly else int.__lt__, peaks, others))
+    return gains[LEVELS] or (any(gains) and not any(map(_is_clearly_less, others, peaks)))
+
+
+def _is_clearly_less(peak: int, other: int) -> bool:
+    return 3 * peak + 2 < 2 * other
