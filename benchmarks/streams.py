@@ -11,6 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
 import taskgraph as tg
 from benchmarks.harness import Bench, Missing, expect_equal, section, timed
 from benchmarks.harness.figures import Samples
@@ -113,6 +117,36 @@ def stragglers(bench: Bench) -> None:
     bench.ratio("speed-up over yielding in order", result.speedup("ordered=False", over="in order"))
 
 
+@njit(nogil=True)
+def _count(values: NDArray[np.uint8], bins: NDArray[np.int64]) -> None:
+    for value in values:
+        bins[value] += 1
+
+
+@section
+def histogram(bench: Bench) -> None:
+    """Many tasks count into one array, on two workers and on one. These tasks compute, and so need two cores."""
+    tasks, size = bench.size((256, 1 << 20), quick=(4, 1 << 10))
+    pieces = np.random.default_rng(0).integers(0, 256, (16, size), np.uint8)
+    chosen = [pieces[i % len(pieces)] for i in range(tasks)]
+    bins, expected = np.zeros(256, np.int64), sum(np.bincount(piece, minlength=256) for piece in chosen)
+    private, in_turn = tg.Graph(), tg.Graph()
+    for piece in chosen:
+        private.add(_count, piece, tg.accumulate(bins, combine=np.add))
+        in_turn.add(_count, piece, tg.accumulate(bins))
+    bench.note(f"{tasks} tasks of {size:,} bytes each, into 256 bins")
+
+    contender = partial(timed, check=lambda _: expect_equal(bins, expected), reset=partial(bins.fill, 0))
+    with tg.Runtime(CPUExecutor(threads=1)) as one, tg.Runtime(CPUExecutor(threads=2)) as two:
+        contenders = {
+            "two workers": contender(partial(two.run, private)),
+            "one worker": contender(partial(one.run, private)),
+            "two workers, no combine=": contender(partial(two.run, in_turn)),
+        }
+        result = bench.compare("histogram", contenders, count=tasks, unit="task", rounds=11)
+    bench.ratio("speed of two workers over one", result.speedup("two workers", over="one worker"), at_least=1.7)
+
+
 @section
 def memory(bench: Bench) -> None:
     """Resident memory at the end of a long stream with state, over that after the first tenth."""
@@ -124,7 +158,9 @@ def memory(bench: Bench) -> None:
             total += run[position]
             if number in (count // 10, count - 1) and _STATUS.exists():
                 sizes.append(int(_STATUS.read_text().split("VmRSS:")[1].split()[0]))
-    bench.note(f"{count:,} items, pipelined, live and unordered, at {(time.perf_counter() - start) / count * 1e6:.0f} µs each")
+    bench.note(
+        f"{count:,} items, pipelined, live and unordered, at {(time.perf_counter() - start) / count * 1e6:.0f} µs each"
+    )
     expect_equal(total, sum(_positions(count)))
     growth = Samples((sizes[1] / sizes[0],)) if sizes else Missing("it needs Linux's /proc")
     bench.ratio("growth over the stream", growth, at_most=1.02)

@@ -9,7 +9,7 @@ from taskgraph.graph.libraries import array_of, views_of
 from taskgraph.graph.stores import grid_of
 
 
-def data_of(value: Any) -> list[Any]:
+def data_behind(value: Any) -> list[Any]:
     """All that the value holds, and for each array of another library its memory or its chunks as well."""
     if type(value) is np.ndarray:
         return [value]
@@ -29,4 +29,4 @@ def data_at(value: Any, key: Any) -> list[Any]:
         view = view_of(array, key)
         return [array if view is None else view]
     grid = grid_of(value)
-    return data_of(value) if grid is None else [grid.extent(key)]
+    return data_behind(value) if grid is None else [grid.extent(key)]

@@ -43,8 +43,9 @@ def _check_region(value: Any, at: At) -> None:
     if any(isinstance(part, float | np.floating) for part in parts):
         raise GraphError(f"at={at.key!r} has a float in it; a position is an integer or a slice")
     indices = sum(type(part) is slice or type(part) is int for part in parts)
-    if indices > len(value.shape):
-        raise GraphError(f"at={at.key!r} has {indices} indices, for a {type(value).__name__} of shape {value.shape}")
+    shape = value.shape if array is None else array.shape
+    if indices > len(shape):
+        raise GraphError(f"at={at.key!r} has {indices} indices, for a {type(value).__name__} of shape {shape}")
 
 
 def _check_reducer(value: Any, reducer: Reducer) -> None:

@@ -1,12 +1,12 @@
 """Regions of stores: arrays, such as zarr's and h5py's, whose elements are in no memory that a task can be shown.
 
-A store is read and written a chunk at a time, so two tasks meet when they touch one chunk. Each store is lent a range of
-addresses that no machine has, with a byte for each chunk. A box of chunks is then a `Region` like a tile of an array,
+A store is read and written a chunk at a time, so two tasks meet when they touch one chunk. Each store is lent a range
+of addresses that no machine has, with a byte for each chunk. A box of chunks is then a `Region` like an array's tile,
 and inference and the runs' footprints need nothing else. For a 4 x 4 grid of chunks at address A:
 
     z[0:64, 0:64] in chunks of 32    ->    bytes A, A + 1, A + 4, A + 5
 
-The range comes from a hash of the store's location. Should two stores share one, their tasks are only ordered needlessly.
+The range comes from a hash of the store's location. Two stores that share one, by a chance in a billion, count as one.
 """
 
 import itertools

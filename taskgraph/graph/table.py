@@ -5,7 +5,7 @@ Columns hold integers and the user's own objects, so building a graph gives the 
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
@@ -76,6 +76,11 @@ class Table:
         "options",
         "plain",
     )
+
+    # Only for a table that planning has made from a graph's, by adding tasks of its own at the end.
+    source: "Table | None" = None
+    source_size = 0
+    sequence: Sequence[int] = ()  # the tasks, as if they had been added in this order
 
     def __init__(self) -> None:
         # By call. A call exists once its bound is appended, which is done last.

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from taskgraph.access import Access
 from taskgraph.core.state import RUNNING
 from taskgraph.graph.regions import Region
 from taskgraph.offload.binding import FRESH, VALUE, Anchor, Call, View
@@ -84,6 +85,9 @@ class Lifetimes:
             return view.anchor in self.kept
         if call.task == execution.wanted and position in call.op.value_positions:
             return True
+        plan, number = execution.plan, execution.plan.call_of[call.task]
+        if plan.locks.get(number) and plan.table.marks.get(plan.operand_bounds[number] + position) is Access.ACCUMULATE:
+            return False  # any task of the series may be the last, and the next may well run here too
         if call.task in self.exits:
             source = self._anchors[view.anchor].task if view.anchor else -1
             for successor in self.exits[call.task]:

@@ -36,7 +36,7 @@ class Inferred(NamedTuple):
 
 
 def infer(nodes: Sequence[int], targets: Sequence[object], accesses: Sequence[int], first_join: int) -> Inferred:
-    """The columns have a row for each use, sorted by node. Every node is below `first_join`.
+    """The columns have a row for each use, in the order of the tasks. Every node is below `first_join`.
 
     A target is an array, a `Part`, an `Extent`, a byte buffer, or any other object, which counts by identity.
     """

@@ -15,9 +15,10 @@ from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
-from taskgraph.graph.marks import At
+from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
+from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
 from taskgraph.planning.callers import code_version
 from taskgraph.planning.distinct import IN_BULK_FROM
@@ -82,6 +83,8 @@ class Plan:
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
     is_pipelined = False  # a copy in which the calls that use data from outside take turns with other runs
     compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
+    has_reducers = False  # whether a mark has a `combine=`, for which a runtime rewrites the plan
+    reductions: Sequence[Any] = ()  # of a plan that has been rewritten so
 
     def __init__(self, graph: Owner) -> None:
         self.table = table = graph._table  # it only grows, so the counts below make it a snapshot
@@ -90,6 +93,8 @@ class Plan:
         self.task_count = tasks = calls + table.extra_tasks
         self.inputs = table.inputs.copy()
         self.has_writes = bool(table.marks)
+        if table.details:
+            self.has_reducers = Reducer in map(type, table.details.values())
         function_types = set(map(type, table.functions))
         self.has_ordinary_functions = function_types <= _ORDINARY
         self.may_leave_cpu = Op in function_types or (
@@ -167,18 +172,24 @@ class Plan:
 
     def index_of(self, task: object, asker: str) -> int:
         """Of a Task, or a task's name, that a user gave to a run or a simulation."""
+        table = self.given_table
         if isinstance(task, Task):
-            index = task._index if task._graph._table is self.table else None
+            index = task._index if task._graph._table is table else None
         elif isinstance(task, str):
-            index = self.table.find(task)
+            index = table.find(task)
         else:
             raise TypeError(f"expected a Task or a task's name, not a {type(task).__name__}")
-        if index is None or index >= self.task_count:
+        if index is None or index >= (self.table.source_size or self.task_count):
             raise KeyError(f"{task!r} is not a task of this {asker} of {self.graph_name!r}")
         return index
 
     def options(self, task: int) -> Options:
         return self.table.options_of(task)
+
+    @property
+    def given_table(self) -> Table:
+        """That of the user's graph."""
+        return self.table if self.table.source is None else self.table.source
 
     @property
     def has_run(self) -> bool:
@@ -196,11 +207,10 @@ class Plan:
         """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off. Or
         it has an `at=`, and a copy of the whole would come back over what other tasks had written."""
         borrowed, details = self.table.borrowed, self.table.details
-        if details and "cpu" in (self.options(task).on or ("cpu",)):
-            if any(type(details.get(position)) is At for position in self.table.positions(self.call_of[task])):
-                return True
-        if not (borrowed and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
+        if not ((borrowed or details) and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
             return False
+        if any(type(details.get(position)) is At for position in self.table.positions(self.call_of[task])):
+            return True
         return (task in borrowed and self.consumers[task] > 0) or not borrowed.keys().isdisjoint(self.sources(task))
 
     def accesses(self, task: int) -> list[tuple[Any, Access]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.arguments import ATOMS, view_of
-from taskgraph.graph.data import data_at, data_of
+from taskgraph.graph.data import data_at, data_behind
 from taskgraph.graph.marks import At
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
@@ -56,7 +56,7 @@ class Uses:
             constant = table.constants[~operand]
             if type(at) is At:
                 return data_at(constant, at.key)
-            return [constant] if type(constant) is np.ndarray else self._data_of(constant)
+            return [constant] if type(constant) is np.ndarray else self._data_behind(constant)
         keys = table.keys.get(position, ())
         if type(at) is At:  # as a tuple, so that at=3 can be compared with at=np.s_[4:]
             keys = *keys, at.key if isinstance(at.key, tuple | str) else (at.key,)
@@ -70,24 +70,24 @@ class Uses:
         targets = [target for output in outputs for target in output]
         return [_narrowed(targets[0], keys)] if len(targets) == 1 else targets
 
-    def _data_of(self, constant: Any) -> list[Any]:
+    def _data_behind(self, constant: Any) -> list[Any]:
         if type(constant) in ATOMS:
             return []
         if id(constant) not in self._data:
-            self._data[id(constant)] = data_of(constant)
+            self._data[id(constant)] = data_behind(constant)
         return self._data[id(constant)]
 
     def columns(self) -> tuple[Sequence[int], list[Any], Sequence[int]]:
         """Every use that may order tasks: its task (a group's first), its target and its access."""
         table = self._table
         bounds = table.operand_bounds[: self._call_count + 1]
-        if bounds[-1] >= IN_BULK_FROM:
+        if bounds[-1] >= IN_BULK_FROM and not table.sequence:
             return self._columns_in_bulk(bounds)
         relevant = self.written_values()
         tasks: list[int] = []
         targets: list[Any] = []
         accesses: list[int] = []
-        for call in range(self._call_count):
+        for call in dict.fromkeys(map(table.call_of, table.sequence)) or range(self._call_count):
             task = table.tasks_of(call)[0] if table.groups else call
             for position in range(bounds[call], bounds[call + 1]):
                 if (operand := table.operands[position]) < 0 or operand in relevant:

@@ -13,6 +13,7 @@ from taskgraph.graph.arguments import pick
 from taskgraph.graph.inclusion import check_input_names
 from taskgraph.graph.task import Item, Task
 from taskgraph.planning.plan import plan_of
+from taskgraph.runtime import reductions
 from taskgraph.runtime.execution import Execution
 
 # A loop may run this far ahead of its earlier turns' other tasks, which hold their graphs' memory.
@@ -65,11 +66,15 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
     continuation = execution.continuation if awaited is not None and awaited[0] == task and is_last else None
     is_tail = continuation is not None
     try:
-        if graph._table is plan.table:
+        if plan.reductions:
+            reductions.give_away(plan, execution.values, task)
+        if graph._table is plan.table or graph._table is plan.table.source:
             raise GraphError(f"it returned {result!r}, of its own graph; to continue, return a Task of a new Graph")
         if graph._table.inputs:
             check_input_names(graph.name, graph._table.inputs, {})
         child_plan = plan_of(graph)
+        if child_plan.has_reducers:
+            child_plan = reductions.plan_for(child_plan, execution.pool, submission.runtime._devices_on_demand)
         holds = submission.runtime._flights.holds
         if submission.plan.is_pipelined:  # it may have a hold of its own
             holds += tuple(hold for hold in submission.holds if hold not in holds)

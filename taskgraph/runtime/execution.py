@@ -29,6 +29,7 @@ from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
 from taskgraph.runtime.history import Entry
+from taskgraph.runtime.reductions import settle
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
@@ -268,7 +269,7 @@ class Execution:
         return self.submission.resources.acquire(self, task)
 
     def _takes_resources(self, task: int) -> bool:
-        return bool(self.program.needs or self.plan.locks.get(self.plan.call_of[task]))
+        return bool(self.program.needs or self.plan.table.details or self.plan.locks.get(self.plan.call_of[task]))
 
     def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""
@@ -317,6 +318,10 @@ class Execution:
         self.submission.add_failure(self, task, error, device)
         if self.pool.announcer is not None:
             self.pool.announcer.failed(self, task, error, device)
+
+    def note_error(self, error: Exception) -> None:
+        self.failed = True
+        self.submission.add_error(error)
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""
@@ -414,6 +419,8 @@ class Execution:
         self.start()
 
     def _close_pass(self) -> None:
+        if self.plan.reductions:
+            settle(self.plan, self.values, self.note_error)
         if self.plan.locks or self.program.needs:
             self.submission.resources.release_all(self)
         if self._timings is not None:

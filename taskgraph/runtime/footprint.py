@@ -7,7 +7,7 @@ import numpy as np
 
 from taskgraph.errors import RaceError
 from taskgraph.graph.arguments import CONTAINERS
-from taskgraph.graph.data import data_of
+from taskgraph.graph.data import data_behind
 from taskgraph.graph.libraries import bytes_of
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
@@ -89,7 +89,7 @@ def footprints(plan: Plan, inputs: Mapping[str, Any]) -> list[Footprint]:
     """That of the graph, then one for each input."""
     captured = _captured(plan)
     return [captured.footprint] + [
-        Footprint((held, task in captured.written_values) for held in data_of(inputs[name]))
+        Footprint((held, task in captured.written_values) for held in data_behind(inputs[name]))
         for name, task in plan.inputs.items()
     ]
 
@@ -114,7 +114,7 @@ def _check_items_are_apart(name: str, container: Any, written: Mapping[Any, bool
     earlier = Footprint(())
     for key, writes in written.items():
         if key in container if isinstance(container, dict) else not isinstance(key, str) and key < len(container):
-            uses = [(held, writes) for held in data_of(container[key])]
+            uses = [(held, writes) for held in data_behind(container[key])]
             if Footprint(uses).conflicts(earlier):
                 raise RaceError(f"item {key!r} of input {name!r} shares memory with another, and one is written")
             earlier.extend(uses)

@@ -26,6 +26,7 @@ from taskgraph.runtime.flights import Flights, HoldsChanged
 from taskgraph.runtime.footprint import checked_footprints
 from taskgraph.runtime.loop import loop_of
 from taskgraph.runtime.pool import WorkerPool, this_thread
+from taskgraph.runtime.reductions import plan_for
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.sharing import Sharing, Width
@@ -257,6 +258,8 @@ class Runtime:
             raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
         inputs = {} if inputs is None else dict(inputs)
         holds, plan = self._flights.holds, plan_of(graph)
+        if plan.has_reducers:
+            plan = plan_for(plan, self._pool, self._devices_on_demand)
         sharing = carried = None
         if width is not None and not callers:  # a task's run can't wait for others
             sharing = Sharing.of(plan, width)
@@ -306,7 +309,11 @@ class Runtime:
         elif submission.callers:
             execution.start(entry.FIRST)
             entry.announce(self._pool.address)
-        elif execution.on_devices and caller != Caller.LEAVES and self._devices[0].play(execution, caller == Caller.RETURNS):
+        elif (
+            execution.on_devices
+            and caller != Caller.LEAVES
+            and self._devices[0].play(execution, caller == Caller.RETURNS)
+        ):
             return
         elif execution.on_devices and caller == Caller.WAITS:
             execution.start(entry.DRIVEN)

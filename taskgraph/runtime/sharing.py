@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.graph.arguments import CONTAINERS, contents
+from taskgraph.graph.arguments import CONTAINERS
+from taskgraph.graph.data import data_behind
 from taskgraph.graph.operands import follow
 from taskgraph.graph.parts import Part, identity
 from taskgraph.planning.plan import Plan
@@ -45,7 +46,7 @@ class Share:
             return self.fixed
         value, keys = inputs[self.target.task], self.target.keys
         if not self._is_path:
-            return Footprint((held, self.writes) for held in contents(follow(value, keys)[0]))
+            return Footprint((held, self.writes) for held in data_behind(follow(value, keys)[0]))
         path = (follow(value, keys[:depth])[0] for depth in range(len(keys)))
         return Footprint((held, False) for held in path if isinstance(held, CONTAINERS))
 
@@ -58,7 +59,9 @@ class Sharing:
         self._written = Footprint((share.target, True) for share in found if share.writes and share.fixed is not None)
         written_inputs = {share.target.task for share in found if share.writes and share.fixed is None}
         for share in found:
-            if is_wide or (self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs):
+            if is_wide or (
+                self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs
+            ):
                 self.shares.append(share)
             elif share.fixed is not None:
                 self.rest.extend([(share.target, False)])
@@ -79,7 +82,10 @@ class Sharing:
 
     def other_footprints(self, inputs: Mapping[int, Any]) -> list[Footprint]:
         """What a run reads outside its shares."""
-        return [self.rest, Footprint((held, False) for task in self._other_inputs for held in contents(inputs[task]))]
+        return [
+            self.rest,
+            Footprint((held, False) for task in self._other_inputs for held in data_behind(inputs[task])),
+        ]
 
     def state_arrays(self, offloaded: Mapping[int, Any]) -> list[NDArray[Any]]:
         """The captured arrays that the graph writes, and that these tasks may take to a device."""

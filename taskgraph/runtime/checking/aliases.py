@@ -27,7 +27,8 @@ class _Writes:
         self._regions = RegionIndex()
         self._last: dict[Region | int, int] = {}  # by region, or by an object's id
         self.parts: dict[int, list[tuple[tuple[Any, ...], int]]] = {}  # by value: the keys, and their writer
-        for call in range(plan.call_count):
+        calls = dict.fromkeys(plan.call_of[task] for task in plan.table.sequence) or range(plan.call_count)
+        for call in calls:
             for target, access in plan.uses.of_call(call):
                 if access.writes:
                     self._add(target, plan.table.tasks_of(call)[0])
@@ -69,8 +70,8 @@ def check_result(execution: Running, task: int, uses: Sequence[Use], result: Any
         if shared is None or (shared.access.writes and task in plan.table.borrowed):  # what a wrapped operator wrote
             continue
         for writer in _writers(execution, task, result, returned):
-            if writer > task or (plan.is_pipelined and is_written(plan, returned)):
-                when = "later" if writer > task else "again in the next pipelined run"
+            if _is_later(plan, writer, task) or (plan.is_pipelined and is_written(plan, returned)):
+                when = "later" if _is_later(plan, writer, task) else "again in the next pipelined run"
                 raise RaceError(
                     f"task {plan.name(task)!r} returned its {shared.argument}, or a view of it, which task "
                     f"{plan.name(writer)!r} writes {when}; return a copy, or pass the data itself to the tasks that "
@@ -84,12 +85,21 @@ def _check_iterator(execution: Running, task: int, uses: Sequence[Use], result: 
         use = None if held is iterator else next((use for use in uses if overlap(held, use.datum)), None)
         for writer in _writers(execution, task, result, held) if use else ():
             consumers = (other for other in range(task + 1, plan.task_count) if task in plan.sources(other))
-            if use and writer > task and not all(_are_ordered(plan, writer, other) for other in consumers):
+            if (
+                use
+                and _is_later(plan, writer, task)
+                and not all(_are_ordered(plan, writer, other) for other in consumers)
+            ):
                 raise RaceError(
                     f"task {plan.name(task)!r} returned a {type(iterator).__name__} that goes on reading its "
                     f"{use.argument}, which task {plan.name(writer)!r} writes later; return a list, or make the "
                     "task's function a generator function"
                 )
+
+
+def _is_later(plan: Plan, one: int, other: int) -> bool:
+    sequence = plan.table.sequence
+    return sequence.index(one) > sequence.index(other) if sequence else one > other
 
 
 def _are_ordered(plan: Plan, one: int, other: int) -> bool:

@@ -25,7 +25,7 @@ def warn_of_placeholders(plan: Plan, task: int, uses: Sequence[Use]) -> None:
             continue
         for held in _stray_tasks(use.datum):
             graph = owner_of(held)
-            if graph is not None and graph._table is plan.table and not is_written(plan, use.datum):
+            if graph is not None and graph._table is plan.given_table and not is_written(plan, use.datum):
                 warn(
                     plan,
                     task,

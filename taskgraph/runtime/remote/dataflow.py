@@ -76,7 +76,7 @@ class Dataflow:
         self._versions: dict[Region, dict[Hashable, Version]] = {}
         uses = (use for call in range(plan.call_count) for use in plan.uses.of_call(call)) if plan.has_writes else ()
         self._written = {target.task for target, access in uses if access.writes and type(target) is Part}
-        for task in range(plan.task_count):
+        for task in plan.table.sequence or range(plan.task_count):
             if task in inputs:
                 continue
             operands = list(self._operands(task))
