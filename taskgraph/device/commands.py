@@ -95,6 +95,6 @@ class Recorder(Protocol):
         """`shifts` has the distance that each anchor has moved."""
 
     def run(self, tape: Any, table: Any, shifts: Sequence[int], loop: Any) -> tuple[int, Job | None]:
-        """Plays a tape and waits for it, with no other job in flight. `loop` is an array of four words: the most passes,
-        the address and size of bytes that end the loop once one isn't zero, and the address of a byte that stops it.
-        Returns the whole passes, and a failed playback if one more was begun."""
+        """Plays a tape and waits for it, with no other job in flight. `loop` is an array of four words: the most
+        passes, the address and size of bytes that end the loop once one isn't zero, and the address of a byte that
+        stops it. Returns the whole passes, and a failed playback if one more was begun."""

@@ -32,12 +32,12 @@ def _range(name: str) -> Iterator[None]:
     finally:
         if owner is not None:
             spans, lane, task = owner
-            spans.append(Span(name, "range", "cpu:0", lane, start_ns, time.perf_counter_ns(), task=task))
+            spans.append([Span(name, "range", "cpu:0", lane, start_ns, time.perf_counter_ns(), task=task)])
         if nvtx is not None:
             nvtx.pop_range()
 
 
-def _traced_task() -> tuple[list[Span], str, int] | None:
+def _traced_task() -> tuple[list[Any], str, int] | None:
     if "taskgraph.runtime.runtime" not in sys.modules:  # so no task is running, and numba can stay unloaded
         return None
     from taskgraph.runtime.pool import this_thread
@@ -47,7 +47,7 @@ def _traced_task() -> tuple[list[Span], str, int] | None:
     if not tasks or not tasks[0][0].tracing:
         return None
     execution, task = tasks[0]
-    return execution.spans, f"worker {this_thread.worker.index}", execution.first_task + task
+    return execution.submission.spans, f"worker {this_thread.worker.index}", execution.first_task + task
 
 
 @cache

@@ -71,7 +71,7 @@ class Stats:
 
     @property
     def bytes_copied_within(self) -> dict[str, int]:
-        """By device: what was copied between its own buffers, to gather a view that is no plain window, or scatter it."""
+        """By device: what was copied between its own buffers, as when a column is gathered or scattered."""
         return {name: use.copied_bytes.get("local", 0) for name, use in self._record.memory.items()}
 
     @property

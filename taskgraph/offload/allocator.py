@@ -32,7 +32,7 @@ class Block:
 
 
 def release(blocks: list[Block]) -> None:
-    for block in blocks:
+    for block in blocks[::-1]:  # so that the next run takes the same blocks for the same uses
         block.holders -= 1
         if not block.holders:
             block.allocator.recycle(block)

@@ -32,6 +32,7 @@ class Anchor(NamedTuple):
     task: int
     keys: Keys  # VALUE is `value[key]...` of the task. For CONVERTED, the position in the task's call
     array: NDArray[Any]
+    address: int
 
 
 class View:
@@ -39,8 +40,8 @@ class View:
 
     __slots__ = ("anchor", "frame", "root", "writable")
 
-    def __init__(self, array: NDArray[Any], anchor: int) -> None:
-        self.frame, self.anchor, self.root = Frame.of(array), anchor, root_of(array)
+    def __init__(self, array: NDArray[Any], frame: Frame, anchor: int) -> None:
+        self.frame, self.anchor, self.root = frame, anchor, array if array.base is None else root_of(array)
         self.writable = array.flags.writeable
 
 
@@ -127,7 +128,7 @@ class Binder:
             if given[position] is None:
                 origin = self._anchor(FRESH, task, (), argument), ()
             elif source >= 0:
-                keys = plan.table.keys.get(first + position, ())
+                keys = plan.table.keys.get(first + position, ()) if plan.table.keys else ()
                 origin = self._origin(call, position, source, keys, given[position] is argument)
             elif given[position] is not argument:
                 origin = self._anchor(NUMBER, task, (), argument), ()
@@ -135,8 +136,7 @@ class Binder:
                 origin = 0, ()
                 self.constants[id(argument)] = argument
             call.origins[position] = origin
-            key = (address_of(argument), argument.shape, argument.strides, argument.dtype), origin[0]
-            view = self._views.get(key) or self._views.setdefault(key, View(argument, origin[0]))
+            view = self._view_of(argument, origin[0])
             reads = access is not Access.WRITE or (given[position] is not None and has_gaps(argument.dtype))
             call.operands.append(Operand(position, view, reads, access is not Access.READ))
         call.signature = signature_of(op, arguments)
@@ -149,8 +149,19 @@ class Binder:
         for task in self.calls:
             self._execution.values[task] = None
 
+    def _view_of(self, array: NDArray[Any], anchor: int) -> View:
+        whole = self.anchors[anchor]
+        address = whole.address if anchor and whole.array is array else address_of(array)
+        key = (address, array.shape, array.strides, array.dtype), anchor
+        if key not in self._views:
+            self._views[key] = View(array, Frame.at(*key[0]), anchor)
+        return self._views[key]
+
     def _origin(self, call: Call, position: int, source: int, keys: Keys, is_given: bool) -> tuple[int, Keys]:
         """Of an array that is, or is made from, `value[key]...` of the task `source`."""
+        if source in self.calls and is_given and not keys:  # the usual case: all of an earlier call's value
+            maker = self.calls[source]
+            return maker.origins[maker.op.value_positions[0]]
         base, depth = self._execution.value(source), 0
         while depth < len(keys) and type(base) in (tuple, list, dict):
             base, depth = base[keys[depth]], depth + 1
@@ -168,7 +179,7 @@ class Binder:
         return self._values[source, id(base)], inner
 
     def _anchor(self, kind: int, task: int, keys: Keys, array: NDArray[Any]) -> int:
-        self.anchors.append(Anchor(kind, task, keys, array))
+        self.anchors.append(Anchor(kind, task, keys, array, address_of(array)))
         return len(self.anchors) - 1
 
     def _rebind(self, call: Call, position: int, source: int) -> None:

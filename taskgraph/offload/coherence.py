@@ -58,6 +58,9 @@ class Coherence:
                 self._adopt(replica, anchor)
         return self._maps[self._groups[anchor]].overlapping(frame.region)
 
+    def has_replicas(self, anchor: int) -> bool:
+        return anchor in self._maps
+
     def replicas_of(self, anchor: int) -> list[Slot]:
         return [slot for slots in self._maps[anchor].filed.values() for slot in slots]
 
@@ -167,9 +170,10 @@ class Coherence:
         """Before a frame is written, brings home what would be lost beside it. Returns the other replicas there."""
         others = [slot for slot in self.near(frame, anchor) if slot is not home]
         for slot in others:
-            if slot.dirty and not (frame.exact and (slot.divisible or covers(frame.spans, slot.dirty))):
-                if slot.frame.layout != frame.layout and (part := intersect(slot.dirty, frame.spans) or slot.dirty):
-                    self.download(slot, part)
+            if not slot.dirty or slot.frame.layout == frame.layout:
+                continue
+            if not (frame.exact and (slot.divisible or covers(frame.spans, slot.dirty))):
+                self.download(slot, intersect(slot.dirty, frame.spans) or slot.dirty)
         return others
 
     def written(self, slot: Slot, frame: Frame, others: list[Slot], author: Author) -> None:
@@ -179,7 +183,9 @@ class Coherence:
             if other.dirty and intersect(other.dirty, frame.spans):
                 self.draft.note_change(other, node)
             self.invalidate(other, frame)
-        if not covers(slot.dirty, frame.spans):
+        if not slot.valid:
+            slot.valid = slot.dirty = frame.spans
+        elif not covers(slot.dirty, frame.spans):
             slot.valid, slot.dirty = union(slot.valid, frame.spans), union(slot.dirty, frame.spans)
         slot.author = author
 
@@ -317,22 +323,24 @@ class Coherence:
 
     def _copy_from_peer(self, source: Slot, target: Slot, piece: Rectangle) -> bool:
         """Such a copy is dense on both sides, so a box with gaps is staged. False if there is no room for that."""
-        draft, box, ends = self.draft, piece.box, []
-        for slot, place in ((source, piece.source), (target, piece.target)):
-            stage = slot if is_dense(place, box) else draft.new_slot(slot.device, Frame.between(0, piece.nbytes))
-            if stage is not slot and not draft.find_block(stage, for_kernel=False):
-                return False
-            ends.append((stage, DeviceArray(draft.buffer(stage), (piece.nbytes,), BYTE), place[0] * (stage is slot)))
-        (out, *outgoing), (into, *incoming) = ends
-        if piece.nbytes == source.frame.nbytes == target.frame.nbytes:
-            outgoing[0], incoming[0] = (
-                DeviceArray(draft.buffer(end), *target.frame.layout[1::2]) for end in (out, into)
-            )
+        draft, box = self.draft, piece.box
+        out, into = (
+            slot if is_dense(place, box) else draft.new_slot(slot.device, Frame.between(0, piece.nbytes))
+            for slot, place in ((source, piece.source), (target, piece.target))
+        )
+        if not all(draft.find_block(stage, for_kernel=False) for stage in {out, into} - {source, target}):
+            return False
         if out is not source:
             self._copy(source, piece.source, out, dense_place(box), box)
-        draft.emit(
-            PeerCopy(source.device.executor, *outgoing, *incoming), target.device, "d2d", piece.nbytes, [out], [into]
+        form = target.frame.layout[1::2] if piece.nbytes == target.frame.nbytes else ((piece.nbytes,), BYTE)
+        command = PeerCopy(
+            source.device.executor,
+            DeviceArray(draft.buffer(out), *form),
+            piece.source[0] if out is source else 0,
+            DeviceArray(draft.buffer(into), *form),
+            piece.target[0] if into is target else 0,
         )
+        draft.emit(command, target.device, "d2d", piece.nbytes, [out], [into])
         if into is not target:
             self._copy(into, dense_place(box), target, piece.target, box)
         for stage in {out, into} - {source, target}:

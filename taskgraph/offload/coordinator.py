@@ -1,12 +1,12 @@
 """Who drives the scheduler: a thread of its own, or a caller that would otherwise only wait.
 
-Driving means taking ready tasks and messages, starting and issuing batches, and collecting what has ended, until a whole
-round changes nothing. One thread drives at a time, under a lock, and none waits for a device or a build meanwhile. Other
-threads reach the scheduler only through `post`.
+Driving means taking ready tasks and messages, starting and issuing batches, and collecting what has ended, until
+nothing more can be done. One thread drives at a time, under a lock. It never waits for a build meanwhile, nor for a
+device except as `inline` says. Other threads reach the scheduler only through `post`.
 
 A short run is mostly hand-overs between threads, so the caller of `rt.run` or `rt.fetch` drives when it can, and waits
-for the device itself. It does so only where every executor in use allows any thread. Ctrl-C is held back while it has the
-lock, since an exception at an arbitrary point would lose track of the devices.
+for the device itself. It does so only where every executor in use allows any thread. Ctrl-C is held back while it has
+the lock, since an exception at an arbitrary point would lose track of the devices.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -193,7 +193,7 @@ class Coordinator:
             del waiter
 
     def _visit(self, work: Callable[[Any, bool], Any], execution: Execution | None, flag: bool) -> Any:
-        """Does some work with the lock, on a caller's thread. If it can't, the coordinator's thread is woken instead."""
+        """Does some work with the lock, on a caller's thread; or else wakes the coordinator's thread."""
         if not self.admits_callers or self._driver == (thread := threading.get_ident()):
             self._doorbell.ring()
             return None
@@ -289,7 +289,7 @@ class Coordinator:
         if not jobs or self.scheduler.needs_timer:
             return None
         steps = [batch.steps[index] for batch, index in jobs.values()]
-        if sum([step.seconds for step in steps]) > BRIEF_SECONDS or any([step.tape is None for step in steps]):
+        if sum([step.seconds for step in steps]) > BRIEF_SECONDS or any(step.tape is None for step in steps):
             return None
         return next(iter(jobs)).waiter()  # type: ignore[attr-defined]
 

@@ -54,7 +54,7 @@ class Node:
         self.undo: list[tuple[int, Spans, Author | None]] = []  # slots, with what was modified in them before
 
     def __str__(self) -> str:
-        fields = self.command.arguments if isinstance(self.command, Launch) else self.command
+        fields: Any = self.command.arguments if isinstance(self.command, Launch) else self.command
         buffers = " ".join(f"b{field.buffer}" for field in fields if hasattr(field, "buffer"))
         size, after = (
             f" ({self.nbytes} bytes)" * bool(self.nbytes),

@@ -6,6 +6,7 @@ copied to another, whatever their shapes and dtypes. Other frames, such as `a.T`
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -35,6 +36,10 @@ class Frame(NamedTuple):
     @staticmethod
     def of(array: NDArray[Any]) -> "Frame":
         return _at_zero(array.shape, array.strides, array.dtype).moved(address_of(array))
+
+    @staticmethod
+    def at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> "Frame":
+        return _at_zero(shape, strides, dtype).moved(address)
 
     @staticmethod
     def between(start: int, end: int) -> "Frame":
@@ -124,20 +129,25 @@ def is_dense(place: Place, box: tuple[int, int, int]) -> bool:
 HOST = Frame.between(0, 1 << 62)  # host memory, as a buffer in which each byte's offset is its address
 
 
-def rectangles(spans: Spans, source: Frame, target: Frame) -> list[Rectangle]:
+def rectangles(spans: Spans, source: Frame, target: Frame) -> Sequence[Rectangle]:
     """The copies that move `spans`, which lie in both of these ordered frames."""
     if len(spans) == 2 and source.linear and target.linear:
         box = spans[1] - spans[0], 1, 1
         here, there = spans[0] - source.region.start, spans[0] - target.region.start
         return [Rectangle(dense_place(box, here), dense_place(box, there), box)]
+    return _rectangles(spans, source.spans, target.spans)
+
+
+@lru_cache(maxsize=64)  # a solver gathers the same few views in every step
+def _rectangles(spans: Spans, source: Spans, target: Spans) -> Sequence[Rectangle]:
     starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
     a, b, widths = _offsets(starts, source), _offsets(starts, target), ends - starts
     apart = np.flatnonzero(np.concatenate(([True], (np.diff(a) != widths[:-1]) | (np.diff(b) != widths[:-1]))))
     return _stacked(_in_rows(a[apart], b[apart], np.add.reduceat(widths, apart)))
 
 
-def _offsets(addresses: NDArray[np.int64], frame: Frame) -> NDArray[np.int64]:
-    starts, ends = np.array(frame.spans, np.int64).reshape(-1, 2).T
+def _offsets(addresses: NDArray[np.int64], frame: Spans) -> NDArray[np.int64]:
+    starts, ends = np.array(frame, np.int64).reshape(-1, 2).T
     within = starts.searchsorted(addresses, "right") - 1
     offsets: NDArray[np.int64] = np.cumsum(ends - starts)[within] - (ends[within] - addresses)
     return offsets

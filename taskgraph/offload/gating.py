@@ -43,7 +43,8 @@ class _Footprint:
     def meets(self, target: Any) -> bool:
         if isinstance(target, np.ndarray):
             region = Region.of(target)
-            return self._has_input or any(known.overlapping(region) for known in (self._regions, *self._holds))
+            is_resident = any(hold.overlapping(region) for hold in self._holds)
+            return self._has_input or is_resident or bool(self._regions.overlapping(region))
         if isinstance(target, Part):
             if target.task not in self._inputs:
                 return self.any_value or target.task in self._values

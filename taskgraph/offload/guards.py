@@ -64,7 +64,7 @@ class ArgumentGuards:
         self._captured = lifetimes.captured
         self.brought = [
             Brought(
-                *(number, anchor.task, anchor.keys, anchor.kind == CONVERTED, address_of(anchor.array)),
+                *(number, anchor.task, anchor.keys, anchor.kind == CONVERTED, anchor.address),
                 *(_layout(anchor.array), Region.of(anchor.array)[:2]),
                 *(number in lifetimes.pinned, number in lifetimes.resident),
             )

@@ -20,7 +20,7 @@ def plan_hulls(views: Iterable[View], device: Device) -> dict[View, Frame]:
     by_root: defaultdict[int, list[View]] = defaultdict(list)
     for view in views:
         by_root[id(view.root)] += (view,)
-    hulls, room = {}, device.info.memory // 2
+    hulls, room = dict[View, Frame](), device.info.memory // 2
     for cluster in (cluster for same in by_root.values() if len(same) > 1 for cluster in _clusters(same)):
         hull = Frame.between(cluster[0].frame.region.start, max([view.frame.region.end for view in cluster]))
         used = sum([view.frame.nbytes for view in cluster])

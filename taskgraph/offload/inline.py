@@ -52,7 +52,9 @@ def play_once(recordings: Recordings, directory: Directory, execution: Execution
         return Played(recording, instance, passes, failure)
     for at, slot in recording.changed:
         replica = instance.replicas[at]
-        directory.set_state(replica, moved((slot.valid, slot.dirty), instance.shifts[slot.anchor]), slot.author or replica.author)
+        directory.set_state(
+            replica, moved((slot.valid, slot.dirty), instance.shifts[slot.anchor]), slot.author or replica.author
+        )
     for at, author in recording.rewritten:
         instance.replicas[at].author = author
     recording.plays += 1

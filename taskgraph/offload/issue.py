@@ -1,7 +1,7 @@
 """The issue loop: the one way that commands reach an executor, and that their ends are heard of.
 
-Batches are served in order of rank, and each one's steps in order, while the device's window has room. A step that fails
-halts its batch; once its other jobs have ended, `recovery` puts the directory right.
+Batches are served in order of rank, and each one's steps in order, while the device's window has room. A step that
+fails halts its batch; once its other jobs have ended, `recovery` puts the directory right.
 """
 
 from bisect import bisect_left, insort

@@ -123,7 +123,10 @@ class Lifetimes:
             elif start < end:
                 edges += start, end
         anchors: list[Anchor] = self._anchors[1:]
-        extents = [(*Region.of(anchor.array)[:2], number) for number, anchor in enumerate(anchors, 1)]
+        extents = [
+            (*((x.address, x.address + x.array.nbytes) if x.kind == FRESH else Region.of(x.array)[:2]), number)
+            for number, x in enumerate(anchors, 1)
+        ]
         pinned, reach, reacher = set(), 0, 0
         for start, end, number in sorted([*extents, *zip(edges[::2], edges[1::2], [0] * len(edges), strict=False)]):
             if start < reach and start < end:

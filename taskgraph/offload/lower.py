@@ -65,8 +65,8 @@ class Lowering:
 
     def run(self, watched: Sequence[Frame] = ()) -> None:
         """`watched` are resident views that the host is in the habit of fetching."""
-        plan, draft, last = self.execution.plan, self.draft, {}
-        predecessors, joined, joins = self.execution.routing.segments.predecessors, [], []
+        plan, draft, last = self.execution.plan, self.draft, dict[int, int]()
+        predecessors, joined, joins = self.execution.routing.segments.predecessors, list[int](), list[int]()
         for task in self.tasks:
             joined += [last[other] for other in predecessors[task] if other in last]
             joins += (task,)
@@ -97,8 +97,8 @@ class Lowering:
         """Returns the node that completes the call."""
         coherence, draft, lifetimes = self.coherence, self.draft, self.lifetimes
         takes_views = getattr(call.kernel, "takes_views", False)
-        arguments, homes, scratches = list(call.arguments), {}, []
-        reads, writes, results = [], [], []
+        arguments, homes, scratches = list(call.arguments), dict[int, Slot](), list[Slot]()
+        reads, writes, results = list[Slot](), list[Slot](), list[tuple[View, Slot, Slot, bool]]()
         for operand in call.operands:
             position, view, is_read, _ = operand
             if is_read and view.frame.nbytes:
@@ -128,7 +128,7 @@ class Lowering:
             else:
                 reads += (place,)
 
-        others = []
+        others: list[list[Slot]] = []
         for view, home, place, _ in results:
             near = coherence.clear_the_way(view.frame, view.anchor, home)
             others += (near,)
@@ -187,9 +187,9 @@ class Lowering:
         view = operand.view
         slot, argument = self._home(operand, takes_views, goes_home)
         if slot.valid and _meets(call, operand, homes, slot, writes=False):
-            if slot.borrowed or not slot.frame.matches(view.frame):
-                if view.frame.ordered and self.device.info.copies_within:
-                    return slot, None
+            is_shared = slot.borrowed or not slot.frame.matches(view.frame)
+            if is_shared and view.frame.ordered and self.device.info.copies_within:
+                return slot, None
             slot = self.coherence.create(self.device, view.frame, view.anchor, view.root, for_kernel=True)
             slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *view.frame.layout[1::2])
         return slot, argument
@@ -202,8 +202,13 @@ class Lowering:
             known[0].used = self.index
             return known[:2]
         frame, device = view.frame, self.device
-        near = [slot for slot in coherence.near(frame, view.anchor) if slot.held and slot.device is device]
         hull = self._hulls.get(view)
+        if hull is None and view.anchor in self.fresh and not coherence.has_replicas(view.anchor):
+            slot = self._new_home(operand, frame, [], takes_views, goes_home)
+            slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *frame.layout[1::2])
+            self._homes[view] = slot, argument, takes_views
+            return slot, argument
+        near = [slot for slot in coherence.near(frame, view.anchor) if slot.held and slot.device is device]
         if hull is not None and not _lies_in(frame, hull, takes_views):
             hull = None
         fitting = [
@@ -217,7 +222,7 @@ class Lowering:
             slot = max(fitting, key=lambda slot: slot.frame.nbytes) if len(fitting) > 1 else fitting[0]
         else:
             slot = self._new_home(operand, hull or frame, near, takes_views, goes_home)
-        slot.used, argument = self.index, None
+        slot.used, argument = self.index, None  # type: ignore[assignment]
         _, shape, strides, dtype = frame.layout
         offset = frame.layout[0] - slot.frame.region.start
         if slot.frame.matches(frame):
@@ -231,19 +236,19 @@ class Lowering:
 
     def _new_home(self, operand: Operand, frame: Frame, near: list[Slot], takes_views: bool, goes_home: bool) -> Slot:
         view, device, coherence = operand.view, self.device, self.coherence
-        if self._shares and any([slot.frame.ordered or takes_views for slot in near]):
+        if near and self._shares and any(slot.frame.ordered or takes_views for slot in near):
             # Views that overlap, from batch to batch, end up in one buffer for their array
             whole = self._enclosing(view)
             used = frame.nbytes + sum([slot.frame.nbytes for slot in near])
-            if whole.contains(frame) and _lies_in(view.frame, whole, takes_views):
-                if is_worth_holding(whole, used, device):
-                    return coherence.create(device, whole, view.anchor, view.root, for_kernel=False)
+            fits = whole.contains(frame) and _lies_in(view.frame, whole, takes_views)
+            if fits and is_worth_holding(whole, used, device):
+                return coherence.create(device, whole, view.anchor, view.root, for_kernel=False)
         if device.info.shares_memory and frame.linear and frame.nbytes >= LEAST_BORROWED_BYTES:
             is_fresh = view.anchor and self.anchors[view.anchor].kind == FRESH
             writable = view.writable if frame is view.frame else view.root.flags.writeable
-            if (goes_home or not is_fresh) and (writable or not view.writable):
-                if (slot := coherence.borrow(device, frame, view.anchor, view.root, writable)) is not None:
-                    return slot
+            is_worth_it = (goes_home or not is_fresh) and (writable or not view.writable)
+            if is_worth_it and (slot := coherence.borrow(device, frame, view.anchor, view.root, writable)):
+                return slot
         return coherence.create(device, frame, view.anchor, view.root, for_kernel=not operand.reads)
 
     def _enclosing(self, view: View) -> Frame:
@@ -284,9 +289,9 @@ class Lowering:
 def _meets(call: Call, operand: Operand, homes: dict[int, Slot], slot: Slot, writes: bool) -> bool:
     """Whether another argument, one that is updated if `writes`, overlaps this one in the same replica."""
     for other in call.operands:
-        if other is not operand and homes.get(other.position) is slot and (other.writes or not writes):
-            if other.view.frame.region.overlaps(operand.view.frame.region):
-                return True
+        is_beside = other is not operand and homes.get(other.position) is slot and (other.writes or not writes)
+        if is_beside and other.view.frame.region.overlaps(operand.view.frame.region):
+            return True
     return False
 
 

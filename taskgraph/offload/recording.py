@@ -69,7 +69,7 @@ class Recording:
                 self.rewritten.append((at, slot.author))
         lasting = [slot for slot in draft.slots if slot.root is not None and slot.replica is None and not slot.private]
         self.created = [slot for slot in lasting if slot.valid or slot.landing]
-        self.lands = any([slot.landing for slot in (*self.entry, *self.created)])
+        self.lands = any(slot.landing for slot in (*self.entry, *self.created))
         self._replicas = ReplicaGuard(list(coherence.queries), self.entry, set(movable))
         self.repeatable = coherence.repeatable and self._replicas.is_possible
         places = {slot: at for at, slot in enumerate(self.entry)}
@@ -81,7 +81,7 @@ class Recording:
             if node.nbytes:
                 traffic[node.device, node.kind] += node.nbytes
                 counts[node.device, node.kind] += 1
-        self.traffic = [(*key, counts[key], nbytes) for key, nbytes in traffic.items()]
+        self.traffic = [(device, kind, counts[device, kind], nbytes) for (device, kind), nbytes in traffic.items()]
         self.seconds = [node.nbytes * _COPY_SECONDS_PER_BYTE for node in self.nodes]  # expected
         self.steps: list[Step] = []
         self.is_stale = False  # `seconds` have been measured since the steps were cut
@@ -93,7 +93,7 @@ class Recording:
             [None],
             _NO_SHIFT,
             {},
-            [slot.replica for slot in self.entry],
+            [slot.replica for slot in self.entry if slot.replica],
             [slot.root for slot in self.slots],
             draft.blocks,
         )
@@ -161,7 +161,7 @@ class Recording:
         if replicas is None:
             return None
         roots = [replicas[at].root() for at in self._landed]
-        if roots and any([root is None for root in roots]):
+        if roots and any(root is None for root in roots):
             return None
         blocks: list[Any] = []
         try:
@@ -196,9 +196,9 @@ class TaskRecording(Recording):
         self.is_whole = len(self.tasks) + len(plan.inputs) == plan.size
         self.keeps_captured = bool(captured)
         # It leaves the directory as a next pass needs it; or with nothing new that would outlast its run.
-        self.is_steady = not (self.changed or [s for s in self.created if s.anchor not in lowering.fresh])
+        self.is_steady = not self.changed and all(slot.anchor in lowering.fresh for slot in self.created)
         stays = [s for s in self.created if s.dirty or resident_cover(execution.holds, s.frame.region)]
-        self.leaves_nothing = not stays and all([slot.valid for _, slot in self.changed])
+        self.leaves_nothing = not stays and all(slot.valid for _, slot in self.changed)
         self.lands_wanted = execution.wanted in lowering.landed
         self.guards = ArgumentGuards(lowering, constants)
         self._first = self._first._replace(
@@ -206,7 +206,7 @@ class TaskRecording(Recording):
         )
         self._given = [anchor.array if anchor and anchor.kind == NUMBER else None for anchor in anchors]
         self._fresh = {
-            number: (anchor.array.shape, anchor.array.dtype, address_of(anchor.array))
+            number: (anchor.array.shape, anchor.array.dtype, anchor.address)
             for number, anchor in enumerate(anchors)
             if number and anchor.kind == FRESH
         }
@@ -214,8 +214,8 @@ class TaskRecording(Recording):
         self._allocated = [number for number in self._fresh if number not in lifetimes.private or number in on_host]
         self._values = {call.task: _value_recipe(call) for call in calls}
         visible = [(call.task, call.value, self._values[call.task]) for call in lifetimes.visible]
-        self._fixed_values = [(task, value) for task, value, parts in visible if not any([part[0] for part in parts])]
-        self._run_values = [(task, parts) for task, _, parts in visible if any([part[0] for part in parts])]
+        self._fixed_values = [(task, value) for task, value, parts in visible if not _has_anchors(parts)]
+        self._run_values = [(task, parts) for task, _, parts in visible if _has_anchors(parts)]
 
         self.positions = {
             node: positions for node, (call, positions) in lowering.launches.items() if calls[call].rebinds
@@ -278,6 +278,10 @@ def _value_recipe(call: Call) -> list[tuple[int, Any]]:
     """For each array of a call's value: its anchor and keys, or 0 and the captured array itself."""
     origins = [(call.origins[position], call.arguments[position]) for position in call.op.value_positions]
     return [origin if origin[0] else (0, argument) for origin, argument in origins]
+
+
+def _has_anchors(parts: list[tuple[int, Any]]) -> bool:
+    return any(anchor for anchor, _ in parts)
 
 
 def _value(parts: list[tuple[int, Any]], arrays: list[Any]) -> Any:

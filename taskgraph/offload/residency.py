@@ -107,10 +107,7 @@ class Residency:
         known = self._fetched.get((address_of(array), array.shape, array.strides, array.dtype))
         if known is None or known[1] != self._directory.version or self._issuer.batches:
             return False
-        for replica in known[2]:
-            if replica.state[1] and intersect(replica.state[1], known[0].spans):
-                return False
-        return True
+        return not [replica for replica in known[2] if replica.state[1] and intersect(replica.state[1], known[0].spans)]
 
     def fetch(self, array: NDArray[Any], answer: Answer) -> None:
         if array.nbytes <= WATCHED_BYTES:

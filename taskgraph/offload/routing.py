@@ -32,7 +32,7 @@ class Routing:
         self.sites: dict[int, Candidates] = {  # of the tasks that may run on a device
             task: (settled[task],) if task in settled else candidates
             for task, candidates in choices.candidates.items()
-            if settled.get(task) is not host
+            if task not in settled or settled[task] is not host
         }
         self.programs: dict[Any, Any] = {}  # the runtime's cache
         self.queue_of = queue_of = np.zeros(plan.task_count, np.uint8)  # 0 is the CPU workers
@@ -45,26 +45,24 @@ class Routing:
         self.loaders = loaders(plan, self.sites)  # CPU tasks that wait while devices have a backlog
         for task in (*gated, *self.loaders):
             queue_of[task : task + (1 if task in self.loaders else sizes[task])] = host.queue
-        queue_of[list(self.sites)] = [
-            sites[0].queue if len(sites) == 1 else host.queue for sites in self.sites.values()
-        ]
+        queue_of[list(self.sites)] = [host.queue if sites[1:] else sites[0].queue for sites in self.sites.values()]
         for task in self.inputs:  # the coordinator ends these itself, which spares waking a worker
             if any(successor in self.sites for successor in plan.successors(task)):
                 queue_of[task] = host.queue
         self.uses_queues = bool(queue_of.any())
-        self.has_cpu_tasks = bool(on_cpu) or any(len(sites) > 1 for sites in self.sites.values())
+        fixed = {task: sites[0] for task, sites in self.sites.items() if not sites[1:]}
+        self.has_cpu_tasks = bool(on_cpu) or len(fixed) < len(self.sites)
         writers = {task for task, uses in accesses.items() if any(access.writes for _, access in uses)}
         self.sees_all_writes = self.uses_queues and writers.issubset(gated)  # every CPU task that writes is gated
         self.ranks = _ranks(plan, self.sites, {} if assignment is None else assignment.order)
-        fixed = {task: sites[0] for task, sites in self.sites.items() if len(sites) == 1}
-        if plan.locks or any(options.needs is not None for options in plan.table.options.values()):
+        if plan.locks or [options for options in plan.table.options.values() if options.needs is not None]:
             fixed = {task: site for task, site in fixed.items() if not plan.contends(task)}
         if self.uses_queues:
             self.segments = Segments(plan, fixed, self.ranks)  # type: ignore[arg-type]
         self.whole: tuple[Segment, Device] | None = None  # if all of the plan is one segment
-        if fixed and len(self.segments.segments[0].tasks) + len(self.inputs) == plan.size:
-            if all(queue_of[task] and not plan.in_degrees[task] for task in self.inputs):
-                self.whole = self.segments.segments[0], next(iter(fixed.values()))  # type: ignore[assignment]
+        inputs = [task for task in self.inputs if queue_of[task] and not plan.in_degrees[task]]
+        if fixed and len(self.segments.segments[0].tasks) + len(inputs) == plan.size:
+            self.whole = self.segments.segments[0], next(iter(fixed.values()))  # type: ignore[assignment]
         self._reads: dict[int, tuple[set[int], RegionIndex]] = {}
         self._readers: dict[Region, list[int]] | None = None
 
@@ -99,7 +97,7 @@ class Routing:
 
 def _ranks(plan: Plan, tasks: Mapping[int, Any], order: Mapping[int, int]) -> dict[int, tuple[float, int, int]]:
     """Lower goes first: by `priority=`, then as placement ordered them, then as they were added."""
-    ranks = {task: (0.0, order[task] if task in order else -1, task) for task in tasks}
+    ranks = {task: (0.0, order.get(task, -1), task) for task in tasks}
     for call, options in plan.call_options().items():
         if options.priority and (task := plan.table.tasks_of(call)[0]) in ranks:
             ranks[task] = -options.priority, *ranks[task][1:]

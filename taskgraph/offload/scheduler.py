@@ -1,9 +1,9 @@
 """Takes ready tasks from their queues to their batches.
 
 A segment waits until its first tasks have all come, then lines up at its device, and goes there a batch at a time. When
-anything irregular happens to one of its tasks (a failure, a refusal, a cancel) the segment is *dissolved*: its remaining
-tasks go one by one as they become ready, by the same way. So only a task that is alone is ever failed, retried or moved
-to another device.
+anything irregular happens to one of its tasks (a failure, a refusal, a cancel) the segment is *dissolved*: its
+remaining tasks go one by one as they become ready, by the same way. So only a task that is alone is ever failed,
+retried or moved to another device.
 """
 
 import heapq
@@ -148,7 +148,7 @@ class Scheduler:
         routing = run.execution.routing
         priority, *order = routing.ranks[task]
         # Later stages go first, so that values don't pile up.
-        is_root = not any([other in routing.sites for other in routing.segments.predecessors[task]])
+        is_root = not any(other in routing.sites for other in routing.segments.predecessors[task])
         return Cursor(run, segment, routing.sites[task], (priority, run.number, is_root, *order))
 
     def _go_alone(self, run: RunState, task: int) -> None:
@@ -256,9 +256,7 @@ class Scheduler:
         try:
             if not self._has_contents(cursor, self._queue):
                 return True
-            recording, instance = self.batching.next_batch(
-                cursor, self._builder(device), frugal or task in run.by_host
-            )
+            recording, instance = self.batching.next_batch(cursor, self._builder(device), frugal or task in run.by_host)
         except Unbuilt as unbuilt:
             cursor.builds = len(unbuilt.kernels)
             for key, outlines in unbuilt.kernels.items():
@@ -277,7 +275,9 @@ class Scheduler:
         else:
             recording.set_values(execution, instance.arrays)
             is_alone = execution.repeats and not self.issuer.batches and not execution.routing.has_cpu_tasks
-            self._start_batch(cursor, recording, instance, play_passes(recording, instance, execution) if is_alone else None)
+            self._start_batch(
+                cursor, recording, instance, play_passes(recording, instance, execution) if is_alone else None
+            )
         return True
 
     def _start_batch(self, cursor: Cursor, recording: TaskRecording, instance: Instance, played: Played | None) -> None:

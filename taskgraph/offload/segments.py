@@ -28,7 +28,7 @@ class Segment:
         self.number = number
         self.tasks = array("i", tasks)  # in the order of issue. It has the joins between them too
         self.heads = inner_edges.count(0)  # how many tasks come through the device's queue
-        self.recordings: dict[Any, list[Any]] = {}
+        self.recordings: dict[Any, Any] = {}  # by `Batching.key`
         self._arrays = array("i", inner_edges), *tables
         addresses = [table.buffer_info()[0] for table in (self.tasks, *self._arrays)]
         self._roster = Roster.C(addresses[0], len(tasks), addresses[1], number, *addresses[2:])
@@ -37,7 +37,7 @@ class Segment:
 
 class Segments:
     def __init__(self, plan: Plan, devices: Mapping[int, Device], ranks: Mapping[int, Any]) -> None:
-        """`devices` has the tasks that may join others. Of those that are ready together, the lowest rank goes first."""
+        """`devices` has the tasks that may join others. Of those that are ready, the lowest rank goes first."""
         self.number_of = array("i", [-1]) * plan.size
         self._position_of = array("i", [0]) * plan.size
         self._alone: dict[int, Segment] = {}
@@ -98,7 +98,7 @@ class Segments:
         for task in tasks:
             for other in self.predecessors[task]:
                 inner[task] += number_of[other] == number
-        waiting, order = inner.copy(), []
+        waiting, order = inner.copy(), list[int]()
         ready = sorted([(ranks[task], task) for task in tasks if not inner[task]])
         while ready:
             task = heapq.heappop(ready)[1]
@@ -108,5 +108,5 @@ class Segments:
                 if number_of[successor] == number:
                     waiting[successor] -= 1
                     if not waiting[successor]:
-                        heapq.heappush(ready, (ranks[successor] if successor in ranks else (), successor))
+                        heapq.heappush(ready, (ranks.get(successor, ()), successor))
         return Segment(order, [inner[task] for task in order], number, (number_of, self._position_of))

@@ -1,12 +1,13 @@
 """Cuts a recording's commands into steps, each of which is one job of an executor.
 
-Most executors take one command a job. One with a recorder takes a *tape* of consecutive commands. A tape is kept to about
-`SLICE_SECONDS`, since a cancel has to wait for what is issued, and it ends after any task that others are waiting for.
+Most executors take one command a job. One with a recorder takes a *tape* of consecutive commands. A tape is kept to
+about `SLICE_SECONDS`, since a cancel has to wait for what is issued, and it ends after any task that others wait for.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Container, Sequence
+from itertools import pairwise
 from typing import Any
 
 from taskgraph.offload.draft import Node
@@ -34,7 +35,7 @@ def boundaries(
     nodes: Sequence[Node], seconds: Sequence[float], taped: Sequence[bool], awaited: Container[int]
 ) -> list[int]:
     """Where each step starts, and where the last ends. `awaited` are the tasks that others wait for."""
-    starts, elapsed = [], 0.0
+    starts, elapsed = list[int](), 0.0
     for number, node in enumerate(nodes):
         previous = nodes[number - 1]
         is_long = elapsed + seconds[number] > SLICE_SECONDS or (starts and number - starts[-1] >= _MOST_COMMANDS)
@@ -52,7 +53,7 @@ def make_steps(
     """`ends` has the node that finishes each task."""
     steps: list[Step] = []
     step_of: list[int] = []
-    for first, last in zip(bounds, bounds[1:], strict=False):
+    for first, last in pairwise(bounds):
         step = Step(nodes, first, last, sum(seconds[first:last]))
         step.tasks = range(bisect_left(ends, first), bisect_left(ends, last))
         on_host = {number for node in nodes[first:last] for number in _host_hazards(node, nodes)}

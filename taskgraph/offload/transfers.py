@@ -1,8 +1,8 @@
 """Where the host takes over from the devices: before a CPU task, at the end of a run, and for `rt.fetch`.
 
-Each is a request for some views to be valid on the host, and perhaps for the devices' copies to be dropped. It is lowered
-and recorded like any other work. A replica stays modified until its download has ended well, so a failed download loses
-nothing, and doesn't stop the request's other downloads.
+Each is a request for some views to be valid on the host, and perhaps for the devices' copies to be dropped. It is
+lowered and recorded like any other work. A replica stays modified until its download has ended well, so a failed
+download loses nothing, and doesn't stop the request's other downloads.
 """
 
 from collections import deque

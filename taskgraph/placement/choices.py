@@ -28,15 +28,15 @@ class Assignment:
 
 
 class Choices:
-    """It holds no reference to its plan, in whose cache it lives. Raises `GraphError` for an `on=` that can't be met."""
+    """Raises `GraphError` for an `on=` that can't be met. It lives in its plan's cache, so it can't refer to that."""
 
     def __init__(self, plan: Plan, catalogue: Catalogue) -> None:
         self.revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
         self.candidates: dict[int, Candidates] = {}  # of the tasks that may run on a device
         known: dict[tuple[Op | None, tuple[str, ...] | None], Candidates] = {}
-        ops, on_of = plan.op_tasks, {task: plan.options(task).on for task in plan.pinned_tasks}
+        ops, on_of = plan.op_tasks, plan.pinned_tasks
         for task in sorted({*ops, *on_of}):
-            key = ops[task] if task in ops else None, on_of[task] if task in on_of else None
+            key = ops.get(task), on_of.get(task)
             if key not in known:
                 try:
                     known[key] = _candidates(*key, catalogue)
@@ -49,10 +49,7 @@ class Choices:
         self.cache: dict[Any, Any] = {}  # for the placer, and for routings
 
     def is_current(self) -> bool:
-        for op, revision in self.revisions:
-            if op.revision != revision:
-                return False
-        return True
+        return not [op for op, revision in self.revisions if op.revision != revision]
 
 
 def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:

@@ -208,13 +208,19 @@ class Plan:
     @cached_property
     def op_tasks(self) -> dict[int, Op]:
         functions = self.table.functions[: self.call_count]
-        return {self.table.tasks_of(call)[0]: fn for call, fn in enumerate(functions) if type(fn) is Op}
+        return {self._first_tasks[call]: fn for call, fn in enumerate(functions) if type(fn) is Op}
 
     @cached_property
-    def pinned_tasks(self) -> list[int]:
-        """Those with an `on=`."""
-        pinned = (call for call, options in self.call_options().items() if options.on is not None)
-        return [self.table.tasks_of(call)[0] for call in pinned]
+    def pinned_tasks(self) -> dict[int, tuple[str, ...]]:
+        """Those with an `on=`, and its value."""
+        firsts = self._first_tasks
+        return {firsts[call]: options.on for call, options in self.call_options().items() if options.on is not None}
+
+    @cached_property
+    def _first_tasks(self) -> Sequence[int]:
+        """By call."""
+        calls = range(self.call_count)
+        return [self.table.tasks_of(call).start for call in calls] if self.table.groups else calls
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""

@@ -108,7 +108,7 @@ class Runtime:
                     if not self._finalizer.alive:
                         pool.announcer.events._close(join=True)
         assert pool.announcer is not None
-        return pool.announcer.events  # type: ignore[no-any-return]
+        return pool.announcer.events
 
     @property
     def machine(self) -> Machine:
@@ -276,7 +276,11 @@ class Runtime:
         elif submission.callers:
             execution.start(entry.FIRST)
             entry.announce(self._pool.address)
-        elif execution.on_devices and caller != Caller.LEAVES and self._devices[0].play(execution, caller == Caller.RETURNS):
+        elif (
+            execution.on_devices
+            and caller != Caller.LEAVES
+            and self._devices[0].play(execution, caller == Caller.RETURNS)
+        ):
             return
         elif execution.on_devices and caller == Caller.WAITS:
             execution.start(entry.DRIVEN)
