@@ -1,13 +1,14 @@
 """What must be true for a recording to be issued again. Each guard is one method, and a false one is a miss.
 
-    revisions   no operator has had a kernel registered since, and a device that loads kernels still has these
+    loaded      a device that loads kernels still has these
     captured    the graph's own arrays have their address, shape, strides, dtype and writability
     layouts     so do the arrays that the run brings, except for their addresses
     numbers     with the run's other values, each call still needs the same kernel and makes the same outputs
     aliasing    arrays that were apart are apart, and those that overlapped are where they were
     replicas    the devices hold the same replicas there, with the same bytes valid and modified
 
-The placement is guarded too, since a recording belongs to a routing.
+The placement and the operators' registered kernels are guarded too: a recording belongs to a routing, which is made
+again when either changes.
 """
 
 from array import array
@@ -52,7 +53,6 @@ def _layout(array: NDArray[Any]) -> tuple[Any, ...]:
 class ArgumentGuards:
     def __init__(self, lowering: Lowering, constants: Sequence[NDArray[Any]]) -> None:
         calls, lifetimes, device = lowering.calls, lowering.lifetimes, lowering.device
-        self._revisions = [(op, op.revision) for op in {call.op for call in calls}]
         self._kernels = {id(call.kernel): call.kernel for call in calls} if device.info.reconfigurable else {}
         self._executor = device.executor
         self._constants = list(constants)
@@ -75,7 +75,7 @@ class ArgumentGuards:
 
     def check(self, execution: Execution, arrays: list[Any], shifts: "array[int]", numbers: dict[int, Any]) -> bool:
         """Fills in the run's anchors, how far each has moved, and the arguments of the calls that take its numbers."""
-        if not (self.revisions() and self.captured()):
+        if (self._kernels and not self.loaded()) or not self.captured():
             return False
         if not (self.brought or self._rebinds):
             return True
@@ -92,11 +92,8 @@ class ArgumentGuards:
             return False
         return self.aliasing(shifts)
 
-    def revisions(self) -> bool:
-        for op, revision in self._revisions:
-            if op.revision != revision:
-                return False
-        return not self._kernels or all(map(self._executor.is_loaded, self._kernels.values()))
+    def loaded(self) -> bool:
+        return all(map(self._executor.is_loaded, self._kernels.values()))
 
     def captured(self) -> bool:
         return device_entry.describe_arrays(*self._table, True)  # type: ignore[no-any-return]
