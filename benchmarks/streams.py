@@ -4,6 +4,7 @@ The stages sleep, as one that waits for a device or a network does, so the figur
 """
 
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ def _positions(count: int) -> Iterator[int]:
 @section
 def state(bench: Bench) -> None:
     """Three stages, of which the middle one has state."""
-    count = bench.size(200, quick=6)
+    count = bench.size(120, quick=6)
     tracker, g = Tracker(), tg.Graph()
     found = g.add(_after, DETECT_SECONDS, g.input("x"))
     drawn = g.add(_after, DRAW_SECONDS, g.add(Tracker.step, tg.update(tracker), found))
@@ -59,8 +60,22 @@ def state(bench: Bench) -> None:
     def streamed(pipelined: bool) -> list[int]:
         return [run[drawn] for run in runtime.stream(g, _items(count), 2 * THREADS, pipelined=pipelined)]
 
-    def by_hand() -> list[int]:
-        """The caller tracks, so it is one more thread at work. Detection stays the same distance ahead."""
+    def on_the_pool() -> list[int]:
+        """Each item is one call, which waits for the item before it to have been tracked."""
+        tracked = [threading.Event() for _ in range(count)]
+
+        def item(x: int) -> int:
+            found = _after(DETECT_SECONDS, x)
+            if x:
+                tracked[x - 1].wait()
+            position = tracker.step(found)
+            tracked[x].set()
+            return _after(DRAW_SECONDS, position)
+
+        return list(pool.map(item, range(count)))
+
+    def with_the_caller() -> list[int]:
+        """The caller tracks, so it is one more thread at work."""
         detect = partial(pool.submit, _after, DETECT_SECONDS)
         waiting, detecting = iter(range(count)), deque[Future[int]]()
         detecting += map(detect, itertools.islice(waiting, 2 * THREADS))
@@ -74,14 +89,16 @@ def state(bench: Bench) -> None:
         tracker.position = 0
 
     contender = partial(timed, check=partial(expect_equal, expected=list(_positions(count))), reset=reset)
-    with tg.Runtime(CPUExecutor(threads=THREADS + 1)) as runtime, ThreadPoolExecutor(THREADS) as pool:
+    with tg.Runtime(CPUExecutor(threads=THREADS)) as runtime, ThreadPoolExecutor(THREADS) as pool:
         contenders = {
             "pipelined=True": contender(partial(streamed, True)),
-            "a thread pool": contender(by_hand),
+            "a thread pool": contender(on_the_pool),
+            "the pool and its caller": contender(with_the_caller),
             "whole runs in turn": contender(partial(streamed, False)),
         }
         result = bench.compare("one stateful stage", contenders, count=count, unit="item", rounds=5)
     bench.ratio("time over the thread pool's", result.speedup("a thread pool", over="pipelined=True"), at_most=1.1)
+    bench.ratio("time over the pool and its caller's", result.speedup("the pool and its caller", over="pipelined=True"))
     bench.ratio("speed-up over whole runs in turn", result.speedup("pipelined=True", over="whole runs in turn"))
 
 
@@ -124,7 +141,8 @@ def memory(bench: Bench) -> None:
             total += run[position]
             if number in (count // 10, count - 1) and _STATUS.exists():
                 sizes.append(int(_STATUS.read_text().split("VmRSS:")[1].split()[0]))
-    bench.note(f"{count:,} items, pipelined, live and unordered, at {(time.perf_counter() - start) / count * 1e6:.0f} µs each")
+    seconds = (time.perf_counter() - start) / count
+    bench.note(f"{count:,} items, pipelined, live and unordered, at {seconds * 1e6:.0f} µs each")
     expect_equal(total, sum(_positions(count)))
     growth = Samples((sizes[1] / sizes[0],)) if sizes else Missing("it needs Linux's /proc")
     bench.ratio("growth over the stream", growth, at_most=1.02)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.util
 import runpy
 import subprocess
 import sys
@@ -9,11 +10,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import missing
+
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+EXTRA = "huggingface_hub", "safetensors", "skimage", "zarr"
+
+
+def require_the_extra(path):
+    source = path.read_text(encoding="utf-8")
+    for package in EXTRA:
+        if f"import {package}" in source or f"from {package}" in source:
+            if importlib.util.find_spec(package) is None:
+                missing(f"{package} is not installed; it is in the `examples` extra")
+    if "hf_hub_download" in source:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            hf_hub_download(runpy.run_path(str(path))["MODEL"], "model.safetensors")
+        except errors.LocalEntryNotFoundError as error:
+            missing(f"the model can't be downloaded: {error}")
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example_runs(path, request, tmp_path, monkeypatch, capsys):
+    require_the_extra(path)
     if "opencl" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("opencl")
     if "LocalCluster" in path.read_text(encoding="utf-8"):  # its processes import the main module

@@ -1,7 +1,7 @@
 """A graph compiled into arrays. A plan is immutable and cached, and knows nothing of any runtime."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from ctypes import addressof
 from functools import cached_property
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -81,6 +81,7 @@ class Plan:
 
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
     is_pipelined = False  # a copy in which the calls that use data from outside take turns with other runs
+    lockless: Container[int] = ()  # in such a copy: the calls that are in `locks` only for that
     compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
 
     def __init__(self, graph: Owner) -> None:

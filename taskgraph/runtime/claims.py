@@ -68,7 +68,7 @@ class _Users:
         return isinstance(datum, Region) and any(own.covers(datum) for own in self._regions.overlapping(datum))
 
 
-def data_of(footprints: Sequence[Footprint], written: bool) -> frozenset[Datum]:
+def claimed(footprints: Sequence[Footprint], written: bool) -> frozenset[Datum]:
     return frozenset(_data(footprints, written))
 
 

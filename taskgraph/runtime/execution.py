@@ -268,7 +268,7 @@ class Execution:
         return self.submission.resources.acquire(self, task)
 
     def _takes_resources(self, task: int) -> bool:
-        return bool(self.program.needs or self.plan.locks.get(self.plan.call_of[task]))
+        return bool(self.program.needs) or self.plan.call_of[task] not in self.plan.lockless
 
     def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.graph.arguments import CONTAINERS, contents
+from taskgraph.graph.arguments import CONTAINERS
+from taskgraph.graph.data import data_of
 from taskgraph.graph.operands import follow
 from taskgraph.graph.parts import Part, identity
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.claims import data_of
+from taskgraph.runtime.claims import claimed
 from taskgraph.runtime.footprint import Footprint
 
 
@@ -45,7 +46,7 @@ class Share:
             return self.fixed
         value, keys = inputs[self.target.task], self.target.keys
         if not self._is_path:
-            return Footprint((held, self.writes) for held in contents(follow(value, keys)[0]))
+            return Footprint((held, self.writes) for held in data_of(follow(value, keys)[0]))
         path = (follow(value, keys[:depth])[0] for depth in range(len(keys)))
         return Footprint((held, False) for held in path if isinstance(held, CONTAINERS))
 
@@ -79,7 +80,7 @@ class Sharing:
 
     def other_footprints(self, inputs: Mapping[int, Any]) -> list[Footprint]:
         """What a run reads outside its shares."""
-        return [self.rest, Footprint((held, False) for task in self._other_inputs for held in contents(inputs[task]))]
+        return [self.rest, Footprint((held, False) for task in self._other_inputs for held in data_of(inputs[task]))]
 
     def state_arrays(self, offloaded: Mapping[int, Any]) -> list[NDArray[Any]]:
         """The captured arrays that the graph writes, and that these tasks may take to a device."""
@@ -117,7 +118,7 @@ def _shares_of_call(plan: Plan, call: int) -> Iterator[tuple[Hashable, Share]]:
     for target, access in plan.uses.of_call(call):
         share = Share(target, access.writes)
         if share.fixed is not None:
-            if data := data_of([share.fixed], written=False):
+            if data := claimed([share.fixed], written=False):
                 yield (data, access.writes), share
         elif target.task in plan.inputs.values():
             yield (identity(target), access.writes), share
@@ -136,5 +137,6 @@ def _taking_turns(plan: Plan, calls: Sequence[int]) -> Plan:
     variant = copy.copy(plan)
     vars(variant).pop("cache", None)
     variant.programs, variant.is_pipelined = {}, True
+    variant.lockless = set(calls) - plan.locks.keys()
     variant.locks = {call: [] for call in calls} | plan.locks
     return variant

@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from taskgraph.core.state import RUNNING
 from taskgraph.graph.regions import Region
-from taskgraph.runtime.claims import Claims, data_of
+from taskgraph.runtime.claims import Claims, claimed
 from taskgraph.runtime.footprint import Footprint
 from taskgraph.runtime.sharing import Sharing
 
@@ -48,7 +48,7 @@ class Parker(Protocol):
 class Turn:
     def __init__(self, footprints: Sequence[Footprint], tasks: int, last: Turn | None) -> None:
         self.footprints = footprints
-        self.data = data_of(footprints, written=False)
+        self.data = claimed(footprints, written=False)
         self.left = tasks  # that have yet to succeed
         self.last = last  # of its run; None if this is that turn
         self.others: Sequence[Turn] = ()  # of its run, in the last turn until that passes
@@ -120,7 +120,7 @@ class Turns:
         for turn in (*self._turns, self._last):
             self._index.add(turn, turn.footprints)
         for turn, earlier in zip(self._turns, places, strict=True):
-            written = data_of(turn.footprints, written=True) if earlier else frozenset()
+            written = claimed(turn.footprints, written=True) if earlier else frozenset()
             for other in earlier:
                 if other.data <= written:
                     self._index.discard(other)

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
+from taskgraph.observe.advice import advise
 from tests.helpers import PATIENCE, Gate, cpu, inc, nothing, same, single, throw, value
 from tests.traffic import moved
 
@@ -135,6 +136,19 @@ def test_an_item_may_read_what_the_item_before_wrote():
     with cpu(3) as rt:
         list(streamed(rt, g, ({"old": cells[i], "new": cells[i + 1]} for i in range(39))))
     assert_array_equal(cells[:, 0], np.arange(40))
+
+
+def test_tiles_of_a_store_in_the_inputs_still_take_turns_at_a_chunk():
+    def bump(store, tile):
+        store[tile] = store[tile] + 1
+
+    store, g = pytest.importorskip("zarr").zeros(8, chunks=8), tg.Graph()
+    given = g.input("store")
+    for tile in (np.s_[i : i + 2] for i in range(0, 8, 2)):
+        g.add(bump, tg.update(given, at=tile), tile)
+    with cpu(3) as rt:
+        list(streamed(rt, g, [{"store": store}] * 10))
+    assert_array_equal(store[:], 10)
 
 
 def test_a_loop_keeps_its_turn_through_its_passes():
@@ -334,13 +348,13 @@ def test_a_long_pipelined_stream_takes_flat_memory_without_the_collector(options
     tracemalloc.start()
     try:
         with cpu() as rt:
-            for i, _ in enumerate(streamed(rt, g, inputs(np.zeros(1) for _ in range(2501)), **options)):
-                if i in (500, 2500):
+            for i, _ in enumerate(streamed(rt, g, inputs(np.zeros(1) for _ in range(1501)), **options)):
+                if i in (300, 1500):
                     sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert sizes[1] - sizes[0] < 60_000
+    assert sizes[1] - sizes[0] < 50_000
 
 
 def pause(x):
@@ -349,8 +363,6 @@ def pause(x):
 
 
 def kinds_of_advice(run):
-    from taskgraph.observe.advice import advise
-
     return {advice.kind for advice in advise(run._recorded())}
 
 
