@@ -9,12 +9,13 @@ The order is grown one task at a time, by three rules:
    that nothing is loaded only to wait for a long chain.
 3. With nothing alive, walk down from the task with no successor that has least beneath it: a corner, in a grid.
 
-A value's cost is the number of tasks beneath its consumers, counted along every path, times the number of its consumers.
-That product puts last a value that many tasks share: freeing it would gain one place, at the price of all that they
-make. For `sum(dot(a0, b0), dot(a1, b1))`, rule 3 finds a0, rule 2 finds b0, and rule 1 runs their dot before a1 is loaded.
+A value's cost is the number of tasks beneath its consumers, counted along every path, times the number of its
+consumers. That product puts last a value that many tasks share: freeing it would gain one place, at the price of all
+that they make. For `sum(dot(a0, b0), dot(a1, b1))`, rule 3 finds a0, rule 2 finds b0, and rule 1 runs their dot before
+a1 is loaded.
 
-Tiles with halos do better if every cost is 0. Then the oldest value goes first, and the live ones form a thin front that
-crosses the grid, where the cheapest would run round its whole border first.
+Tiles with halos do better if every cost is 0. Then the oldest value goes first, and the live ones form a thin front
+that crosses the grid, where the cheapest would run round its whole border first.
 
 The aim is that of Dask's `order`. Python allocates every array, zeroed.
 """

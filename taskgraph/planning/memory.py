@@ -3,8 +3,8 @@
 The usual order costs least, follows the order of adding, and is frugal enough for most graphs. So it is tried on paper
 beside those from `core.frugal`, and one of those is kept only if it is clearly better.
 
-The values' sizes are unknown, and differ: `sum(dot(a, b) for a, b in pairs)` keeps as many small products in one order as
-large arrays in the other. Values at one depth in the graph tend to be alike, so each depth's peak is compared too.
+The values' sizes are unknown, and differ: `sum(dot(a, b) for a, b in pairs)` keeps as many small products in one order
+as large arrays in the other. Values at one depth in the graph tend to be alike, so each depth's peak is compared too.
 """
 
 from array import array

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.arguments import ATOMS, view_of
-from taskgraph.graph.data import data_at, data_behind
+from taskgraph.graph.data import data_at, data_of
 from taskgraph.graph.marks import At
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
@@ -56,7 +56,7 @@ class Uses:
             constant = table.constants[~operand]
             if type(at) is At:
                 return data_at(constant, at.key)
-            return [constant] if type(constant) is np.ndarray else self._data_behind(constant)
+            return [constant] if type(constant) is np.ndarray else self._data_of(constant)
         keys = table.keys.get(position, ())
         if type(at) is At:  # as a tuple, so that at=3 can be compared with at=np.s_[4:]
             keys = *keys, at.key if isinstance(at.key, tuple | str) else (at.key,)
@@ -70,11 +70,11 @@ class Uses:
         targets = [target for output in outputs for target in output]
         return [_narrowed(targets[0], keys)] if len(targets) == 1 else targets
 
-    def _data_behind(self, constant: Any) -> list[Any]:
+    def _data_of(self, constant: Any) -> list[Any]:
         if type(constant) in ATOMS:
             return []
         if id(constant) not in self._data:
-            self._data[id(constant)] = data_behind(constant)
+            self._data[id(constant)] = data_of(constant)
         return self._data[id(constant)]
 
     def columns(self) -> tuple[Sequence[int], list[Any], Sequence[int]]:

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.graph.arguments import CONTAINERS
-from taskgraph.graph.data import data_behind
+from taskgraph.graph.data import data_of
 from taskgraph.graph.operands import follow
 from taskgraph.graph.parts import Part, identity
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.claims import data_of
+from taskgraph.runtime.claims import claimed
 from taskgraph.runtime.footprint import Footprint
 
 
@@ -46,7 +46,7 @@ class Share:
             return self.fixed
         value, keys = inputs[self.target.task], self.target.keys
         if not self._is_path:
-            return Footprint((held, self.writes) for held in data_behind(follow(value, keys)[0]))
+            return Footprint((held, self.writes) for held in data_of(follow(value, keys)[0]))
         path = (follow(value, keys[:depth])[0] for depth in range(len(keys)))
         return Footprint((held, False) for held in path if isinstance(held, CONTAINERS))
 
@@ -59,9 +59,7 @@ class Sharing:
         self._written = Footprint((share.target, True) for share in found if share.writes and share.fixed is not None)
         written_inputs = {share.target.task for share in found if share.writes and share.fixed is None}
         for share in found:
-            if is_wide or (
-                self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs
-            ):
+            if is_wide or (self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs):
                 self.shares.append(share)
             elif share.fixed is not None:
                 self.rest.extend([(share.target, False)])
@@ -82,10 +80,7 @@ class Sharing:
 
     def other_footprints(self, inputs: Mapping[int, Any]) -> list[Footprint]:
         """What a run reads outside its shares."""
-        return [
-            self.rest,
-            Footprint((held, False) for task in self._other_inputs for held in data_behind(inputs[task])),
-        ]
+        return [self.rest, Footprint((held, False) for task in self._other_inputs for held in data_of(inputs[task]))]
 
     def state_arrays(self, offloaded: Mapping[int, Any]) -> list[NDArray[Any]]:
         """The captured arrays that the graph writes, and that these tasks may take to a device."""
@@ -123,7 +118,7 @@ def _shares_of_call(plan: Plan, call: int) -> Iterator[tuple[Hashable, Share]]:
     for target, access in plan.uses.of_call(call):
         share = Share(target, access.writes)
         if share.fixed is not None:
-            if data := data_of([share.fixed], written=False):
+            if data := claimed([share.fixed], written=False):
                 yield (data, access.writes), share
         elif target.task in plan.inputs.values():
             yield (identity(target), access.writes), share
@@ -142,5 +137,6 @@ def _taking_turns(plan: Plan, calls: Sequence[int]) -> Plan:
     variant = copy.copy(plan)
     vars(variant).pop("cache", None)
     variant.programs, variant.is_pipelined = {}, True
+    variant.lockless = set(calls) - plan.locks.keys()
     variant.locks = {call: [] for call in calls} | plan.locks
     return variant
