@@ -40,9 +40,8 @@ def frugal_places(plan: Plan) -> "array[int] | None":
     shared["sinks"] = array("i", sinks[np.asarray(shared["costs"])[sinks].argsort(kind="stable")].tobytes())
 
     for oldest_first in (False, True) if np.asarray(plan.consumers).max() >= _HALO else (False,):
-        own = _zeros(size, "places", "successors_taken") | {
-            name: shared[name][:] for name in ("costs", "next_predecessor")
-        }
+        own = _zeros(size, "places", "successors_taken")
+        own |= {name: shared[name][:] for name in ("costs", "next_predecessor")}
         peaks = _peaks(plan, frugal.find_order, shared | own, oldest_first)
         if peaks is not None and _is_better(peaks, lowest, clearly=best is None):
             best, lowest = own["places"], peaks
@@ -50,7 +49,7 @@ def frugal_places(plan: Plan) -> "array[int] | None":
 
 
 def _zeros(size: int, *names: str) -> Arrays:
-    return dict.fromkeys(names, _ZERO * size)
+    return {name: _ZERO * size for name in names}  # noqa: C420  (fromkeys would give them all one array)
 
 
 def _call(plan: Plan, function: Callable[[int], Any], arrays: Arrays, oldest_first: bool = False) -> Any:
