@@ -35,7 +35,6 @@ class ResNet18:
             norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")  # folded into the convolution
             scale = tensors[f"{norm}.weight"] / np.sqrt(tensors[f"{norm}.running_var"] + 1e-5)
             kernel = np.ascontiguousarray(tensors[f"{name}.weight"].transpose(2, 3, 1, 0) * scale)
-            kernel[abs(kernel) < 1e-12] = 0  # dead channels' weights are subnormal, which is slow to multiply
             self.layers[name] = kernel, tensors[f"{norm}.bias"] - scale * tensors[f"{norm}.running_mean"]
         self.cat_weights = tensors["fc.weight"][CATS].mean(axis=0)
 

@@ -1,6 +1,9 @@
 """Runs that wait for each other task by task."""
 
+import contextlib
 import gc
+import itertools
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -247,6 +250,35 @@ def test_leaving_the_loop_leaves_the_state_with_no_gap():
     assert log == list(range(len(log))) and 20 < len(log) <= 36
 
 
+def test_an_interrupt_at_any_call_of_a_submit_leaves_the_order_whole():
+    def trace(frame, event, arg):
+        if "taskgraph" in frame.f_code.co_filename and next(calls) == stop:
+            raise KeyboardInterrupt
+
+    log = []
+    g, _ = stages(log, lambda gate: gate(gate) if gate else gate)
+    with cpu() as rt:
+        for stop in itertools.count():  # noqa: B007
+            gate, calls, previous = Gate(), itertools.count(), sys.gettrace()
+            log.clear()
+            rt.submit(g, {"x": gate}, pipelined=True)
+            gc.disable()  # an interrupt in a finalizer would be ignored
+            sys.settrace(trace)
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    rt.submit(g, {"x": 0}, pipelined=True)
+            finally:
+                sys.settrace(previous)
+                gc.enable()
+            last = rt.submit(g, {"x": None}, pipelined=True)
+            gate.open()
+            last.wait(PATIENCE)
+            assert log in ([gate, None], [gate, 0, None])
+            if len(log) == 3:
+                break
+    assert stop > 30
+
+
 def test_a_value_that_later_items_overwrite_is_refused_until_the_stream_ends():
     buffer, g = np.zeros(3, np.float32), tg.Graph()
     task = g.add(tg.ops.relu, g.input("x"), buffer, on="cpu")
@@ -406,7 +438,7 @@ class Slotted:
 
 @pytest.mark.parametrize(
     "method",
-    [Tracker().bump, Tracker().append, partial(Tracker().blend), Slotted().step, [].append],
+    [Tracker().bump, Tracker().append, partial(Tracker().blend), Slotted().step, np.zeros(2).fill],
     ids=["attribute", "list", "array", "slot", "builtin"],
 )
 def test_checking_warns_once_of_a_bound_method_that_changes_its_object(method):
@@ -423,6 +455,7 @@ def test_checking_is_silent_about_methods_that_are_marked_or_only_read_or_lock()
     g.add(tracker.append, tg.update(tracker))
     g.add(Tracker().look, 1)
     g.add(threading.Event().set)
+    g.add([].append, 1)
     with cpu(check=2) as rt, warnings.catch_warnings(action="error"):
         rt.run(g)
     assert tracker.count == 1

@@ -4,8 +4,10 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import BuiltinMethodType, MemberDescriptorType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, MemberDescriptorType, MethodType, MethodWrapperType
 from typing import Any
+
+import numpy as np
 
 from taskgraph.planning.plan import Plan
 from taskgraph.runtime.checking.snapshots import has_changed, snapshot
@@ -27,12 +29,14 @@ def watching_self(plan: Plan, task: int, uses: Sequence[Use]) -> Iterator[None]:
     while type(method) is partial:
         method = method.func
     owner = method.__self__ if type(method) in (MethodType, BuiltinMethodType, MethodWrapperType) else None
+    if type(method) is not MethodType and not isinstance(owner, np.ndarray):
+        owner = None  # such as `log.append`, which is atomic, and the usual way to note what ran
     warned: set[int] = plan.cache.setdefault(_Warned, set())
 
     def is_marked(datum: Any) -> bool:
         return any(use.access.writes and overlap(use.datum, datum) for use in uses)
 
-    if owner is None or isinstance(owner, type | ModuleType) or is_marked(owner) or plan.call_of[task] in warned:
+    if owner is None or isinstance(owner, type) or is_marked(owner) or plan.call_of[task] in warned:
         yield
         return
     before = _attributes(owner)
