@@ -28,9 +28,13 @@ class Claims:
 
     def discard(self, run: object) -> None:
         if footprints := self._footprints.pop(run, None):
-            for datum in _data(footprints, written=False):
-                self._touched.discard(datum, run)
-                self._written.discard(datum, run)
+            self.erase(run, footprints)
+
+    def erase(self, run: object, footprints: Sequence[Footprint]) -> None:
+        """Also removes what an interrupted `add` or `discard` left."""
+        for datum in _data(footprints, written=False):
+            self._touched.discard(datum, run)
+            self._written.discard(datum, run)
 
     def conflicting(self, footprints: Sequence[Footprint]) -> set[object]:
         found: set[object] = set()

@@ -106,7 +106,7 @@ class Turns:
             self._turns.append(turn)
 
     def find_places(self) -> list[list[Turn]]:
-        """For each turn, the earlier ones that it conflicts with. Changes nothing. The caller holds the lock."""
+        """For each turn, the earlier ones that it conflicts with. The caller holds the lock."""
         if self._conflicting(self._last):
             raise TooNarrow
         return [self._conflicting(turn) for turn in self._turns]
@@ -161,7 +161,10 @@ class Turns:
 
     def _conflicting(self, turn: Turn) -> list[Turn]:
         found: set[Any] = self._index.conflicting(turn.footprints)
-        return [other for other in found if not (other.last or other).has_passed]
+        stale = {other for other in found if (other.last or other).has_passed}  # only after a Ctrl-C
+        for other in stale:
+            self._index.erase(other, other.footprints)
+        return list(found - stale)
 
     def _pass(self, first: Turn) -> None:
         """With no recursion: any number of cancelled runs may pass at once."""

@@ -96,10 +96,12 @@ class Window:
 
     def take(self) -> Run | None:
         """The next run to yield, if that has ended. Raises the error that ends the stream."""
-        run = self.oldest() if self.ordered else self._ended.popleft() if self._ended else None
-        if run is None or not run.done():
+        if not (self.runs if self.ordered else self._ended):
             return None
         with self._lock:
+            run = next(iter(self.runs)) if self.ordered else self._ended.popleft()
+            if not run._submission.ended:
+                return None
             del self.runs[run]
         error = run.error
         if error is not None and not (self._keep_going and isinstance(error, RunError)):

@@ -357,6 +357,18 @@ def test_submitted_runs_hand_their_state_on_and_the_last_brings_it_home(device):
     assert (moved(runs, "h2d"), moved(runs, "d2h")) == (13 * 256, 12 * 256)
 
 
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_another_graph_may_use_the_state_between_two_runs_that_keep_it_on_a_device(device, pipelined):
+    rt, on = device
+    gate = Gate()
+    g, task, history, frames, _ = filtering(on, 3, lambda x: x if x[0] else gate(x))
+    submitted(rt, g, inputs(frames[:2]))
+    rt.submit(single(np.negative, history, tg.write(history))[0], pipelined=pipelined)
+    last = rt.submit(g, {"x": frames[2]}, pipelined=True)
+    gate.open()
+    assert_array_equal([last[task], history], np.full((2, 64), -(1 / 4 + 1) / 2 + 2))
+
+
 def test_a_run_that_comes_after_a_device_task_has_ended_still_sees_its_result(device):
     rt, on = device
     gate = Gate()
