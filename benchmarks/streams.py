@@ -12,6 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
 import taskgraph as tg
 from benchmarks.harness import Bench, Missing, expect_equal, section, timed
 from benchmarks.harness.figures import Samples
@@ -128,6 +132,36 @@ def stragglers(bench: Bench) -> None:
         result = bench.compare("stragglers", contenders, count=count, unit="item", rounds=5)
     bench.ratio("time over as_completed's", result.speedup("as_completed", over="ordered=False"), at_most=1.1)
     bench.ratio("speed-up over yielding in order", result.speedup("ordered=False", over="in order"))
+
+
+@njit(nogil=True)
+def _count(values: NDArray[np.uint8], bins: NDArray[np.int64]) -> None:
+    for value in values:
+        bins[value] += 1
+
+
+@section
+def histogram(bench: Bench) -> None:
+    """Many tasks count into one array, on two workers and on one. These tasks compute, and so need two cores."""
+    tasks, size = bench.size((256, 1 << 20), quick=(4, 1 << 10))
+    pieces = np.random.default_rng(0).integers(0, 256, (16, size), np.uint8)
+    chosen = [pieces[i % len(pieces)] for i in range(tasks)]
+    bins, expected = np.zeros(256, np.int64), sum(np.bincount(piece, minlength=256) for piece in chosen)
+    private, in_turn = tg.Graph(), tg.Graph()
+    for piece in chosen:
+        private.add(_count, piece, tg.accumulate(bins, combine=np.add))
+        in_turn.add(_count, piece, tg.accumulate(bins))
+    bench.note(f"{tasks} tasks of {size:,} bytes each, into 256 bins")
+
+    contender = partial(timed, check=lambda _: expect_equal(bins, expected), reset=partial(bins.fill, 0))
+    with tg.Runtime(CPUExecutor(threads=1)) as one, tg.Runtime(CPUExecutor(threads=2)) as two:
+        contenders = {
+            "two workers": contender(partial(two.run, private)),
+            "one worker": contender(partial(one.run, private)),
+            "two workers, no combine=": contender(partial(two.run, in_turn)),
+        }
+        result = bench.compare("histogram", contenders, count=tasks, unit="task", rounds=11)
+    bench.ratio("speed of two workers over one", result.speedup("two workers", over="one worker"), at_least=1.7)
 
 
 @section

@@ -81,13 +81,13 @@ class Uses:
         """Every use that may order tasks: its task (a group's first), its target and its access."""
         table = self._table
         bounds = table.operand_bounds[: self._call_count + 1]
-        if bounds[-1] >= IN_BULK_FROM:
+        if bounds[-1] >= IN_BULK_FROM and not table.sequence:
             return self._columns_in_bulk(bounds)
         relevant = self.written_values()
         tasks: list[int] = []
         targets: list[Any] = []
         accesses: list[int] = []
-        for call in range(self._call_count):
+        for call in dict.fromkeys(map(table.call_of, table.sequence)) or range(self._call_count):
             task = table.tasks_of(call)[0] if table.groups else call
             for position in range(bounds[call], bounds[call + 1]):
                 if (operand := table.operands[position]) < 0 or operand in relevant:
