@@ -1,6 +1,9 @@
 """Runs that wait for each other task by task."""
 
+import contextlib
 import gc
+import itertools
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -247,6 +250,35 @@ def test_leaving_the_loop_leaves_the_state_with_no_gap():
     assert log == list(range(len(log))) and 20 < len(log) <= 36
 
 
+def test_an_interrupt_at_any_call_of_a_submit_leaves_the_order_whole():
+    def trace(frame, event, arg):
+        if "taskgraph" in frame.f_code.co_filename and next(calls) == stop:
+            raise KeyboardInterrupt
+
+    log = []
+    g, _ = stages(log, lambda gate: gate(gate) if gate else gate)
+    with cpu() as rt:
+        for stop in itertools.count():  # noqa: B007
+            gate, calls, previous = Gate(), itertools.count(), sys.gettrace()
+            log.clear()
+            rt.submit(g, {"x": gate}, pipelined=True)
+            gc.disable()  # an interrupt in a finalizer would be ignored
+            sys.settrace(trace)
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    rt.submit(g, {"x": 0}, pipelined=True)
+            finally:
+                sys.settrace(previous)
+                gc.enable()
+            last = rt.submit(g, {"x": None}, pipelined=True)
+            gate.open()
+            last.wait(PATIENCE)
+            assert log in ([gate, None], [gate, 0, None])
+            if len(log) == 3:
+                break
+    assert stop > 30
+
+
 def test_a_value_that_later_items_overwrite_is_refused_until_the_stream_ends():
     buffer, g = np.zeros(3, np.float32), tg.Graph()
     task = g.add(tg.ops.relu, g.input("x"), buffer, on="cpu")
@@ -323,6 +355,18 @@ def test_submitted_runs_hand_their_state_on_and_the_last_brings_it_home(device):
     assert_array_equal([run[task] for run in runs], expected)
     assert_array_equal([history, *(run[seen] for run in readers)], [expected[-1]] * 3)
     assert (moved(runs, "h2d"), moved(runs, "d2h")) == (13 * 256, 12 * 256)
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_another_graph_may_use_the_state_between_two_runs_that_keep_it_on_a_device(device, pipelined):
+    rt, on = device
+    gate = Gate()
+    g, task, history, frames, _ = filtering(on, 3, lambda x: x if x[0] else gate(x))
+    submitted(rt, g, inputs(frames[:2]))
+    rt.submit(single(np.negative, history, tg.write(history))[0], pipelined=pipelined)
+    last = rt.submit(g, {"x": frames[2]}, pipelined=True)
+    gate.open()
+    assert_array_equal([last[task], history], np.full((2, 64), -(1 / 4 + 1) / 2 + 2))
 
 
 def test_a_run_that_comes_after_a_device_task_has_ended_still_sees_its_result(device):
@@ -406,7 +450,7 @@ class Slotted:
 
 @pytest.mark.parametrize(
     "method",
-    [Tracker().bump, Tracker().append, partial(Tracker().blend), Slotted().step, [].append],
+    [Tracker().bump, Tracker().append, partial(Tracker().blend), Slotted().step, np.zeros(2).fill],
     ids=["attribute", "list", "array", "slot", "builtin"],
 )
 def test_checking_warns_once_of_a_bound_method_that_changes_its_object(method):
@@ -423,6 +467,7 @@ def test_checking_is_silent_about_methods_that_are_marked_or_only_read_or_lock()
     g.add(tracker.append, tg.update(tracker))
     g.add(Tracker().look, 1)
     g.add(threading.Event().set)
+    g.add([].append, 1)
     with cpu(check=2) as rt, warnings.catch_warnings(action="error"):
         rt.run(g)
     assert tracker.count == 1
