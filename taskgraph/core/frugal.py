@@ -42,6 +42,7 @@ class Trial(Struct):
     stack: Array[Int32]
     live: Array[Int32]  # by level, and then for all levels together
     peaks: Array[Int32]  # likewise
+    gathered: Array[Int32]  # likewise: the most that one task freed, which no order could have kept apart
 
     # The rest is for `survey` and `find_order`.
     oldest_first: int
@@ -76,18 +77,24 @@ def _run(trial: Trial, node: int) -> None:
         return
     if links.consumers[node] > 0:
         _count(trial, node, 1)
-    call = links.call_of[node]
+    call, freed, level = links.call_of[node], 0, 0
     for position in range(links.operand_bounds[call], links.operand_bounds[call + 1]):
         source = links.operands[position]
         if source >= 0:
             trial.uses[source] -= 1
             if trial.uses[source] == 0:
                 _count(trial, source, -1)
+                freed, level = freed + 1, trial.depths[source] & (LEVELS - 1)
+    if freed > trial.gathered[level]:  # the last value's level stands for them all
+        trial.gathered[level] = freed
+    if freed > trial.gathered[LEVELS]:
+        trial.gathered[LEVELS] = freed
 
 
 @entry
-def follow_usual_order(trial: Trial) -> None:
-    """The lane's: the newest ready task first, and then the next root."""
+def follow_usual_order(trial: Trial) -> int:
+    """The lane's: the newest ready task first, and then the next root. Returns the most values that were alive at any
+    one level, beyond those that had to be."""
     links, taken = trial.links, 0
     for root in range(links.size):
         height = 0
@@ -107,6 +114,11 @@ def follow_usual_order(trial: Trial) -> None:
                 if trial.waiting[successor] == 0:
                     trial.stack[height] = successor
                     height += 1
+    most = 0
+    for level in range(LEVELS):
+        if trial.peaks[level] - trial.gathered[level] > most:
+            most = trial.peaks[level] - trial.gathered[level]
+    return most
 
 
 @entry

@@ -7,6 +7,7 @@ The values' sizes are unknown, and differ: `sum(dot(a, b) for a, b in pairs)` ke
 as large arrays in the other. Values at one depth in the graph tend to be alike, so each depth's peak is compared too.
 """
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import addressof
@@ -18,7 +19,7 @@ from taskgraph.core import frugal
 from taskgraph.core.frugal import LEVELS
 from taskgraph.planning.plan import Plan
 
-_FEW = 3  # live values at one depth, which no order would improve on by much
+_FEW = 2  # needless live values at one depth
 _HALO = 4  # consumers of a value, from which the graph may be a grid
 _ZERO = array("i", [0])
 
@@ -29,9 +30,11 @@ def frugal_places(plan: Plan) -> "array[int] | None":
     """Each node's place in the order, or None if the usual order will do."""
     size, best = plan.size, None
     shared = _zeros(size, "depths", "stack", "sequence")
-    lowest = _peaks(plan, frugal.follow_usual_order, shared)
-    assert lowest is not None
-    if max(lowest[:LEVELS]) <= _FEW and lowest[LEVELS] <= _FEW + size.bit_length():  # as in a tree
+    usual = _counts(plan)
+    spare_at_a_level, lowest = _call(plan, frugal.follow_usual_order, shared | usual), usual["peaks"]
+    # A search costs a fifth as much as running empty tasks. Spare it where the live values are spread thinly over the
+    # depths, and are no more than a front across a square grid would be.
+    if spare_at_a_level <= _FEW and lowest[LEVELS] - usual["gathered"][LEVELS] <= 2 * math.isqrt(size):
         return None
     shared |= _zeros(size, "deepest", "heap", "next_predecessor")
     shared["predecessors"], shared["costs"] = _ZERO * plan.successor_bounds[-1], array("d", [0]) * size
@@ -42,9 +45,11 @@ def frugal_places(plan: Plan) -> "array[int] | None":
     for oldest_first in (False, True) if np.asarray(plan.consumers).max() >= _HALO else (False,):
         own = _zeros(size, "places", "successors_taken")
         own |= {name: shared[name][:] for name in ("costs", "next_predecessor")}
-        peaks = _peaks(plan, frugal.find_order, shared | own, oldest_first)
-        if peaks is not None and _is_better(peaks, lowest, clearly=best is None):
-            best, lowest = own["places"], peaks
+        own |= _counts(plan)
+        if _call(plan, frugal.find_order, shared | own, oldest_first) and _is_better(
+            own["peaks"], lowest, best is None
+        ):
+            best, lowest = own["places"], own["peaks"]
     return best
 
 
@@ -58,10 +63,9 @@ def _call(plan: Plan, function: Callable[[int], Any], arrays: Arrays, oldest_fir
     return function(addressof(trial))
 
 
-def _peaks(plan: Plan, order: Callable[[int], Any], arrays: Arrays, oldest_first: bool = False) -> Sequence[int] | None:
-    """The most values alive at once, at each level and then in all. None if no order was found."""
-    counts = _zeros(LEVELS + 1, "live", "peaks") | {"waiting": plan.in_degrees[:], "uses": plan.consumers[:]}
-    return None if _call(plan, order, arrays | counts, oldest_first) is False else counts["peaks"]
+def _counts(plan: Plan) -> Arrays:
+    """What each pass starts afresh."""
+    return _zeros(LEVELS + 1, "live", "peaks", "gathered") | {"waiting": plan.in_degrees[:], "uses": plan.consumers[:]}
 
 
 def _is_better(peaks: Sequence[int], others: Sequence[int], clearly: bool) -> bool:

@@ -99,6 +99,8 @@ class Program:
 
     def _save_memory(self, plan: Plan, kind_of_call: "array[int]") -> None:
         """Not for a graph of many compiled tasks: the order would send them through the lane, one by one."""
+        if np.frombuffer(plan.in_degrees, np.int32).max() < 2:  # no value waits for another
+            return
         if self._compiled is not None:
             kinds = np.asarray(kind_of_call)[np.asarray(plan.call_of)[: plan.task_count]]
             if 4 * np.count_nonzero(kinds < LANE_JOIN) > plan.task_count and not self.struct.ranked:

@@ -76,6 +76,12 @@ def pairs_behind_listings(s):
     reduced(s, "tree", joined)
 
 
+def two_readers_zipped(s):
+    for name in "ab":
+        s |= {(name, i): ("large", ((name, i - 1),) if i else ()) for i in range(N)}
+    mapped(s, "store", "small", [[("a", i), ("b", i)] for i in range(N)])
+
+
 def tree(s):
     reduced(s, "tree", leaves(s, "a"))
 
@@ -119,6 +125,7 @@ SHAPES = [
     pairs_then_sum,
     pairs_stored,
     pairs_behind_listings,
+    two_readers_zipped,
     tree,
     two_trees_on_one_load,
     shared_input_and_tree,
@@ -165,6 +172,7 @@ def test_peak_live_values_are_within_twice_dasks_in_any_order_of_adding(make):
     with cpu(1) as rt:
         peaks = [peak_of_ours(shape, in_order(shape, how), rt) for how in ("as written", "reversed", 1, 2, 3)]
     assert max(peaks) <= 2 * peak_of_dask(shape)
+    assert max(peaks) < N  # Dask itself keeps a whole list in two of the shapes
 
 
 def pairwise(load, join, **options):
