@@ -34,7 +34,9 @@ def frugal_places(plan: Plan) -> "array[int] | None":
     spare_at_a_level, lowest = _call(plan, frugal.follow_usual_order, shared | usual), usual["peaks"]
     # A search costs a fifth as much as running empty tasks. Spare it where the live values are spread thinly over the
     # depths, and are no more than a front across a square grid would be.
-    if spare_at_a_level <= _FEW and lowest[LEVELS] - usual["gathered"][LEVELS] <= 2 * math.isqrt(size):
+    depths_in_a_level = 1 + (int(np.frombuffer(shared["depths"], np.int32).max()) // LEVELS if size > LEVELS else 0)
+    spare = lowest[LEVELS] - usual["gathered"][LEVELS]
+    if spare_at_a_level <= _FEW * depths_in_a_level and spare <= 2 * math.isqrt(size):
         return None
     shared |= _zeros(size, "deepest", "heap", "next_predecessor")
     shared["predecessors"], shared["costs"] = _ZERO * plan.successor_bounds[-1], array("d", [0]) * size
