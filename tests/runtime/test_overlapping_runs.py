@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,6 +29,10 @@ def log_sum(log, x):
 
 def fill_from(x, log):
     x[...] = len(log) % 7
+
+
+def add_to(total, x):
+    total += x
 
 
 def fail_after_writing(x, fails):
@@ -69,6 +74,7 @@ def random_steps(chooser, places):
             (tg.ops.relu, on, [(*x, None), (*y, None)]),
             (take_away, on, [("input", "frame", None), ("input", "state", None)]),
             (negate, None, [(*y, tg.update)]),
+            (add_to, None, [(*y, partial(tg.accumulate, combine=np.add)), ("input", "frame", None)]),
             (np.copy, None, [(*x, None)]),
             (log_sum, None, [(*log, tg.update), (*x, None)]),
             (fill_from, None, [(*y, tg.write), (*log, None)]),
@@ -141,7 +147,6 @@ def check(rt, seed, places):
     assert_array_equal(ours.arrays, theirs.arrays, f"seed {seed}")
     assert_array_equal(our_states, their_states, f"seed {seed}")
     assert ours.logs == theirs.logs, f"seed {seed}"
-    assert not (rt._flights._turns._footprints or rt._flights._carried)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "npu", "copying gpu", "gpu and npu"])
@@ -154,3 +159,4 @@ def test_overlapping_runs_equal_running_them_one_after_another(machine, request)
     with tg.Runtime(CPUExecutor(threads=3), *devices) as rt:
         for seed in SEEDS:
             check(rt, seed, places)
+    assert not (rt._flights._turns._footprints or rt._flights._carried)
