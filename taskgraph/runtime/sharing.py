@@ -59,7 +59,9 @@ class Sharing:
         self._written = Footprint((share.target, True) for share in found if share.writes and share.fixed is not None)
         written_inputs = {share.target.task for share in found if share.writes and share.fixed is None}
         for share in found:
-            if is_wide or (self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs):
+            if is_wide or (
+                self._written.conflicts(share.fixed) if share.fixed else share.target.task in written_inputs
+            ):
                 self.shares.append(share)
             elif share.fixed is not None:
                 self.rest.extend([(share.target, False)])

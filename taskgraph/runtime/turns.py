@@ -118,7 +118,8 @@ class Turns:
             _follow(turn, {other.as_seen_by(turn) for other in earlier})
         _follow(self._last, {other.last or other for earlier in places for other in earlier})
         for turn in (*self._turns, self._last):
-            self._index.add(turn, turn.footprints)
+            if turn.data:
+                self._index.add(turn, turn.footprints)
         for turn, earlier in zip(self._turns, places, strict=True):
             written = claimed(turn.footprints, written=True) if earlier else frozenset()
             for other in earlier:
@@ -160,6 +161,8 @@ class Turns:
                     self._pass(turn)
 
     def _conflicting(self, turn: Turn) -> list[Turn]:
+        if not turn.data:
+            return []
         found: set[Any] = self._index.conflicting(turn.footprints)
         stale = {other for other in found if (other.last or other).has_passed}  # only after a Ctrl-C
         for other in stale:
