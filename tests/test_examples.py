@@ -19,9 +19,9 @@ EXTRA = "huggingface_hub", "safetensors", "skimage", "zarr"
 def require_the_extra(path):
     source = path.read_text(encoding="utf-8")
     for package in EXTRA:
-        if f"import {package}" in source or f"from {package}" in source:
-            if importlib.util.find_spec(package) is None:
-                missing(f"{package} is not installed; it is in the `examples` extra")
+        is_used = f"import {package}" in source or f"from {package}" in source
+        if is_used and importlib.util.find_spec(package) is None:
+            missing(f"{package} is not installed; it is in the `examples` extra")
     if "hf_hub_download" in source:
         from huggingface_hub import errors, hf_hub_download
 

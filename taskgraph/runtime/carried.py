@@ -1,8 +1,8 @@
 """State that pipelined runs of one graph hand to each other on its device.
 
-It is a `resident` block that nobody opened: the runs share a hold, and the last of them brings the arrays home before it
-ends. Other runs aren't gated on those arrays. So the hold takes no more runs once another that uses them is submitted,
-and that one waits until they are home.
+It is a `resident` block that nobody opened: the runs share a hold, and the last of them brings the arrays home before
+it ends. Other runs aren't gated on those arrays. So the hold takes no more runs once another that uses them is
+submitted, and that one waits until they are home.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The order among pipelined runs: who uses each datum after whom.
 
-Each share of a run (see `sharing`) is a *turn*. A turn that writes comes after the earlier runs' turns on the same data,
+Each share of a run (see `sharing`) is a *turn*. A turn that writes comes after the earlier runs' turns on its data,
 and one that reads comes after those that write. A task starts only once all its turns have come, and is parked off any
 thread until then. For a stream of `detect ─▶ track ─▶ draw`, where only `track` updates something:
 

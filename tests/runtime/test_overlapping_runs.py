@@ -1,4 +1,4 @@
-"""Random runs overlap on shared arrays and objects, with failures and cancels. They must equal running one at a time."""
+"""Random runs overlap on shared arrays and objects, with failures and cancels. They equal running one at a time."""
 
 import contextlib
 import random

@@ -25,7 +25,7 @@ class _Warned:
 def watching_self(plan: Plan, task: int, uses: Sequence[Use]) -> Iterator[None]:
     """Compares the object, its attributes, and the arrays and containers among those. One with a lock of its own is
     made for sharing, and may change by right."""
-    method = plan.table.function(task)
+    method: Any = plan.table.function(task)
     while type(method) is partial:
         method = method.func
     owner = method.__self__ if type(method) in (MethodType, BuiltinMethodType, MethodWrapperType) else None
