@@ -1,6 +1,6 @@
 """Heat spreading over a plate, in strips that read one row of each neighbour.
 
-The halos are just views that overlap. The plate stays on the device from one run to the next, and comes back once.
+The halos are just views that overlap. The plate stays on the device through all the passes, and comes back once.
 """
 
 from itertools import pairwise
@@ -36,10 +36,9 @@ if __name__ == "__main__":
     plate[0] = 100
     spare, expected = plate.copy(), with_numpy(plate, 30)
 
-    ten_steps = heat(plate, spare, strips=4, steps=10, on="fpga")
-    with tg.Runtime(FPGAExecutor(), trace=True) as rt, rt.resident(plate, spare, WEIGHTS):
-        for done in (10, 20, 30):
-            spans = rt.run(ten_steps).trace.spans
-            moved = sum(span.nbytes for span in spans if span.kind in ("h2d", "d2h"))
-            print(f"up to step {done}: {moved:,} bytes between the host and a simulated FPGA")
+    two_steps = heat(plate, spare, strips=4, steps=2, on="fpga")
+    with tg.Runtime(FPGAExecutor()) as rt:
+        run = rt.run(two_steps, repeat=15)
+    moved = run.stats.bytes_moved["fpga:0"]
+    print(f"{2 * run.passes} steps on a simulated FPGA: {moved['h2d']:,} bytes up, and {moved['d2h']:,} down")
     np.testing.assert_allclose(plate, expected, rtol=1e-4)

@@ -54,8 +54,7 @@ class Scheduler:
         self._undecided: dict[Candidates, list[Cursor]] = {}  # a heap for each set of candidates
         self._lines: dict[Device, list[Cursor]] = {}  # heaps
         self._batches: defaultdict[Device, int] = defaultdict(int)  # in flight
-        self._stirred = False  # a cursor has lined up since the lines were served
-        self._has_finished = False  # tasks have ended while the lines were served, which may have queued others
+        self._stirred = False  # while the lines were served, a cursor lined up or a task was queued
         self._full: dict[Device, int] = {}  # those with no room, until more batches than this have ended
 
     @property
@@ -102,6 +101,7 @@ class Scheduler:
             self._gathered = [gathered for gathered in self._gathered if not self._begin(*gathered)]
         if self._undecided or self._placer.held:
             self._place()
+        self._stirred = False
         for device, line in list(self._lines.items()):
             if self._full.get(device) == self.issuer.retired or self._reconfiguration.is_closed(device):
                 continue
@@ -110,15 +110,13 @@ class Scheduler:
                 pass
             if not line:
                 del self._lines[device]
-        again, self._stirred = self._has_finished, False
-        self._has_finished = False
         if self._reconfiguration.switches:
             self._reconfiguration.advance()
         if self.transfers.waiting:
             self.transfers.advance()
         if self.throttle.held:
             self.throttle.advance()
-        return self.issuer.issue() or again or self._stirred
+        return self.issuer.issue() or self._stirred
 
     def close(self) -> None:
         """Closes every device that was opened, even if one of them raises."""
@@ -250,7 +248,7 @@ class Scheduler:
             return True
         if task >= execution.plan.task_count:  # a join, whose predecessors have all finished
             finish_tasks(run, cursor.segment.roster, cursor.position, cursor.position + 1, 0, 0, 0)
-            self._has_finished = True
+            self._stirred = True
             self._go_on(cursor, 1)
             return True
         try:
@@ -293,7 +291,7 @@ class Scheduler:
             batch.passes, batch.timed, batch.measured = played.passes + (played.failure is not None), False, False
             run.execution.count_passes(batch.passes - 1)
             self.issuer.take_played(batch, played.failure)
-            self._has_finished = True
+            self._stirred = True
 
     def _make_room(self, cursor: Cursor, full: Full, was_frugal: bool) -> bool:
         """A task fails for memory only if it doesn't fit in the empty device, with a buffer for each of its views."""
@@ -313,7 +311,7 @@ class Scheduler:
             self._stop(cursor, MemoryError(f"{full.nbytes:,} more bytes are needed on {device.name}, {free}"))
             return True
         self._full[device] = self.issuer.retired
-        self._queue(cursor)
+        heapq.heappush(self._lines[device], cursor)
         return False
 
     def _evicted(self, cursor: Cursor, batch: Batch) -> None:

@@ -10,6 +10,7 @@ from collections import Counter
 import pyopencl as cl
 
 from executors.opencl.executor import OpenCLExecutor
+from executors.opencl.tape import TapeRecorder
 
 _PUBLIC = ("enqueue_barrier", "enqueue_map_buffer", "enqueue_marker", "enqueue_nd_range_kernel")
 _PRIVATE = [f"_enqueue_{verb}_buffer{form}" for verb in ("read", "write", "copy") for form in ("", "_rect")]
@@ -20,6 +21,7 @@ class Recording:
         self.calls = Counter()
         self.waits_across_queues = 0
         self.faults = set()
+        monkeypatch.setattr(TapeRecorder, "of", lambda *arguments: None)  # tapes would pass pyopencl by
         self._unflushed = {}  # the events of each queue since its last flush
         for owner, names in ((cl, _PUBLIC), (cl._cl, _PRIVATE)):
             for name in names:

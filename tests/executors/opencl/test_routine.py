@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors.opencl import Routine
-from taskgraph.device import Unsupported
+from taskgraph.device import DeviceError, Unsupported
 from taskgraph.testing import check_executor
 from tests.executors.opencl.rig import Rig
 from tests.helpers import PATIENCE
@@ -115,3 +115,23 @@ def test_mistakes_are_named(rig):
         Routine(copy, accepts=np.dtype("f4"))
     with pytest.raises(Unsupported, match=r"or an opencl\.Routine"):
         rig.call(operator(copy), X, 1)
+
+
+def test_a_routine_can_use_the_buffers_of_the_users_context(opencl, device):
+    context = cl.Context([device.handle])
+    table = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.arange(4, dtype=np.float32))
+
+    @tg.op
+    def look_up(out: tg.Out):
+        raise NotImplementedError
+
+    look_up.register("gpu", Routine(lambda queue, out: cl.enqueue_copy(queue, out.data, table)))
+    g, out = tg.Graph(), np.zeros(4, np.float32)
+    g.add(tg.ops.add, g.add(look_up, out, on="gpu"), out, out, on="gpu")
+    with tg.Runtime(opencl(context=context)) as rt:
+        rt.run(g)
+    assert out.tolist() == [0, 2, 4, 6]
+    with pytest.raises(TypeError, match="context must be a pyopencl"):
+        opencl(context=device.handle)
+    with pytest.raises(DeviceError, match="the context has no device 3"):
+        opencl(3, context=context)
