@@ -243,17 +243,25 @@ class Coherence:
         return slot
 
     def _victim(self, device: Device, nbytes: int) -> Slot | None:
-        self.repeatable = False
         strangers = (replica for replica in self._directory.on[device] if replica not in self._adopted)
         for replica in [*itertools.islice(strangers, _EVICTION_SAMPLE)]:
             self._adopt(replica, 0)
+            self.repeatable = False  # no guard looks for it
         clock = self.draft.clock
 
         def readiness(slot: Slot) -> tuple[Any, ...]:
             next_use = self._next_use(clock, slot.frame, bool(slot.dirty))
             return clock - slot.used >= PIPELINE_TASKS, next_use, slot.frame.nbytes == nbytes, not slot.dirty
 
-        return max(self.draft.eviction_candidates(device, _EVICTION_SAMPLE), key=readiness, default=None)
+        ranked = sorted(self.draft.eviction_candidates(device, _EVICTION_SAMPLE), key=readiness, reverse=True)
+        passed_over = 0
+        for slot in ranked:  # one of the right size wins, unless better ones could make the room between them
+            if slot.frame.nbytes == nbytes:
+                return slot
+            passed_over += slot.frame.nbytes
+            if passed_over >= nbytes:
+                break
+        return ranked[0] if ranked else None
 
     def _evict(self, slot: Slot) -> None:
         self.evictions += 1

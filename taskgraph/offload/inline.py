@@ -66,7 +66,7 @@ def play_once(recordings: Recordings, directory: Directory, execution: Execution
 
 def play_passes(recording: TaskRecording, instance: Instance, execution: Execution) -> Played | None:
     """As many of a loop's passes as make a slice; or None if they must go one by one."""
-    if not (recording.is_steady and _is_one_tape(recording, execution)):
+    if not (recording.is_steady and not recording.evictions and _is_one_tape(recording, execution)):
         return None
     step = recording.steps[0]
     most = int(min(execution.passes_left, SLICE_SECONDS / (step.seconds + _ENQUEUE_SECONDS * len(recording.nodes))))
@@ -85,7 +85,7 @@ def play_passes(recording: TaskRecording, instance: Instance, execution: Executi
 def _suits(recording: TaskRecording, execution: Execution, is_streamed: bool) -> bool:
     if is_streamed and (recording.keeps_captured or recording.steps[0].seconds > STREAM_SECONDS):
         return False
-    return recording.leaves_nothing and _is_one_tape(recording, execution)
+    return recording.leaves_nothing and not recording.evictions and _is_one_tape(recording, execution)
 
 
 def _is_one_tape(recording: TaskRecording, execution: Execution) -> bool:

@@ -7,7 +7,7 @@ gathered into a scratch buffer and scattered back, at the cost of its own bytes.
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,10 @@ from taskgraph.offload.directory import Author, Directory
 from taskgraph.offload.draft import Slot
 from taskgraph.offload.frames import Frame
 from taskgraph.offload.holds import resident_cover
-from taskgraph.offload.hulls import is_worth_holding, plan_hulls
+from taskgraph.offload.hulls import is_merged, is_worth_holding, plan_hulls
 from taskgraph.offload.lifetimes import Lifetimes
 from taskgraph.offload.run import Execution
-from taskgraph.offload.spans import covers, intersect
+from taskgraph.offload.spans import covers, intersect, union
 from taskgraph.placement.sites import Device
 
 LEAST_BORROWED_BYTES = 128 << 10  # copying less costs less than making a buffer of it does
@@ -61,6 +61,7 @@ class Lowering:
         self.draft = self.coherence.draft
         self._groups, self.fresh = groups, unseen
         self.landed: set[int] = set()  # the tasks whose values are on the host as the batch ends, if anyone asks
+        self._deferred: dict[Slot, None] = {}  # hulls whose results go home together, as the batch ends
         self._homes: dict[View, tuple[Slot, Any, bool]] = {}  # with the argument, and the `takes_views` that it suits
 
     def run(self, watched: Sequence[Frame] = ()) -> None:
@@ -81,6 +82,8 @@ class Lowering:
                 self._let_go(anchor)
             self.index += 1
             joined, joins = [], []
+        for slot in self._deferred:
+            self._download_early(slot, slot.frame)
         for slot, frame in itertools.product(draft.slots if watched else (), watched):
             if slot.divisible and slot.author is not None and slot.author.names is self.names and not slot.anchor:
                 self._download_early(slot, frame)
@@ -105,7 +108,7 @@ class Lowering:
                 slot, arguments[position] = self._home(operand, takes_views, False)
                 homes[position] = slot
                 if not covers(slot.valid, view.frame.spans):
-                    coherence.fill(slot, view.frame, view.anchor)
+                    coherence.fill(slot, self._read_together(view, slot), view.anchor)
         for operand in call.operands:
             position, view, is_read, is_written = operand
             frame, place = view.frame, homes.get(position)
@@ -154,7 +157,11 @@ class Lowering:
         for scratch in scratches:
             draft.free(scratch)
         for view, home, _, goes_home in results:
-            if goes_home and view.anchor not in lifetimes.private:
+            if not goes_home or view.anchor in lifetimes.private:
+                continue
+            if view in self._hulls and call.task not in lifetimes.exits and is_merged(view.frame.nbytes, self.device):
+                self._deferred[home] = None
+            else:
                 self._download_early(home, view.frame)
         return end
 
@@ -250,6 +257,14 @@ class Lowering:
             if is_worth_it and (slot := coherence.borrow(device, frame, view.anchor, view.root, writable)):
                 return slot
         return coherence.create(device, frame, view.anchor, view.root, for_kernel=not operand.reads)
+
+    def _read_together(self, view: View, home: Slot) -> Frame:
+        """The view; or, behind a slow link, all that the batch reads of its hull."""
+        hull = self._hulls.get(view)
+        if hull is None or not (is_merged(view.frame.nbytes, self.device) and home.frame.contains(hull)):
+            return view.frame
+        read = {x.view for call in self.calls for x in call.operands if x.reads and self._hulls.get(x.view) is hull}
+        return hull._replace(spans=reduce(union, sorted(other.frame.spans for other in read)))
 
     def _enclosing(self, view: View) -> Frame:
         if self._groups[view.anchor]:

@@ -37,7 +37,7 @@ class Throttle:
             loading = self._loading[run] = [
                 task for task in self._loading.get(run, ()) if not execution.has_ended(task)
             ]
-            backlog = len(run.in_hand) - len(line) + len(loading)
+            backlog = len(run.in_hand) - len(line) + len(loading) + run.batches  # a batch holds its inputs to its end
             while line and (backlog < self._allowance or execution.should_skip(line[0][1])):
                 _, task = heapq.heappop(line)
                 loading.append(task)

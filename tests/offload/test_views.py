@@ -1,6 +1,7 @@
 """Using a view of an array that is on a device costs at most the view's own bytes, on that device."""
 
 import gc
+import itertools
 import os
 import random
 import signal
@@ -15,7 +16,10 @@ import taskgraph as tg
 from executors import NPUExecutor, opencl
 from taskgraph.offload import spans
 from taskgraph.offload.frames import HOST, Frame, rectangles
+from taskgraph.offload.issue import Issuer
 from tests.helpers import PATIENCE, single
+from tests.programs import Program
+from tests.sessions import Tiled
 from tests.traffic import moved
 
 SIDE = 64
@@ -194,3 +198,29 @@ def test_rectangles_move_exactly_the_bytes_that_two_views_share():
         assert_array_equal(copied, np.where(np.isin(target, source), target, 255).reshape(-1))
     inner = Frame.of(memory[1:-1, 1:-1, 1:-1])
     assert len(rectangles(inner.spans, inner, HOST)) == 1
+
+
+def test_small_views_that_lie_together_cross_a_slow_link_together():
+    x = np.arange(480, dtype=np.float32).reshape(48, 10) - 100
+    g, y = tg.Graph(), np.zeros((10, 48), np.float32)
+    for row, column in zip(x, y.T, strict=True):
+        g.add(tg.ops.relu, row, column, on="npu")
+    with tg.Runtime(NPUExecutor(latency=1e-3), trace=True) as rt:
+        kinds = [span.kind for span in rt.run(g).trace.spans]
+        for seed in range(6):
+            (Tiled if seed % 2 else Program)(seed, kinds=("npu", "npu", "cpu"), length=12).check(rt)
+    assert_array_equal(y.T, np.maximum(x, 0))
+    assert (kinds.count("h2d"), kinds.count("d2h")) == (1, 1)
+
+
+def test_a_full_device_still_uploads_while_it_computes():
+    """Panels make way for panels, though small tiles of the result are finished with."""
+    a, b = np.ones((2, 64, 64), np.float32)
+    g, c = tg.Graph(), np.empty_like(a)
+    for i, j in itertools.product(range(0, 64, 4), repeat=2):
+        g.add(tg.ops.matmul, a[i : i + 4], b[:, j : j + 4], c[i : i + 4, j : j + 4], on="npu")
+    batches, start = [], Issuer.start
+    with tg.Runtime(NPUExecutor(memory=3 * a.nbytes // 10)) as rt, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Issuer, "start", lambda issuer, batch: (batches.append(batch), start(issuer, batch)))
+        rt.run(g)
+    assert (c == 64).all() and len(batches) <= 3
