@@ -73,6 +73,11 @@ class Batch(OnDevice):
             raise DeviceError("another command failed on the device while this one was being enqueued")
         return cl.enqueue_marker(queue)
 
+    def afterwards(self, queues: "Queues") -> bool:
+        """A routine's own call of the driver may be the first to meet a dead context."""
+        self.error = (isinstance(self.failure, cl.Error) and queues.device.loss()) or self.failure
+        return True
+
     def forget(self) -> None:
         self.arguments, self.failure = [], None
 

@@ -40,7 +40,7 @@ class Queues:
     def __init__(self, device: Device, streams: int, doorbell: Doorbell, timed: bool) -> None:
         self.shares_memory = device.shares_memory
         self.attended = False  # a thread waits for the commands that are awaitable, so those need no callback
-        self._device = device
+        self.device = device
         self._doorbell = doorbell
         self._clock = Clock(device.tick_ns) if timed else None
         names = ["queue 0"] if streams == 1 else ["upload 0", *(f"compute {i}" for i in range(streams)), "download 0"]
@@ -140,7 +140,7 @@ class Queues:
                     return None
                 command.event = command.enqueue(lane.queue, self.wait_list(command, lane) if crosses else None)
             except cl.Error as error:
-                command.error = self._device.failure(error.code, str(error))
+                command.error = self.device.failure(error.code, str(error))
             except Exception as error:  # from a kernel's `args` or `grid`, or a host array
                 command.error = error
         command.lane, command.queue_lane = lane.name, lane
@@ -194,7 +194,7 @@ class Queues:
                 self._write_off(command, lane)
             elif command.error is None:
                 if status < 0:
-                    self._fail_all(self._device.failure(status, cl.status_code.to_string(status, "status %d")))
+                    self._fail_all(self.device.failure(status, cl.status_code.to_string(status, "status %d")))
                 elif self._clock and not command.internal:
                     # Calibration moves by microseconds, which mustn't show as work out of order.
                     command.time(self._clock, max([lane.free_ns, *[earlier.end_ns for earlier in command.after]]))
