@@ -105,7 +105,7 @@ def _reductions(plan: Plan) -> Iterator[Reduction]:
         if type(reducer) is not Reducer or not _may_be_private(plan, call, position):
             continue
         operand = table.operands[position]
-        form = (
+        form: Any = (
             identity(Part(operand, table.keys.get(position, ())))
             if operand >= 0
             else (type(table.constants[~operand]), address_of(target), target.shape, target.strides, target.dtype)

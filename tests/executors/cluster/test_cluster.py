@@ -289,3 +289,15 @@ def test_data_that_a_task_uses_indirectly_is_up_to_date(rt):
     total = g.add(sum, lazy)
     run = rt.run(g)
     assert (run[held], run[total], a.sum()) == (6, 6, 6)
+
+
+def test_reductions_and_regions_keep_their_order_among_remote_tasks(rt):
+    bins, g = np.zeros(4), tg.Graph()
+    g.add(np.copyto, tg.write(bins), 100)
+    for step in range(6):
+        g.add(operator.iadd, tg.accumulate(bins, combine=np.add), step)
+    total = g.add(np.sum, bins)
+    for i in range(4):
+        g.add(operator.setitem, tg.write(bins, at=i), i, i, on="cluster" if i % 2 else None)
+    assert rt.run(g)[total] == 4 * 115
+    assert_array_equal(bins, range(4))
