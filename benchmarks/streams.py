@@ -153,15 +153,27 @@ def histogram(bench: Bench) -> None:
         in_turn.add(_count, piece, tg.accumulate(bins))
     bench.note(f"{tasks} tasks of {size:,} bytes each, into 256 bins")
 
+    def count_alone(some: list[NDArray[np.uint8]]) -> NDArray[np.int64]:
+        own = np.zeros_like(bins)
+        for piece in some:
+            _count(piece, own)
+        return own
+
+    def by_hand() -> None:
+        """Shows what the machine gives two threads at the moment."""
+        bins[:] = sum(pool.map(count_alone, (chosen[::2], chosen[1::2])))
+
     contender = partial(timed, check=lambda _: expect_equal(bins, expected), reset=partial(bins.fill, 0))
-    with tg.Runtime(CPUExecutor(threads=1)) as one, tg.Runtime(CPUExecutor(threads=2)) as two:
+    with tg.Runtime(CPUExecutor(1)) as one, tg.Runtime(CPUExecutor(2)) as two, ThreadPoolExecutor(2) as pool:
         contenders = {
             "two workers": contender(partial(two.run, private)),
             "one worker": contender(partial(one.run, private)),
             "two workers, no combine=": contender(partial(two.run, in_turn)),
+            "two threads by hand": contender(by_hand),
         }
         result = bench.compare("histogram", contenders, count=tasks, unit="task", rounds=11)
     bench.ratio("speed of two workers over one", result.speedup("two workers", over="one worker"), at_least=1.7)
+    bench.ratio("time over the threads by hand", result.speedup("two threads by hand", over="two workers"))
 
 
 @section
