@@ -37,6 +37,7 @@ POLL_SECONDS = 0.02  # some drivers never call back after a failure
 HOST_POLL_SECONDS = 0.001  # workers don't ring when they have room for a task that waits to be placed
 WATCH_SECONDS = 0.005  # for jobs that a caller issued, and hasn't come back for
 BRIEF_SECONDS = 0.002  # the coordinator's thread waits for a job this short, sooner than ask for a callback
+_MOST_ROUNDS = 6  # in a turn
 _ANSWER_POLL_SECONDS = 0.05  # for Ctrl-C, and in case the coordinator has closed meanwhile
 
 Question = Literal["fetch", "changed", "release"]
@@ -69,6 +70,16 @@ class _Asker:
         return self._answered
 
 
+class _Unfinished:
+    """In place of a job to wait for: the driver should take another turn at once."""
+
+    def wait(self) -> None:
+        pass
+
+
+_UNFINISHED = _Unfinished()
+
+
 class Coordinator:
     def __init__(self, queues: Queues, host: Host, placer: Placer) -> None:
         self.admits_callers = True  # until a run may use an executor that needs one thread
@@ -83,7 +94,8 @@ class Coordinator:
         self._driver = 0  # the thread that has the lock
         self._main = threading.main_thread().ident
         self._interruptions: list[Any] = []
-        self._visits = 0  # by callers
+        self._turns = 0  # times that the lock has been taken
+        self._visits = 0  # turns by callers that may have left jobs in flight
         self._is_watching = False  # the coordinator's thread will wake by itself
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="taskgraph coordinator", daemon=True)
@@ -110,7 +122,7 @@ class Coordinator:
         except BaseException:
             self._doorbell.ring()
             raise
-        if is_over is not None and self.scheduler.issuer.jobs and not is_over():
+        if waiter is _UNFINISHED or (is_over is not None and self.scheduler.issuer.jobs and not is_over()):
             self._doorbell.ring()
 
     def play(self, execution: Execution, is_streamed: bool) -> bool:
@@ -118,10 +130,10 @@ class Coordinator:
         return not self.scheduler.issuer.batches and self._visit(self._play, execution, is_streamed) is True
 
     def is_home(self, array: NDArray[Any]) -> bool:
-        if self._driver:
-            return False
-        with self._lock:
-            return not self._messages and self.scheduler.residency.is_home(array)
+        """Whether a view is known to need no fetch. With no lock, an answer counts only if no turn overlapped it."""
+        turns = self._turns
+        is_home = not (self._driver or self._messages) and self.scheduler.residency.is_home(array)
+        return is_home and not self._driver and turns == self._turns
 
     def inherit(self, child: Execution, arrays: list[tuple[NDArray[Any], Access]]) -> None:
         self.post(lambda: self.scheduler.residency.inherit(self._run_of(child), arrays))
@@ -134,6 +146,7 @@ class Coordinator:
         try:
             self._messages.append(message)
             if self.is_driving:  # an abandoned block, which the garbage collector is closing
+                self._doorbell.ring()
                 return
             self.drive(None, asker.is_answered)
             self._wait_for(asker)
@@ -176,9 +189,10 @@ class Coordinator:
         while True:
             with self._lock:
                 self._driver = threading.get_ident()
+                self._turns += 1
                 waiter = self._turn(None, is_caller=False) if has_rung or visits == self._visits else None
                 issuer = self.scheduler.issuer
-                if self._closing and not (self._runs or self._messages or issuer.batches):
+                if self._closing and not (waiter or self._runs or self._messages or issuer.batches):
                     self.admits_callers = False
                     self.scheduler.close()
                     return
@@ -206,6 +220,7 @@ class Coordinator:
                 return None
             try:
                 self._driver = thread
+                self._turns += 1
                 return work(execution, flag)
             finally:
                 self._driver = 0
@@ -236,8 +251,8 @@ class Coordinator:
             while taken := self._queues.take():
                 self._arrivals += [arrival for arrival in taken if arrival[0] is not execution]
             self._messages.appendleft(lambda: scheduler.take_failed(self._run_of(execution), played))
-        if self._messages:
-            self._turn(execution, is_caller=True)
+        if self._messages and self._turn(execution, is_caller=True) is not None:
+            self._doorbell.ring()
         return played is not False
 
     def _turn(self, execution: Execution | None, is_caller: bool) -> Any:
@@ -246,7 +261,8 @@ class Coordinator:
         while True:
             try:
                 self._attend(True)
-                self._drive(is_caller)
+                if not self._drive(is_caller):
+                    return _UNFINISHED
                 waiter = self._leave_to_caller(execution) if is_caller else self._brief_waiter()
                 if waiter is not None or is_caller or not self._attend(False) or not self.scheduler.issuer.poll():
                     return waiter
@@ -271,9 +287,8 @@ class Coordinator:
         scheduler, waiter, is_neglected = self.scheduler, None, False
         for job, (batch, index) in scheduler.issuer.jobs.items():
             run = batch.run
-            if (execution is None if run is None else run.execution is execution) and batch.steps[
-                index
-            ].tape is not None:
+            is_ours = execution is None if run is None else run.execution is execution
+            if is_ours and batch.steps[index].tape is not None:
                 waiter = waiter or job.waiter()  # type: ignore[attr-defined]
             elif run is None or not run.execution.is_attended:
                 is_neglected = True
@@ -293,15 +308,18 @@ class Coordinator:
             return None
         return next(iter(jobs)).waiter()  # type: ignore[attr-defined]
 
-    def _drive(self, is_caller: bool) -> None:
+    def _drive(self, is_caller: bool) -> bool:
+        """False if there is more to do. A loop may never run out of work, and a caller must come up for Ctrl-C."""
         scheduler, arrivals, messages = self.scheduler, self._arrivals, self._messages
         issuer, must_poll = scheduler.issuer, True
-        while self.admits_callers or not is_caller:
+        for _ in range(_MOST_ROUNDS):
+            if is_caller and not self.admits_callers:
+                return True
             if must_poll and issuer.jobs:
                 issuer.poll()
             arrivals += self._queues.take()
-            if is_caller and not self.admits_callers:
-                return
+            if is_caller and not self.admits_callers:  # it may just have taken a task for such an executor
+                return True
             has_news = bool(messages or arrivals)
             while messages:  # after the taking, so that what was posted before a task was queued is seen before it
                 messages.popleft()()
@@ -315,11 +333,12 @@ class Coordinator:
                 else:
                     self._abandon(run, task, lost)
             if not self._runs and not issuer.batches and not scheduler.transfers.waiting and not has_news:
-                return
+                return True
             again = scheduler.advance()
             must_poll = issuer.wants_poll
             if not (again or must_poll or messages or (has_news and self._has_arrivals())):
-                return
+                return True
+        return False
 
     def _has_arrivals(self) -> bool:
         self._arrivals += self._queues.take()

@@ -114,3 +114,16 @@ def test_ctrl_c_while_the_caller_drives_loses_nothing(gpu):
                     runs += gpu.run(g).passes
                     gpu.fetch(x)
         assert x[0] - before - runs in (0, 1) and signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("until", [False, True])
+def test_ctrl_c_ends_a_loop_that_the_caller_plays(gpu, until):
+    x, g = np.zeros(8, np.float32), tg.Graph()
+    g.add(bump, x, on="gpu")
+    never = g.add(tg.ops.relu, np.zeros((), np.int32), on="gpu")
+    options = {"until": never} if until else {}
+    gpu.run(g, repeat=20, **options)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        gpu.run(g, repeat=10**12, **options)
+    assert x[0] >= 20 and (x == x[0]).all()
