@@ -8,8 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from taskgraph.core.atomics import RELAXED, RELEASE
-from taskgraph.core.callbacks import enter_python, leave_python, report_end, report_failure
-from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, send
+from taskgraph.core.callbacks import enter_python, leave_python, notify, report_end, report_failure
+from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send
 from taskgraph.core.deque import EMPTY, pop, push
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work
@@ -156,6 +156,10 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
         task = task_of(item)
         outcome = _execute(pool, worker, run, task)
         run.progress[task].store(outcome, RELEASE)
+        if is_watched(run, task):
+            enter_python(pool, worker)
+            notify(pool.hooks.on_watched, run.owner, task, pool.hooks.none)
+            leave_python(pool, worker)
         item = _ready_successors(pool, worker, run, task, outcome)
         finished += 1
         if item == EMPTY:

@@ -47,6 +47,12 @@ def is_last_predecessor(run: Run, successor: int, outcome: int) -> bool:
 
 
 @inlined
+def is_watched(run: Run, task: int) -> bool:
+    """Of a task whose state has just been stored. No fence lies between the two, so a new watcher looks twice."""
+    return run.is_watched.load(ACQUIRE) != 0 and run.watched[task] != 0
+
+
+@inlined
 def ends_run(run: Run, finished: int) -> bool:
     """Unless this returns True, the run may be gone by the time it returns."""
     return run.remaining.fetch_add(-finished, ACQ_REL) == finished

@@ -12,7 +12,7 @@ from taskgraph.core.atomics import RELEASE
 from taskgraph.core.callbacks import call_hook, notify, report_end, report_failure
 from taskgraph.core.compiled_tasks import call_compiled
 from taskgraph.core.cpython import NULL, Object
-from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, send
+from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import push_ready
 from taskgraph.core.pointers import address_of
@@ -161,6 +161,8 @@ def finish_task(pool: Pool, run: Run, task: int, outcome: int) -> bool:
     if program.kinds[task] >= PYTHON:
         release_operands(pool, run, program.call_of[task])
     run.progress[task].store(outcome, RELEASE)
+    if is_watched(run, task):
+        notify(pool.hooks.on_watched, run.owner, task, pool.hooks.none)
     first, position = program.successor_bounds[task], program.successor_bounds[task + 1]
     while position > first:  # backwards, so that they start in the order they were added
         position -= 1

@@ -90,6 +90,8 @@ class Run(Struct):
     functions: Object  # a list, by call. Here, so that graphs of one shape can share a program
     constants: Object  # a list
     shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
+    is_watched: Atomic  # whether `watched` has been set, which may happen at any time
+    watched: Array[Byte]  # by task: whether a future waits for it
     started: int
     ended: Atomic
     remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
@@ -130,6 +132,7 @@ class Hooks(Struct):
     on_failure: Object
     on_continuation: Object  # the task returned a Task; it stays running until the runtime finishes it
     on_end: Object
+    on_watched: Object  # a task that is `watched` has ended
     offer_gil: Object  # any Python function: entering one yields the GIL to a thread that has asked for it
     parked: Object  # from call_managed: the task didn't start, and will be released again
     task_type: Object
