@@ -18,7 +18,7 @@ from taskgraph.graph.functions import is_simple
 from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import DEFAULTS, checked_options, count
+from taskgraph.graph.options import DEFAULTS, checked_options, count, with_timeout
 from taskgraph.graph.table import MOST_PLAIN, Table, given
 from taskgraph.graph.task import Item, Task, TaskGroup, index_in, task_of
 
@@ -69,11 +69,14 @@ class Graph:
         keep: bool = False,
         retries: int = 0,
         needs: Mapping[str, int] | None = None,
+        timeout: float | None = None,
     ) -> Task:
         if on is None and cost is None and needs is None and not (priority or keep or retries):
             options = DEFAULTS
         else:
             options = checked_options(on, priority, cost, keep, retries, needs)
+        if timeout is not None:
+            options = with_timeout(options, timeout)
         call = parse_call(self, fn, args, kwargs, options)
         return recording.record_task(self, call, _site(_getframe(2)), name, after)
 

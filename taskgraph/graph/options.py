@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from taskgraph.errors import GraphError
 
 _DEVICE = re.compile(r"[A-Za-z_][\w-]*(:[0-9]+)?")
+_STOPPABLE = frozenset({"process", "process:0", "asyncio"})
 _REAL = (int, float, Real)  # the abstract class is slow to ask
 
 
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     keep: bool = False
     retries: int = 0
     needs: Mapping[str, int] | None = None
+    timeout: float | None = None
 
 
 DEFAULTS = Options()
@@ -39,6 +41,16 @@ def _checked(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: 
 
 
 _remembered = functools.lru_cache(maxsize=256)(_checked)
+
+
+def with_timeout(options: Options, timeout: Any) -> Options:
+    if isinstance(timeout, bool) or not isinstance(timeout, _REAL) or not 0 < float(timeout) < math.inf:
+        raise GraphError(f"timeout must be seconds, more than 0, not {timeout!r}")
+    if options.on is None or not _STOPPABLE.issuperset(options.on):
+        raise GraphError(
+            "timeout= needs on='process' or on='asyncio': a task on a thread, a device or a cluster can't be stopped"
+        )
+    return options._replace(timeout=float(timeout))
 
 
 def count(what: str, value: Any) -> int:

@@ -218,3 +218,17 @@ def test_building_gives_the_collector_nothing_to_track():
     for _ in range(10_000):
         task = g.add(operator.add, task, 1)
     assert len(gc.get_objects()) - before < 100
+
+
+@pytest.mark.parametrize("on", [None, "cpu", "gpu", "cluster", ("process", "cpu")])
+def test_a_timeout_is_refused_where_a_task_cannot_be_stopped(on):
+    g = tg.Graph()
+    with pytest.raises(tg.GraphError, match="can't be stopped"):
+        g.add(abs, 1, on=on, timeout=1)
+    assert len(g) == 0
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "1", True])
+def test_a_timeout_is_positive_seconds(timeout):
+    with pytest.raises(tg.GraphError, match="timeout must be seconds"):
+        tg.Graph().add(abs, 1, on="process", timeout=timeout)
