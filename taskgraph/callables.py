@@ -48,13 +48,17 @@ def layers(function: Any) -> Iterator[Any]:
             return
 
 
-def defers_its_body(function: Any) -> bool:
+def defers_its_body(function: Any, flags: int = DEFERRING) -> bool:
     """Whether it is written with `yield` or `async`."""
     while isinstance(function, partial | MethodType):
         function = function.func if isinstance(function, partial) else function.__func__
     if type(function) is not FunctionType and callable(function):
         function = type(function).__call__
-    return type(function) is FunctionType and bool(function.__code__.co_flags & DEFERRING)
+    return type(function) is FunctionType and bool(function.__code__.co_flags & flags)
+
+
+def makes_coroutine(function: Any) -> bool:
+    return any(defers_its_body(layer, inspect.CO_COROUTINE) for layer in layers(function))
 
 
 def is_lazy(function: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reading the function and the arguments of a call: which data it uses, and how. Nothing here changes the graph."""
+"""Reading the function and the arguments of a call: which data it uses, and how. Nothing here adds to the graph."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.access import Access
-from taskgraph.callables import is_lazy
+from taskgraph.callables import is_lazy, makes_coroutine
 from taskgraph.errors import GraphError
 from taskgraph.graph import functions
 from taskgraph.graph.arguments import (
@@ -25,7 +25,7 @@ from taskgraph.graph.containers import holder_of
 from taskgraph.graph.layout import Layout, Nest
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import Options
+from taskgraph.graph.options import AWAITED, Options
 from taskgraph.graph.recording import Call, check_writable, writes_what_it_reads
 from taskgraph.graph.table import Borrowed, function_name
 from taskgraph.graph.task import Owner, Task, index_in
@@ -47,6 +47,8 @@ def parse_call(
     aliases: tuple[int | None, ...] = ()
     borrowed: Borrowed = ()
     if isinstance(fn, Op):
+        if options.on == AWAITED:
+            raise GraphError(f"the operator {fn.name!r} can't be awaited; on='asyncio' is for `async def` functions")
         nests, aliases = _flatten_for_op(graph, fn, fn.arrange(args, kwargs), operands)
     elif fn is graph._table.last_plain or id(fn) in graph._table.plain or functions.is_plain(fn, graph):
         if kwargs:
@@ -124,6 +126,9 @@ def _flatten_layered(
     Returns the function to call, the arguments' layout, and the operands that the result goes on using.
     """
     lazy = is_lazy(fn)
+    if lazy and makes_coroutine(fn):
+        lazy = options.on != AWAITED
+        graph._table.has_coroutines |= lazy
     wraps_operator = functions.operator_beneath(fn) is not None
     if wraps_operator:
         fn, args, kwargs = functions.with_operators_marks(fn, args, kwargs, indexed, bool(options.retries))

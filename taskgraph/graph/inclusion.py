@@ -48,6 +48,7 @@ def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: recordi
     calls, edges = len(source.functions), list(zip(source.edge_before, source.edge_after, strict=True))
     edge_bytes = dict(source.edge_bytes)
 
+    graph._table.has_coroutines |= source.has_coroutines
     copies: list[int] = []
     for call in range(calls):
         task = len(copies)

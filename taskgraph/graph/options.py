@@ -24,8 +24,13 @@ class Options(NamedTuple):
     needs: Mapping[str, int] | None = None
     timeout: float | None = None
 
+    @property
+    def is_stoppable(self) -> bool:
+        return self.on is not None and _STOPPABLE.issuperset(self.on)
+
 
 DEFAULTS = Options()
+AWAITED = ("asyncio",)  # as an `on`. Such a task uses the host's memory, so placement sees it as one for the CPU
 
 
 def checked_options(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: Any) -> Options:
@@ -46,7 +51,7 @@ _remembered = functools.lru_cache(maxsize=256)(_checked)
 def with_timeout(options: Options, timeout: Any) -> Options:
     if isinstance(timeout, bool) or not isinstance(timeout, _REAL) or not 0 < float(timeout) < math.inf:
         raise GraphError(f"timeout must be seconds, more than 0, not {timeout!r}")
-    if options.on is None or not _STOPPABLE.issuperset(options.on):
+    if not options.is_stoppable:
         raise GraphError(
             "timeout= needs on='process' or on='asyncio': a task on a thread, a device or a cluster can't be stopped"
         )
@@ -68,6 +73,8 @@ def _devices(on: Any) -> tuple[str, ...] | None:
     devices = tuple(on) if isinstance(on, tuple | list) else (on,)
     if not devices or not all(isinstance(device, str) and _DEVICE.fullmatch(device) for device in devices):
         raise GraphError(f"on= takes a kind such as 'gpu', a device such as 'gpu:1', or a tuple of these, not {on!r}")
+    if devices != AWAITED and any(device.partition(":")[0] in AWAITED for device in devices):
+        raise GraphError(f"on='asyncio' stands alone, since nowhere else is a task awaited; not {on!r}")
     return devices
 
 

@@ -61,6 +61,7 @@ class Table:
         "extra_tasks",
         "functions",
         "groups",
+        "has_coroutines",
         "inputs",
         "join_edges",
         "keys",
@@ -104,6 +105,7 @@ class Table:
         self.last_plain: Any = given
         self.plain: dict[int, Any] = {}
         self._holders: Holders | None = None
+        self.has_coroutines = False  # whether a task's value may be a coroutine
 
         # Edges from `edge` and `after=`.
         self.edge_before: list[int] = []

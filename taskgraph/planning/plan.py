@@ -16,7 +16,7 @@ from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import Options
+from taskgraph.graph.options import AWAITED, Options
 from taskgraph.graph.task import Owner, Task
 from taskgraph.planning.callers import code_version
 from taskgraph.planning.distinct import IN_BULK_FROM
@@ -27,6 +27,7 @@ MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with th
 _ZERO = array("i", [0])
 _LONGEST_CYCLE_SHOWN = 40
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
+_ON_HOST = (None, ("cpu",), AWAITED)
 _LARGEST_TEMPLATE = 64  # calls and operands
 _MOST_TEMPLATES = 256
 _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
@@ -53,7 +54,7 @@ def _from_template(graph: Owner) -> "Plan | None":
     table = graph._table
     if (
         len(table.operands) + len(table.functions) > _LARGEST_TEMPLATE
-        or (table.marks or table.options or table.layouts or table.keys)
+        or (table.marks or table.options or table.layouts or table.keys or table.has_coroutines)
         or (table.edge_before or table.groups or table.join_edges or table.inputs)
         or not _ORDINARY.issuperset(map(type, table.functions))
     ):
@@ -91,7 +92,7 @@ class Plan:
         function_types = set(map(type, table.functions))
         self.has_ordinary_functions = function_types <= _ORDINARY
         self.may_leave_cpu = Op in function_types or (
-            bool(table.options) and any(options.on not in (None, ("cpu",)) for options in table.options.values())
+            bool(table.options) and any(options.on not in _ON_HOST for options in table.options.values())
         )
         self.operands = _as_array(table.operands)
         self.operand_bounds = _as_array(table.operand_bounds)
@@ -212,8 +213,8 @@ class Plan:
 
     @cached_property
     def pinned_tasks(self) -> list[int]:
-        """Those with an `on=`."""
-        pinned = (call for call, options in self.call_options().items() if options.on is not None)
+        """Those with an `on=` that names a place."""
+        pinned = (call for call, options in self.call_options().items() if options.on not in (None, AWAITED))
         return [self.table.tasks_of(call)[0] for call in pinned]
 
     def hold_code(self, dispatcher: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from ctypes import addressof
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from taskgraph.core import linking, state
 from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LANE_JOIN, MANAGED, PYTHON
 from taskgraph.graph.op import Op
+from taskgraph.graph.options import AWAITED
 from taskgraph.planning.callers import Assembler, assembling, is_compiled, without_gil
 from taskgraph.planning.compiled_calls import CompiledCalls
 from taskgraph.planning.distinct import IN_BULK_FROM, distinct
@@ -29,6 +30,7 @@ class Program:
     has_scalars = False  # whether a compiled task may store or load a result
     has_objects = True  # whether any value is a Python object
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
+    awaited: Container[int] = ()  # the tasks with on="asyncio"
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
     _compiled: CompiledCalls | None = None
 
@@ -75,11 +77,12 @@ class Program:
         needs = {}
         for call, options in options_by_call.items():
             self.uses[plan.table.tasks_of(call)[0]] += options.keep
-            if options.retries or options.needs:
+            if options.retries or options.needs or options.on == AWAITED:
                 kind_of_call[call] = MANAGED
             if options.needs:
                 needs[tuple(options.needs.items())] = (plan.table.tasks_of(call)[0], options.needs)
         self.needs = tuple(needs.values())
+        self.awaited = {plan.table.tasks_of(call)[0] for call, each in options_by_call.items() if each.on == AWAITED}
         if managed:
             kind_of_call[:] = array("B", (MANAGED if kind == PYTHON else kind for kind in kind_of_call))
         if managed or any(options.priority for options in options_by_call.values()):

@@ -53,6 +53,7 @@ class Execution:
     is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
     wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
     repeats = False  # another pass may follow
+    watcher: Any = None  # while futures wait for its tasks
     _timings: Timings | None = None
     _has_entry = False  # in the history
     _scalars = _NO_SCALAR
@@ -270,6 +271,9 @@ class Execution:
         self.submission.add_failure(self, task, error, device)
         if self.pool.announcer is not None:
             self.pool.announcer.failed(self, task, error, device)
+
+    def failure_of(self, task: int) -> BaseException | None:
+        return vars(self).get("_failures", {}).get(task)  # type: ignore[no-any-return]
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""

@@ -43,7 +43,8 @@ class Flights:
     def admit(self, submission: Submission, execution: Execution) -> bool:
         """Returns whether the caller should start it now."""
         with self._lock:
-            if self.refusal is not None and not (submission.callers and self._order) and not self.admits_handler():
+            is_owed = submission.is_owed or (submission.callers and self._order)
+            if self.refusal is not None and not is_owed and not self.admits_handler():
                 raise RuntimeError(self.refusal)
             if submission.holds is not self.holds:
                 raise HoldsChanged
@@ -72,6 +73,9 @@ class Flights:
 
     def __contains__(self, submission: Submission) -> bool:
         return submission in self._order
+
+    def is_held(self, submission: Submission) -> bool:
+        return submission in self._held
 
     def has_any(self) -> bool:
         return bool(self._order)

@@ -29,6 +29,12 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
 
 
 def _goes_remote(execution: Execution, task: int) -> bool:
+    if task in execution.program.awaited:
+        from taskgraph.runtime.coroutines.awaiter import Awaiter
+
+        execution.pool.awaiter = awaiter = execution.pool.service(Awaiter)
+        awaiter.start(execution, task, _call)
+        return True
     cluster = execution.pool.cluster
     return cluster is not None and cluster.takes(execution, task)
 
@@ -71,6 +77,10 @@ def _on_end(execution: Execution, task: int, _: None) -> None:
     execution.end()
 
 
+def _on_watched(execution: Execution, task: int, _: None) -> None:
+    execution.watcher.ended(task)
+
+
 def _offer_gil(execution: None, task: int, _: None) -> None:
     pass
 
@@ -80,6 +90,7 @@ _HOOKS = state.Hooks.C(
     on_failure=id(_on_failure),
     on_continuation=id(continue_as),
     on_end=id(_on_end),
+    on_watched=id(_on_watched),
     offer_gil=id(_offer_gil),
     parked=id(_PARKED),
     task_type=id(Task),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from ctypes import addressof
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -61,9 +61,19 @@ class Remote(Protocol):
     def close(self, join: bool) -> None: ...
 
 
+class Service(Protocol):
+    """Something with a thread of its own, that only some programs need."""
+
+    def close(self, join: bool) -> None: ...
+
+
+S = TypeVar("S", bound=Service)
+
+
 class WorkerPool:
     announcer: Listener | None = None  # once `rt.events` has been used
     cluster: Remote | None = None
+    awaiter: Any = None  # once a task has had on="asyncio"
 
     def __init__(self, host: HostExecutor, hooks: int, ring_size: int) -> None:
         self._ring_size = ring_size
@@ -72,6 +82,8 @@ class WorkerPool:
         self.threads = host.threads
         self.executions: dict[int, Any] = {}  # by slot
         self.serials = itertools.count(1)
+        self.services: dict[type, Any] = {}
+        self._starting_service = threading.Lock()
         self._free_slots: list[int] = []
         self._new_slots = itertools.count()
         self._run_table = np.zeros(MAX_RUNS, np.int64)  # only the pages in use take memory
@@ -117,6 +129,13 @@ class WorkerPool:
     def __del__(self, free: Any = entry.free_pool) -> None:  # each thread holds a reference, so they have all ended
         if hasattr(self, "workers"):
             free(self.address)
+
+    def service(self, kind: type[S]) -> S:
+        """The pool's one instance of `kind`. Call only while a run is in flight, so that it is sure to be closed."""
+        with self._starting_service:
+            if kind not in self.services:
+                self.services[kind] = kind()
+            return self.services[kind]  # type: ignore[no-any-return]
 
     def register(self, execution: object) -> int:
         """Returns its slot."""

@@ -26,9 +26,11 @@ def run(
     keep_going: bool = False,
     repeat: int | None = None,
     until: Task | Item | str | None = None,
+    progress: bool | str = False,
 ) -> Run:
     """Runs a graph on a runtime that the whole process shares, and waits for it."""
-    return (_default or default_runtime()).run(graph, inputs, keep_going=keep_going, repeat=repeat, until=until)
+    runtime = _default or default_runtime()
+    return runtime.run(graph, inputs, keep_going=keep_going, repeat=repeat, until=until, progress=progress)
 
 
 def default_runtime() -> Runtime:
@@ -44,8 +46,7 @@ def _close_all() -> None:
     """A worker that wants the GIL while the interpreter is being torn down would crash it."""
     global _default
     for runtime in list(open_runtimes):  # all are cancelled first: a task may be waiting on another runtime
-        for submission in reversed(runtime._flights.all()):
-            submission.cancel()
+        runtime._cancel_all()
     while open_runtimes:
         open_runtimes.pop().close(cancel=True)
     _default = None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, AsyncIterable, AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -27,9 +28,11 @@ from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.stream import stream
-from taskgraph.runtime.submission import Caller, Callers, Submission, current_tasks
+from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_task, current_tasks
 
 if TYPE_CHECKING:
+    import concurrent.futures
+
     from numpy.typing import NDArray
 
     from taskgraph.device.machine import Machine
@@ -73,6 +76,7 @@ class Runtime:
         self._resources = Resources(resources)
         self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
         self._lock = threading.Lock()
+        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()  # executors, each kept alive by its unfinished calls
         self._event_options = events
         self._pool = WorkerPool(host, hooks.ADDRESS, events.ring_size)
         self._flights = Flights(self._pool)
@@ -122,8 +126,16 @@ class Runtime:
         keep_going: bool = False,
         repeat: int | None = None,
         until: Task | Item | str | None = None,
+        progress: bool | str = False,
     ) -> Run:
-        """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
+        """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running.
+
+        `progress` shows a bar, and may be its label.
+        """
+        if progress:
+            from taskgraph.runtime.progress import run_with_bar
+
+            return run_with_bar(lambda: self._submit(graph, inputs, keep_going, Caller.BLOCKS, repeat, until), progress)
         return self._submit(graph, inputs, keep_going, Caller.WAITS, repeat, until).wait()
 
     def submit(
@@ -155,6 +167,19 @@ class Runtime:
         With `keep_going`, failed runs are yielded too; see `run.error`. `progress` shows a bar, and may be its label.
         """
         return stream(self, graph, inputs, depth, keep_going, progress)
+
+    def futures(self, on: str | Sequence[str] | None = None) -> concurrent.futures.Executor:
+        """A `concurrent.futures.Executor` whose calls run where `on` says.
+
+        One of its futures, as an argument, stands for its value. The call waits for it, and blocks no worker.
+        """
+        from taskgraph.runtime.futures.executor import FuturesExecutor
+
+        executor = FuturesExecutor(self, on)
+        executor._check_open()
+        with self._lock:
+            self._futures.add(executor)
+        return executor
 
     def resident(self, *arrays: NDArray[Any]) -> AbstractContextManager[None]:
         """A block in which the arrays, and views of them, stay on devices between runs.
@@ -212,12 +237,34 @@ class Runtime:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(cancel=kind is not None)
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        from taskgraph.runtime.coroutines.closing import close
+
+        await close(self.close, self._cancel_all, cancel=kind is not None)
+
+    def _busy_executors(self) -> list[Any]:
+        with self._lock:
+            executors = list(self._futures)
+        return [executor for executor in executors if executor._is_busy()]
+
+    def _cancel_all(self) -> None:
+        for executor in self._busy_executors():
+            executor._cancel_all()
+        for submission in reversed(self._flights.all()):  # newest first, so that none is unblocked
+            submission.cancel()
+
     def _drain(self, cancel: bool) -> None:
-        while submissions := self._flights.all():  # their tasks may submit more
-            for submission in reversed(submissions) if cancel else ():  # newest first, so that none is unblocked
-                submission.cancel()
-            for submission in submissions:
+        # Tasks may submit calls and calls may start runs, so each kind is looked at after the other.
+        while self._flights.all() or self._busy_executors() or self._flights.all():
+            if cancel:
+                self._cancel_all()
+            for submission in self._flights.all():
                 submission.wait()
+            for executor in self._busy_executors():
+                executor._drain(cancel)
 
     def _disown(self) -> None:
         """In a forked child, which has none of the threads, and may find any lock taken."""
@@ -234,8 +281,9 @@ class Runtime:
         repeat: int | None = None,
         until: Task | Item | str | None = None,
     ) -> Run:
-        callers = current_tasks() if this_thread.pool is not None else ()
-        if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
+        is_owed = caller == Caller.DETACHED
+        callers = current_tasks() if (this_thread.pool is not None or awaited_task.get()) and not is_owed else ()
+        if self._flights.refusal is not None and not (callers or is_owed) and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
@@ -247,6 +295,12 @@ class Runtime:
         submission = Submission(self, plan, inputs, keep_going, callers)
         if holds:
             submission.holds = holds
+        if is_owed:
+            submission.is_owed = True
+        elif caller == Caller.LEAVES:
+            running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
+            if running_loop is not None and running_loop() is not None:
+                submission.event_loop, submission.thread = running_loop(), threading.get_ident()
         if repeat is not None or until is not None:
             submission.loop = loop_of(plan, repeat, until)
         if inputs or plan.inputs:
@@ -319,6 +373,8 @@ class Runtime:
         managed = self._checker is not None or self._pool.cluster is not None
         program = programs.get(managed)
         if program is None:
+            if plan.table.coroutines:
+                warn_of_untaken_coroutines(plan)
             program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
@@ -369,6 +425,8 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
     finally:
         if pool.cluster is not None:
             pool.cluster.close(join)
+        for service in pool.services.values():
+            service.close(join)
         pool.close(join)
         if pool.announcer is not None:
             pool.announcer.events._close(join)

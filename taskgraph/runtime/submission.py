@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -31,17 +31,21 @@ if TYPE_CHECKING:
     from taskgraph.runtime.resources import Resources
 
 # A signal may land on another thread, and then only shows when the main thread runs Python again.
-_SIGNAL_POLL_SECONDS = 0.05
+SIGNAL_POLL_SECONDS = 0.05
 _STAND_IN_DELAY_SECONDS = 1.0
 _MOST_REGIONS_LISTED = 20
 
 Callers = tuple[tuple["Execution", int], ...]
+# In a task with on="asyncio": its `current_tasks`. The list is emptied as the task ends, since contexts outlive it.
+awaited_task: contextvars.ContextVar[Sequence[Callers]] = contextvars.ContextVar("awaited_task", default=())
 
 
 class Caller:
     """What the thread that submits a run does next. One that will wait may drive the devices itself."""
 
     LEAVES, WAITS, RETURNS = range(3)  # RETURNS: it waits soon, as a stream does
+    BLOCKS = -2  # it waits, but has other things to do meanwhile
+    DETACHED = -1  # it leaves, and the run is no part of its task. An executor owes the run, even to a closing runtime
 
 
 class Owner(Protocol):
@@ -69,6 +73,9 @@ class Submission:
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
+    is_owed = False  # by an executor, for a call that it has accepted
+    event_loop: Any = None  # that was running on the thread that submitted it
+    thread = 0  # that thread, if there was such a loop
 
     def __init__(
         self, runtime: Owner, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers
@@ -123,6 +130,8 @@ class Submission:
     def _stop(self, runtime: Owner) -> None:
         self.stop_flag.raised = True
         runtime._resources.dismiss(self)
+        if self.pool.awaiter is not None:
+            self.pool.awaiter.stop(self)
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
         self.add_raised(error)
@@ -131,6 +140,12 @@ class Submission:
             note = f"in task {name!r} on {device}, added at {execution.plan.table.caller(task)}"
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
+            self.note_writes(execution, task)
+
+    def note_writes(self, execution: Execution, task: int) -> None:
+        """Of a task that didn't finish."""
+        name = execution.plan.name(task)
+        with contextlib.suppress(Exception):  # its arguments may be what it failed on
             for array, access in execution.arrays(task):
                 if access.writes and len(self.spoiled) < _MOST_REGIONS_LISTED:
                     self.spoiled.append(
@@ -178,6 +193,14 @@ class Submission:
             raise RuntimeError("a task can't wait for the run that it is part of")
         return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in()
 
+    def check_event_loops(self) -> None:
+        """For a thread that waits for this. Refuses to block an event loop that the run needs."""
+        with self.lock:
+            if self.ended or self.pool.awaiter is None:
+                return
+            is_held = self.runtime._flights.is_held(self)
+        self.pool.awaiter.check_wait(self, is_held)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it has ended."""
         if self.ended or (timeout is not None and timeout <= 0):
@@ -193,7 +216,8 @@ class Submission:
                 ending.acquire(timeout=max(0, min(deadline - time.monotonic(), _STAND_IN_DELAY_SECONDS)))
             with contextlib.nullcontext() if self.ended else blocking:
                 while not self.ended and (left := deadline - time.monotonic()) > 0:
-                    ending.acquire(timeout=min(left, _SIGNAL_POLL_SECONDS))
+                    if not ending.acquire(timeout=min(left, SIGNAL_POLL_SECONDS)):
+                        self.check_event_loops()
         finally:
             with self.lock:
                 if not self.ended:
@@ -204,7 +228,9 @@ class Submission:
 def current_tasks() -> Callers:
     """The task that this thread is running, and those that submitted its run."""
     worker, pool = this_thread.worker, this_thread.pool
-    if pool is None or not worker.current_owner:
+    if pool is None:
+        return next(iter(awaited_task.get()), ())
+    if not worker.current_owner:
         return ()
     execution = ctypes.cast(worker.current_owner, ctypes.py_object).value
     return ((execution, worker.current_task), *execution.submission.callers)

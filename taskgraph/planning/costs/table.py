@@ -110,7 +110,7 @@ def _seconds(
 
 
 def _allowed(times: list[float], options: Options, op: Op | None, machine: Machine) -> list[float]:
-    nodes, on, cost = machine._nodes, options.on, options.cost
+    nodes, on, cost = machine._nodes, ("cpu",) if options.on == AWAITED else options.on, options.cost
     able = [on is None or node.kind in on or node.name in on for node in nodes]
     if machine._live:
         for index, node in enumerate(nodes):

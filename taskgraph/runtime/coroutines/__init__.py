@@ -1,0 +1,1 @@
+"""asyncio on a runtime: tasks that are awaited, and the asynchronous forms of `stream` and `close`."""
