@@ -1,10 +1,10 @@
 """The graph that users build. Adding a task only records it; edges are inferred when the graph is planned."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from sys import _getframe
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from numpy import ndarray
 from numpy.typing import ArrayLike
@@ -28,14 +28,32 @@ if TYPE_CHECKING:
     import networkx
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
-def _declared_as(full: F) -> Callable[[Callable[..., Any]], F]:
+class _Keywords(TypedDict, total=False):
+    """Those of `Graph.add`, other than `on`, for type checkers."""
+
+    kwargs: Mapping[str, Any] | None
+    name: str | None
+    after: Task | Item | Iterable[Task | Item]
+    priority: float
+    cost: float | Mapping[str, float] | None
+    keep: bool
+    retries: int
+    needs: Mapping[str, int] | None
+    timeout: float | None
+
+
+_On = str | Sequence[str] | None
+
+
+def _declared_as(full: Callable[..., Any]) -> Callable[[F], F]:
     """Shows `full`'s parameters to tools and in errors. Filling in their defaults would be a fifth of a plain `add`."""
 
-    def declare(method: Any) -> F:
+    def declare(method: Any) -> Any:
         method.__wrapped__, full.__qualname__ = full, method.__qualname__
-        return cast(F, method)
+        return method
 
     return declare
 
@@ -80,6 +98,20 @@ class Graph:
         call = parse_call(self, fn, args, kwargs, options)
         return recording.record_task(self, call, _site(_getframe(2)), name, after)
 
+    # A function that returns a Task continues as it, and so has that Task's value.
+    @overload
+    def add(
+        self,
+        fn: Callable[..., Awaitable[Task[T] | T]],
+        /,
+        *args: Any,
+        on: Literal["asyncio"],
+        **options: Unpack[_Keywords],
+    ) -> Task[T]: ...
+    @overload
+    def add(
+        self, fn: Callable[..., Task[T] | T], /, *args: Any, on: _On = None, **options: Unpack[_Keywords]
+    ) -> Task[T]: ...
     @_declared_as(_add_with_options)
     def add(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Task:
         """Adds the task `fn(*args, **kwargs)`. The other keywords steer the scheduler.
@@ -135,8 +167,8 @@ class Graph:
         return self._add_with_options(fn, *args, **options)
 
     def add_many(
-        self, fn: Callable[..., Any], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None
-    ) -> Sequence[Task]:
+        self, fn: Callable[..., Task[T] | T], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None
+    ) -> Sequence[Task[T]]:
         """Adds the `n` tasks `fn(i, *args)` with no Python loop.
 
         Marks order the group against other tasks. Within it only `edges` do: two integer arrays, (from, to).
@@ -182,7 +214,7 @@ class Graph:
             return self._table.find(task) is not None
         return isinstance(task, Task) and task._graph is self
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Task]:
         return iter(TaskGroup(self, range(len(self))))
 
     def __repr__(self) -> str:

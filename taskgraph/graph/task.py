@@ -1,11 +1,20 @@
 """Handles to tasks. A graph stores only indices, so a handle costs nothing once its user drops it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Protocol, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, overload
 
 from taskgraph.errors import GraphError
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.table import Table
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # type checkers bring this module, and `default` needs Python 3.13
+
+    T_co = TypeVar("T_co", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    T_co = TypeVar("T_co", covariant=True)
 
 
 class Owner(Protocol):
@@ -28,8 +37,8 @@ class _FutureValue:
         raise TypeError(f"{self!r} has no truth value until the graph runs; branch inside a task instead")
 
 
-class Task(_FutureValue):
-    """A task of a graph. As an argument of another task it stands for its value."""
+class Task(_FutureValue, Generic[T_co]):
+    """A task of a graph, whose value is a `T_co`. As an argument of another task it stands for its value."""
 
     __slots__ = ("_graph", "_index")
     _graph: Owner
@@ -103,7 +112,7 @@ def index_in(graph: Owner, task: object) -> int:
     return task._index
 
 
-class TaskGroup(Sequence[Task]):
+class TaskGroup(Sequence[Task[Any]]):
     """The tasks of one `add_many`. As an argument it stands for the list of their values."""
 
     __slots__ = ("_graph", "_indices")

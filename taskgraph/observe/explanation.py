@@ -31,6 +31,8 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
     quotes: Any = ()
     if task in getattr(execution, "decisions", ()):
         site, reason, quotes = execution.decisions[task]
+    elif task in execution.program.awaited:
+        site, reason = "asyncio:0", "its on= is 'asyncio'"
     elif route is None and execution.pool.cluster is not None and prefers_cluster(on):
         reason = "it writes to something that can't be copied back from the cluster"
     elif on is not None:

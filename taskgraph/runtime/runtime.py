@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, AsyncIterable, AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -20,15 +20,18 @@ from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
+from taskgraph.runtime.coroutines.untaken import warn_of_untaken_coroutines
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.flights import Flights, HoldsChanged
 from taskgraph.runtime.footprint import checked_footprints
 from taskgraph.runtime.loop import loop_of
 from taskgraph.runtime.pool import WorkerPool, this_thread
+from taskgraph.runtime.progress import label_of, run_with_bar
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.stream import stream
 from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_task, current_tasks
+from taskgraph.runtime.window import Window
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -133,9 +136,7 @@ class Runtime:
         `progress` shows a bar, and may be its label.
         """
         if progress:
-            from taskgraph.runtime.progress import run_with_bar
-
-            return run_with_bar(lambda: self._submit(graph, inputs, keep_going, Caller.BLOCKS, repeat, until), progress)
+            return run_with_bar(lambda: self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until), progress)
         return self._submit(graph, inputs, keep_going, Caller.WAITS, repeat, until).wait()
 
     def submit(
@@ -151,7 +152,10 @@ class Runtime:
 
         The run makes `repeat` passes over the graph, or stops after the first in which the task `until` is true.
         """
-        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until)
+        running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
+        return self._submit(
+            graph, inputs, keep_going, Caller.LEAVES, repeat, until, (), running_loop and running_loop()
+        )
 
     def stream(
         self,
@@ -161,12 +165,34 @@ class Runtime:
         *,
         keep_going: bool = False,
         progress: bool | str = False,
+        ordered: bool = True,
+        live: bool = False,
     ) -> Iterator[Run]:
         """Runs the graph on each set of inputs, at most `depth` at a time, and yields the finished runs in order.
 
         With `keep_going`, failed runs are yielded too; see `run.error`. `progress` shows a bar, and may be its label.
+        `ordered=False` yields runs as they end. `live` reads the source on a thread of its own, so that a source that
+        blocks holds back no result.
         """
-        return stream(self, graph, inputs, depth, keep_going, progress)
+        window = Window(self, graph, inputs, depth, keep_going, ordered)
+        return stream(window, inputs, live, label_of(progress, graph.name))
+
+    def astream(
+        self,
+        graph: Graph,
+        inputs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        depth: int = 4,
+        *,
+        keep_going: bool = False,
+        progress: bool | str = False,
+        ordered: bool = True,
+        live: bool = False,
+    ) -> AsyncGenerator[Run, None]:
+        """`stream` for `async for`. The source may be asynchronous, and then holds back no result while it waits."""
+        from taskgraph.runtime.coroutines.astream import astream
+
+        window = Window(self, graph, inputs, depth, keep_going, ordered)
+        return astream(window, inputs, live, label_of(progress, graph.name))
 
     def futures(self, on: str | Sequence[str] | None = None) -> concurrent.futures.Executor:
         """A `concurrent.futures.Executor` whose calls run where `on` says.
@@ -280,9 +306,13 @@ class Runtime:
         caller: int,
         repeat: int | None = None,
         until: Task | Item | str | None = None,
+        callers: Callers = (),
+        event_loop: object = None,
     ) -> Run:
+        """`callers` is for a thread that submits on a task's behalf. `event_loop` awaits the run's coroutines."""
         is_owed = caller == Caller.DETACHED
-        callers = current_tasks() if (this_thread.pool is not None or awaited_task.get()) and not is_owed else ()
+        if (this_thread.pool is not None or awaited_task.get()) and not is_owed:
+            callers = current_tasks()
         if self._flights.refusal is not None and not (callers or is_owed) and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
@@ -297,10 +327,8 @@ class Runtime:
             submission.holds = holds
         if is_owed:
             submission.is_owed = True
-        elif caller == Caller.LEAVES:
-            running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
-            if running_loop is not None and running_loop() is not None:
-                submission.event_loop, submission.thread = running_loop(), threading.get_ident()
+        if event_loop is not None:
+            submission.event_loop, submission.thread = event_loop, threading.get_ident()
         if repeat is not None or until is not None:
             submission.loop = loop_of(plan, repeat, until)
         if inputs or plan.inputs:
@@ -322,7 +350,7 @@ class Runtime:
                 submission.wait()
         except HoldsChanged:
             self._abandon(submission, execution)
-            return self._submit(graph, inputs, keep_going, caller, repeat, until)
+            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, event_loop)
         except BaseException:
             self._abandon(submission, execution)
             raise
@@ -373,7 +401,7 @@ class Runtime:
         managed = self._checker is not None or self._pool.cluster is not None
         program = programs.get(managed)
         if program is None:
-            if plan.table.coroutines:
+            if plan.table.has_coroutines:
                 warn_of_untaken_coroutines(plan)
             program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
         for task, needs in program.needs:

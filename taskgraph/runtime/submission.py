@@ -44,7 +44,6 @@ class Caller:
     """What the thread that submits a run does next. One that will wait may drive the devices itself."""
 
     LEAVES, WAITS, RETURNS = range(3)  # RETURNS: it waits soon, as a stream does
-    BLOCKS = -2  # it waits, but has other things to do meanwhile
     DETACHED = -1  # it leaves, and the run is no part of its task. An executor owes the run, even to a closing runtime
 
 

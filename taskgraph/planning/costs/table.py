@@ -19,7 +19,7 @@ import numpy as np
 from taskgraph.device.machine import Machine, Node
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import DEFAULTS, Options
+from taskgraph.graph.options import AWAITED, DEFAULTS, Options
 from taskgraph.planning.costs.book import Book
 from taskgraph.planning.costs.history import Size
 from taskgraph.planning.costs.keys import op_key

@@ -25,7 +25,7 @@ class Watched(Protocol):
     @property
     def error(self) -> Any: ...
 
-    def _value(self, index: int) -> Any: ...
+    def __getitem__(self, task: str) -> Any: ...
 
 
 class _RunFuture(RuntimeFuture[Any]):
@@ -92,7 +92,7 @@ def _final_value(run: Watched, task: int, keys: tuple[Any, ...]) -> Any:
     execution = run._execution
     if execution.progress[task] != DONE:
         raise execution.failure_of(task) or run.error
-    return pick(run._value(task), keys)
+    return pick(run[execution.plan.name(task)], keys)
 
 
 class _Watcher:
