@@ -1,4 +1,4 @@
-"""`rt.astream`: a stream for `async for`. As in a live stream, a reader fills the window while the consumer empties it."""
+"""`rt.astream`: a stream for `async for`. A reader fills the window while the consumer empties it."""
 
 import asyncio
 import contextlib

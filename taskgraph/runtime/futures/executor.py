@@ -69,7 +69,7 @@ class FuturesExecutor(Executor):
         self._is_local = self._on == _CPU or (on is None and runtime._pool.cluster is None)
         self._lock = threading.RLock()
         self._idle = threading.Condition(self._lock)
-        self._is_shut = False
+        self._is_shut = self._is_awaited = False
         self._unfinished: set[object] = set()
         self._calls: dict[_CallFuture, Call] = {}  # that haven't started. Whoever removes one completes its future
         self._runs: dict[_CallFuture, Run] = {}
@@ -253,7 +253,7 @@ class FuturesExecutor(Executor):
     def _forget(self, future: object) -> None:
         with self._lock:
             self._unfinished.discard(future)
-            if not self._unfinished:
+            if self._is_awaited and not self._unfinished:
                 self._idle.notify_all()
 
     # Ending.
@@ -295,6 +295,7 @@ class FuturesExecutor(Executor):
                 if cancel:
                     self._cancel_all()
                 with self._idle:
+                    self._is_awaited = True
                     self._idle.wait_for(lambda: not self._unfinished, SIGNAL_POLL_SECONDS)
 
 

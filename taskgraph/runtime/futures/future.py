@@ -1,7 +1,10 @@
 """The futures that a runtime hands out, and how they stand for their values among a call's arguments."""
 
+import _thread
 import contextlib
+import threading
 from concurrent.futures import Future
+from concurrent.futures._base import PENDING
 from typing import Any, TypeVar
 
 from taskgraph.graph.marks import Mark
@@ -12,27 +15,65 @@ T = TypeVar("T")
 
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _DEEPEST = 100
+_AT_ONCE = contextlib.nullcontext()
 _OF_GRAPHS = frozenset({Mark, Task, Item, TaskGroup})
 # The types that `Arguments` has to look at. Each class of future adds itself.
 NOTABLE: set[type] = {*_CONTAINERS, *_OF_GRAPHS}
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """What a Future needs of `threading.Condition`, as one object where that is nine, all for the collector to visit.
+
+    Making those was half the cost of a `submit`. A Future holds its condition just once as it waits.
+    """
+
+    __slots__ = ("_sleepers",)
+    _sleepers: tuple[Any, ...]
+
+    def wait(self, timeout: float | None = None) -> None:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        self._sleepers += (sleeper,)
+        try:
+            self.release()
+            sleeper.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self.acquire()
+            self._sleepers = tuple([other for other in self._sleepers if other is not sleeper])
+
+    def notify_all(self) -> None:
+        sleepers, self._sleepers = self._sleepers, ()
+        for sleeper in sleepers:
+            sleeper.release()
+
+
 class RuntimeFuture(Future[T]):
     """A task may wait for one even on a runtime with one thread: another worker stands in meanwhile."""
+
+    def __init__(self) -> None:
+        """Sets what `Future.__init__` does."""
+        condition: Any = _Condition()
+        condition._sleepers = ()
+        self._condition, self._state, self._result, self._exception = condition, PENDING, None, None
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
 
     def __init_subclass__(cls) -> None:
         NOTABLE.add(cls)
 
     def result(self, timeout: float | None = None) -> T:
-        with contextlib.nullcontext() if self.done() or timeout == 0 else self._blocking():
-            return super().result(timeout)
+        try:
+            with _AT_ONCE if self.done() or timeout == 0 else self._blocking():
+                return super().result(timeout)
+        finally:
+            del self  # or its exception's traceback would hold it, in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        with contextlib.nullcontext() if self.done() or timeout == 0 else self._blocking():
+        with _AT_ONCE if self.done() or timeout == 0 else self._blocking():
             return super().exception(timeout)
 
     def _blocking(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in()
+        return _AT_ONCE if this_thread.pool is None else this_thread.pool.stand_in()
 
 
 class Arguments:
@@ -67,21 +108,16 @@ class Arguments:
 
     def resolved(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Once every future has a value."""
-        copies: dict[int, Any] = {}
+        return self._resolve(self._root, {})  # type: ignore[no-any-return]
 
-        def resolve(value: Any) -> Any:
-            if isinstance(value, RuntimeFuture) and value in self.futures:
-                return value.result()
-            if id(value) in self._holders and id(value) not in copies:
-                copies[id(value)] = value  # a container that holds itself goes on holding the original
-                held: Any = self._holders[id(value)][1]
-                if type(value) is dict:
-                    copies[id(value)] = {key: resolve(item) for key, item in held.items()}
-                else:
-                    copies[id(value)] = type(value)(map(resolve, held))
-            return copies.get(id(value), value)
-
-        try:
-            return resolve(self._root)  # type: ignore[no-any-return]
-        finally:
-            del resolve  # it refers to itself, which would keep the values until the next collection
+    def _resolve(self, value: Any, copies: dict[int, Any]) -> Any:
+        if type(value) in NOTABLE and type(value) not in _CONTAINERS:
+            return value.result() if value in self.futures else value
+        if id(value) in self._holders and id(value) not in copies:
+            copies[id(value)] = value  # a container that holds itself goes on holding the original
+            held: Any = self._holders[id(value)][1]
+            if type(value) is dict:
+                copies[id(value)] = {key: self._resolve(item, copies) for key, item in held.items()}
+            else:
+                copies[id(value)] = type(value)([self._resolve(item, copies) for item in held])
+        return copies.get(id(value), value)

@@ -213,7 +213,7 @@ def test_it_shows_in_events_traces_reports_and_simulations(tmp_path):
     tasks = [g.add(barrier.wait, on="asyncio", name=name) for name in "ab"]
     g.add(max, tasks)
     with cpu(trace=True) as rt:
-        rt.events.subscribe(tg.EventType.COMPUTE_FINISHED, seen.append)
+        rt.events.subscribe(seen.append, tg.EventType.COMPUTE_FINISHED)
         run = rt.run(g)
         assert tg.simulate(g, rt.machine).makespan >= 0
     spans = [span for span in run.trace.spans if span.device == "asyncio:0"]

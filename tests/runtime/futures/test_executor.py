@@ -31,6 +31,19 @@ def test_it_is_a_standard_executor():
         pool.submit(inc, 1)
 
 
+def test_its_futures_have_the_standard_ones_state_and_wake_every_waiter():
+    gate = Gate()
+    with cpu() as rt, futures.ThreadPoolExecutor(3) as waiters:
+        future = rt.futures().submit(gate, 1)
+        assert vars(future).keys() >= vars(futures.Future()).keys()
+        results = [waiters.submit(future.result) for _ in range(3)]
+        for timeout in (-1, 0, 0.01):
+            with pytest.raises(TimeoutError):
+                future.result(timeout)
+        gate.open()
+        assert [each.result(PATIENCE) for each in results] == [1, 1, 1]
+
+
 def test_it_works_with_asyncio():
     async def main(pool):
         first = await asyncio.get_running_loop().run_in_executor(pool, inc, 1)
