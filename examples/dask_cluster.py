@@ -21,7 +21,7 @@ def main():
         for band in np.split(image, 4):  # each band stays on the cluster until its last pass
             g.add(smooth, tg.update(band))
 
-    local = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    local = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)  # pyright: ignore
     with local, Client(local) as client, tg.Runtime(ClusterExecutor(client), trace=True) as rt:
         run = rt.run(g)
     np.testing.assert_array_equal(image, expected)
@@ -29,7 +29,7 @@ def main():
         f"{len(run.trace.spans)} tasks ran on {len({span.lane for span in run.trace.spans})} of the cluster's workers"
     )
 
-    mean = da.from_array(image, chunks=50).mean().compute(scheduler=tg.dask_get)
+    mean = da.asarray(image, chunks=50).mean().compute(scheduler=tg.dask_get)
     np.testing.assert_allclose(mean, expected.mean())
     print(f"the mean, by Dask on taskgraph, is {mean:.4f}")
 

@@ -10,7 +10,7 @@ import numpy as np
 import taskgraph as tg
 from executors import FPGAExecutor
 
-WEIGHTS = np.float32([[0, 0.2, 0], [0.2, 0.2, 0.2], [0, 0.2, 0]])
+WEIGHTS = np.array([[0, 0.2, 0], [0.2, 0.2, 0.2], [0, 0.2, 0]], np.float32)
 
 
 def heat(plate, spare, strips, steps, on):

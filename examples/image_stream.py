@@ -96,7 +96,8 @@ def on_samples(folder):
     assert main(folder, folder / "out") == 1
     for number, sample in enumerate(samples):
         with Image.open(folder / "out" / f"{number}.png") as result:
-            np.testing.assert_allclose(result, 255 * tg.ops.enhance(tg.ops.denoise(sample / 255)), atol=0.51)
+            expected = 255 * tg.ops.enhance(tg.ops.denoise(sample / 255))
+            np.testing.assert_allclose(np.asarray(result), expected, atol=0.51)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def simulate(buffers, tiles=128):
     x = np.random.default_rng(0).random(tiles * TILE, np.float32)
     y = np.zeros_like(x)
     timing = polynomial.simulate(x, y, buffers)
-    np.testing.assert_allclose(y, x * np.polyval(np.float32(COEFFICIENTS), x), rtol=1e-5)
+    np.testing.assert_allclose(y, x * np.polyval(np.array(COEFFICIENTS, np.float32), x), rtol=1e-5)
     return timing
 
 

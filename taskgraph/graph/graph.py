@@ -110,6 +110,10 @@ class Graph:
     ) -> Task[T]: ...
     @overload
     def add(
+        self, fn: Callable[..., Task[T]], /, *args: Any, on: _On = None, **options: Unpack[_Keywords]
+    ) -> Task[T]: ...
+    @overload
+    def add(
         self, fn: Callable[..., Task[T] | T], /, *args: Any, on: _On = None, **options: Unpack[_Keywords]
     ) -> Task[T]: ...
     @_declared_as(_add_with_options)

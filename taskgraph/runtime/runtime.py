@@ -35,8 +35,6 @@ from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_ta
 from taskgraph.runtime.window import Window
 
 if TYPE_CHECKING:
-    import concurrent.futures
-
     from numpy.typing import NDArray
 
     from taskgraph.device.machine import Machine
@@ -45,6 +43,7 @@ if TYPE_CHECKING:
     from taskgraph.offload.holds import Hold
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
+    from taskgraph.runtime.futures.executor import FuturesExecutor
 
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 on_new_runtime: list[Callable[[Runtime], None]] = []  # for tools that observe a whole program
@@ -80,7 +79,7 @@ class Runtime:
         self._resources = Resources(resources)
         self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
         self._lock = threading.Lock()
-        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()  # executors, each kept alive by its unfinished calls
+        self._futures: weakref.WeakSet[FuturesExecutor] = weakref.WeakSet()  # each is kept alive by its calls
         self._event_options = events
         self._pool = WorkerPool(host, hooks.ADDRESS, events.ring_size)
         self._flights = Flights(self._pool)
@@ -195,7 +194,7 @@ class Runtime:
         window = Window(self, graph, inputs, depth, keep_going, ordered)
         return astream(window, inputs, live, label_of(progress, graph.name))
 
-    def futures(self, on: str | Sequence[str] | None = None) -> concurrent.futures.Executor:
+    def futures(self, on: str | Sequence[str] | None = None) -> FuturesExecutor:
         """A `concurrent.futures.Executor` whose calls run where `on` says.
 
         One of its futures, as an argument, stands for its value. The call waits for it, and blocks no worker.
@@ -266,7 +265,7 @@ class Runtime:
 
         await close(self.close, self._cancel_all, cancel=kind is not None)
 
-    def _busy_executors(self) -> list[Any]:
+    def _busy_executors(self) -> list[FuturesExecutor]:
         with self._lock:
             executors = list(self._futures)
         return [executor for executor in executors if executor._is_busy()]
@@ -358,7 +357,11 @@ class Runtime:
         elif submission.callers:
             execution.start(entry.FIRST)
             entry.announce(self._pool.address)
-        elif execution.on_devices and caller != Caller.LEAVES and self._devices[0].play(execution, caller == Caller.RETURNS):
+        elif (
+            execution.on_devices
+            and caller != Caller.LEAVES
+            and self._devices[0].play(execution, caller == Caller.RETURNS)
+        ):
             return
         elif execution.on_devices and caller == Caller.WAITS:
             execution.start(entry.DRIVEN)

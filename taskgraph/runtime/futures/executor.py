@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
 from types import FunctionType
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
@@ -36,7 +36,6 @@ from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, Caller, current_tasks
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _TURN_SECONDS = 0.005  # after which a server gives its worker back, so that graphs get their share
@@ -78,7 +77,8 @@ class FuturesExecutor(Executor):
         self._server = Graph("futures")
         self._server.add(_serve, self._server.input("executor"), name="calls", on=_CPU)
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """The arguments are untyped, because a future may stand for any of them."""
         arguments = None
         if not NOTABLE.isdisjoint(map(type, (*args, *kwargs.values()) if kwargs else args)):
             arguments = Arguments(args, kwargs)

@@ -98,7 +98,7 @@ class Arguments:
             return True
         if id(value) not in self._seen and depth <= _DEEPEST:
             self._seen.add(id(value))
-            held = value.copy() if kind is dict else list(value)
+            held: Any = value.copy() if kind is dict else list(value)
             items = held.values() if kind is dict else held
             if not NOTABLE.isdisjoint(map(type, items)) and sum(
                 self._search(item, depth + 1) for item in items if type(item) in NOTABLE
