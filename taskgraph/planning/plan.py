@@ -209,13 +209,19 @@ class Plan:
     @cached_property
     def op_tasks(self) -> dict[int, Op]:
         functions = self.table.functions[: self.call_count]
-        return {self.table.tasks_of(call)[0]: fn for call, fn in enumerate(functions) if type(fn) is Op}
+        return {self._first_tasks[call]: fn for call, fn in enumerate(functions) if type(fn) is Op}
 
     @cached_property
-    def pinned_tasks(self) -> list[int]:
-        """Those with an `on=` that names a place."""
-        pinned = (call for call, options in self.call_options().items() if options.on not in (None, AWAITED))
-        return [self.table.tasks_of(call)[0] for call in pinned]
+    def pinned_tasks(self) -> dict[int, tuple[str, ...]]:
+        """Those with an `on=` that names a place, and its value."""
+        firsts, options = self._first_tasks, self.call_options()
+        return {firsts[call]: each.on for call, each in options.items() if each.on is not None and each.on != AWAITED}
+
+    @cached_property
+    def _first_tasks(self) -> Sequence[int]:
+        """By call."""
+        calls = range(self.call_count)
+        return [self.table.tasks_of(call).start for call in calls] if self.table.groups else calls
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""

@@ -114,7 +114,7 @@ class Runtime:
                     if not self._finalizer.alive:
                         pool.announcer.events._close(join=True)
         assert pool.announcer is not None
-        return pool.announcer.events  # type: ignore[no-any-return]
+        return pool.announcer.events
 
     @property
     def machine(self) -> Machine:

@@ -209,8 +209,12 @@ def test_async_with_waits_for_the_runs_or_cancels_them(ending):
 
 
 def test_it_shows_in_events_traces_reports_and_simulations(tmp_path):
+    async def meet():
+        with tg.span("meeting"):
+            return await barrier.wait()
+
     barrier, g, seen = asyncio.Barrier(2), tg.Graph(), []
-    tasks = [g.add(barrier.wait, on="asyncio", name=name) for name in "ab"]
+    tasks = [g.add(meet, on="asyncio", name=name) for name in "ab"]
     g.add(max, tasks)
     with cpu(trace=True) as rt:
         rt.events.subscribe(seen.append, tg.EventType.COMPUTE_FINISHED)
