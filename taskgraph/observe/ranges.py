@@ -44,7 +44,7 @@ def _traced_task() -> tuple[list[Any], str, int] | None:
     from taskgraph.runtime.submission import current_tasks
 
     tasks = current_tasks()
-    if not tasks or not tasks[0][0].tracing:
+    if not tasks or not tasks[0][0].tracing or this_thread.worker is None:  # an awaited task has no worker's lane
         return None
     execution, task = tasks[0]
     return execution.submission.spans, f"worker {this_thread.worker.index}", execution.first_task + task

@@ -17,7 +17,7 @@ from taskgraph.core.state import POISONED
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import Options
+from taskgraph.graph.options import AWAITED, Options
 from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
 from taskgraph.planning.callers import code_version
@@ -29,6 +29,7 @@ MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with th
 _ZERO = array("i", [0])
 _LONGEST_CYCLE_SHOWN = 40
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
+_ON_HOST = (None, ("cpu",), AWAITED)
 _LARGEST_TEMPLATE = 64  # calls and operands
 _MOST_TEMPLATES = 256
 _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
@@ -55,7 +56,7 @@ def _from_template(graph: Owner) -> "Plan | None":
     table = graph._table
     if (
         len(table.operands) + len(table.functions) > _LARGEST_TEMPLATE
-        or (table.marks or table.options or table.layouts or table.keys or table.details)
+        or (table.marks or table.options or table.layouts or table.keys or table.details or table.has_coroutines)
         or (table.edge_before or table.groups or table.join_edges or table.inputs)
         or not _ORDINARY.issuperset(map(type, table.functions))
     ):
@@ -99,7 +100,7 @@ class Plan:
         function_types = set(map(type, table.functions))
         self.has_ordinary_functions = function_types <= _ORDINARY
         self.may_leave_cpu = Op in function_types or (
-            bool(table.options) and any(options.on not in (None, ("cpu",)) for options in table.options.values())
+            bool(table.options) and any(options.on not in _ON_HOST for options in table.options.values())
         )
         self.operands = _as_array(table.operands)
         self.operand_bounds = _as_array(table.operand_bounds)
@@ -229,9 +230,9 @@ class Plan:
 
     @cached_property
     def pinned_tasks(self) -> dict[int, tuple[str, ...]]:
-        """Those with an `on=`, and its value."""
-        firsts = self._first_tasks
-        return {firsts[call]: options.on for call, options in self.call_options().items() if options.on is not None}
+        """Those with an `on=` that names a place, and its value."""
+        firsts, options = self._first_tasks, self.call_options()
+        return {firsts[call]: each.on for call, each in options.items() if each.on is not None and each.on != AWAITED}
 
     @cached_property
     def _first_tasks(self) -> Sequence[int]:

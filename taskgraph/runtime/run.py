@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from taskgraph.core import state
 from taskgraph.errors import Cancelled, RunError
@@ -13,11 +13,14 @@ from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.submission import Submission
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
     from pathlib import Path
 
     from taskgraph.observe.record import Record
     from taskgraph.observe.stats import Stats
     from taskgraph.observe.trace import Trace
+
+T = TypeVar("T")
 
 STATES = {
     state.RUNNING: "running",
@@ -102,7 +105,7 @@ class Run:
         self._submission.cancel()
 
     @property
-    def error(self) -> BaseException | None:
+    def error(self) -> RunError | Any:  # or None, Cancelled or a task's SystemExit; `Any` spares users a cast
         """What `wait` raises. None until the run has ended, and if it succeeded."""
         submission = self._submission
         if not (submission.ended and (submission.stopped or submission.errors or submission.cancelled)):
@@ -136,15 +139,26 @@ class Run:
         """One of "pending", "running", "done", "failed", "skipped" (a predecessor failed) and "cancelled"."""
         return STATES.get(self._execution.progress[self._index_of(task)], "pending")
 
-    def __getitem__(self, task: Task | Item | str | Sequence[Task]) -> Any:
-        """A task's value, once the run has ended. Raises `LookupError` if it has none, or if that was freed."""
+    @overload
+    def __getitem__(self, task: Task[T]) -> T: ...
+    @overload
+    def __getitem__(self, task: Item | str) -> Any: ...
+    @overload
+    def __getitem__(self, task: Sequence[Task[T]]) -> list[T]: ...
+    @overload
+    def __getitem__(self, task: Sequence[Any]) -> list[Any]: ...
+    def __getitem__(self, task: Any) -> Any:
+        """A task's value, once the run has ended, or a list of the values of a list of tasks.
+
+        Raises `LookupError` if a task has no value, or if that was freed.
+        """
         execution, submission = self._execution, self._submission
         plan = execution.plan
         if type(task) is Task and task._graph._table is plan.table and task._index < plan.task_count:
             index = task._index  # the usual case, with no call: a graph may have a result for each task
         elif isinstance(task, Item):
             return pick(self[task._task], task._keys)
-        elif isinstance(task, TaskGroup):
+        elif isinstance(task, TaskGroup | list | tuple):
             return [self[member] for member in task]
         else:
             index = self._index_of(task)
@@ -154,10 +168,8 @@ class Run:
             raise LookupError(
                 f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
-        if plan.consumers[index] and not plan.is_kept(index) and index != execution.wanted:
-            raise LookupError(
-                f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
-            )
+        if plan.consumers[index]:
+            self._check_kept(index)
         if index in submission.overwritten:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} is an array that every item of this pipelined stream writes; "
@@ -168,6 +180,34 @@ class Run:
                 f"the value of task {plan.name(index)!r} may have been lost with its device"
             ) from self.error
         return execution.value(index)
+
+    def _check_kept(self, index: int) -> None:
+        plan = self._execution.plan
+        if not plan.is_kept(index) and index != self._execution.wanted:
+            raise LookupError(
+                f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
+            )
+
+    @overload
+    def future(self, task: None = None) -> "Future[Run]": ...
+    @overload
+    def future(self, task: Task[T]) -> "Future[T]": ...
+    @overload
+    def future(self, task: Item | str) -> "Future[Any]": ...
+    def future(self, task: Task | Item | str | None = None) -> "Future[Any]":
+        """A `concurrent.futures.Future` of the run, or of a task's value as soon as that task ends.
+
+        It can't be cancelled, though the run can. A task's future raises that task's own exception, or the run's if
+        the task never ran.
+        """
+        from taskgraph.runtime.futures.watching import future_of_run, future_of_task
+
+        if task is None:
+            return future_of_run(self)
+        whole, keys = (task._task, task._keys) if isinstance(task, Item) else (task, ())
+        index = self._index_of(whole)
+        self._check_kept(index)
+        return future_of_task(self, index, keys)
 
     __iter__ = None  # or Python would iterate with __getitem__
 

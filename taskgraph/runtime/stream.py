@@ -9,17 +9,16 @@ from __future__ import annotations
 import _thread
 import contextlib
 import contextvars
-import operator
 import os
 import queue
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 
 from taskgraph.runtime import collector
 from taskgraph.runtime.pool import this_thread
+from taskgraph.runtime.progress import counting
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, current_tasks
@@ -29,8 +28,7 @@ from taskgraph.runtime.window import Inputs, Window
 def stream(window: Window, inputs: Iterable[Inputs], live: bool, label: str | None) -> Iterator[Run]:
     """Not itself a generator, so that a source that can't be iterated is refused at once. `label` asks for a bar."""
     collector.watch()
-    total = operator.length_hint(inputs) or None
-    bar = contextlib.nullcontext(lambda: None) if label is None else _bar(label, total)
+    bar = counting(label, inputs)
     return _guarded(window, (_read_aside if live else _read_here)(window, iter(inputs)), bar)
 
 
@@ -162,24 +160,3 @@ def _may_block() -> bool:
     if collector.is_running_here():
         return False
     return not threading.current_thread().name.startswith("taskgraph ") or bool(current_tasks())
-
-
-@contextlib.contextmanager
-def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    text = TextColumn("{task.description}", markup=False)
-    columns = (text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    bars = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-    bar = bars.add_task("".join(c if c.isprintable() else repr(c)[1:-1] for c in label), total=total)
-    # A half-read stream may be closed only after the interpreter has frozen the thread that redraws the bar, and with
-    # it a lock that `stop` needs. So the bar is stopped by an exit handler at the latest, and just once. A forked child
-    # lacks that thread, and leaves the bar to its parent.
-    owner = os.getpid()
-    stop = weakref.finalize(bars, lambda: bars.stop() if os.getpid() == owner else None)
-    try:
-        bars.start()
-        yield lambda: bars.advance(bar)
-    finally:
-        stop()

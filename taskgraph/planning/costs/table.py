@@ -19,7 +19,7 @@ import numpy as np
 from taskgraph.device.machine import Machine, Node
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
-from taskgraph.graph.options import DEFAULTS, Options
+from taskgraph.graph.options import AWAITED, DEFAULTS, Options
 from taskgraph.planning.costs.book import Book
 from taskgraph.planning.costs.history import Size
 from taskgraph.planning.costs.keys import op_key
@@ -110,7 +110,7 @@ def _seconds(
 
 
 def _allowed(times: list[float], options: Options, op: Op | None, machine: Machine) -> list[float]:
-    nodes, on, cost = machine._nodes, options.on, options.cost
+    nodes, on, cost = machine._nodes, ("cpu",) if options.on == AWAITED else options.on, options.cost
     able = [on is None or node.kind in on or node.name in on for node in nodes]
     if machine._live:
         for index, node in enumerate(nodes):
