@@ -123,7 +123,8 @@ class Flights:
         return submission in self._order
 
     def is_held(self, submission: Submission) -> bool:
-        return submission in self._held
+        """Whether it, or any of its tasks, waits for an earlier run."""
+        return submission in self._held or (submission.turns is not None and submission.turns.is_waiting)
 
     def has_any(self) -> bool:
         return bool(self._order)

@@ -90,6 +90,10 @@ class Turns:
         self._by_call: Mapping[int, Sequence[int]] = {}
         self._repeats = False
 
+    @property
+    def is_waiting(self) -> bool:
+        return any(turn.after for turn in self._turns)
+
     def add_shares(
         self,
         sharing: Sharing,

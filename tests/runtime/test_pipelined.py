@@ -360,6 +360,27 @@ def test_coroutines_take_turns_with_the_state():
     assert log == list(range(20))
 
 
+def test_blocking_the_loop_that_an_earlier_runs_turn_needs_is_refused():
+    async def main():
+        reached, opened, log, g = asyncio.Event(), asyncio.Event(), [], tg.Graph()
+
+        async def noting(log):
+            reached.set()
+            await opened.wait()
+
+        g.add(noting, tg.update(log), on="asyncio")
+        async with cpu() as rt:
+            rt.submit(g, pipelined=True)
+            await reached.wait()
+            later = rt.submit(single(note, tg.update(log), 1)[0], pipelined=True)
+            with pytest.raises(RuntimeError, match="await"):
+                later.wait()
+            opened.set()
+        return log
+
+    assert asyncio.run(main()) == [1]
+
+
 def test_state_comes_home_when_the_loop_is_left(device):
     rt, on = device
     g, _, history, frames, expected = filtering(on, 12)
