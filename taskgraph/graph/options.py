@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from taskgraph.errors import GraphError
 
 _DEVICE = re.compile(r"[A-Za-z_][\w-]*(:[0-9]+)?")
+_STOPPABLE = frozenset({"process", "process:0", "asyncio"})
 _REAL = (int, float, Real)  # the abstract class is slow to ask
 
 
@@ -21,9 +22,15 @@ class Options(NamedTuple):
     keep: bool = False
     retries: int = 0
     needs: Mapping[str, int] | None = None
+    timeout: float | None = None
+
+    @property
+    def is_stoppable(self) -> bool:
+        return self.on is not None and _STOPPABLE.issuperset(self.on)
 
 
 DEFAULTS = Options()
+AWAITED = ("asyncio",)  # as an `on`. Such a task uses the host's memory, so placement sees it as one for the CPU
 
 
 def checked_options(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: Any) -> Options:
@@ -41,6 +48,16 @@ def _checked(on: Any, priority: Any, cost: Any, keep: Any, retries: Any, needs: 
 _remembered = functools.lru_cache(maxsize=256)(_checked)
 
 
+def with_timeout(options: Options, timeout: Any) -> Options:
+    if isinstance(timeout, bool) or not isinstance(timeout, _REAL) or not 0 < float(timeout) < math.inf:
+        raise GraphError(f"timeout must be seconds, more than 0, not {timeout!r}")
+    if not options.is_stoppable:
+        raise GraphError(
+            "timeout= needs on='process' or on='asyncio': a task on a thread, a device or a cluster can't be stopped"
+        )
+    return options._replace(timeout=float(timeout))
+
+
 def count(what: str, value: Any) -> int:
     try:
         if (number := operator.index(value)) >= 0:
@@ -56,6 +73,8 @@ def _devices(on: Any) -> tuple[str, ...] | None:
     devices = tuple(on) if isinstance(on, tuple | list) else (on,)
     if not devices or not all(isinstance(device, str) and _DEVICE.fullmatch(device) for device in devices):
         raise GraphError(f"on= takes a kind such as 'gpu', a device such as 'gpu:1', or a tuple of these, not {on!r}")
+    if devices != AWAITED and any(device.partition(":")[0] in AWAITED for device in devices):
+        raise GraphError(f"on='asyncio' stands alone, since nowhere else is a task awaited; not {on!r}")
     return devices
 
 

@@ -63,6 +63,7 @@ class Table:
         "extra_tasks",
         "functions",
         "groups",
+        "has_coroutines",
         "inputs",
         "join_edges",
         "keys",
@@ -112,6 +113,7 @@ class Table:
         self.last_plain: Any = given
         self.plain: dict[int, Any] = {}
         self._holders: Holders | None = None
+        self.has_coroutines = False  # whether a task's value may be a coroutine
 
         # Edges from `edge` and `after=`.
         self.edge_before: list[int] = []

@@ -58,6 +58,7 @@ class Execution:
     repeats = False  # another pass may follow
     turns: Any = None  # `Turns`, in a pipelined run
     carried: Any = None  # the `Carried` state that it has yet to leave
+    watcher: Any = None  # while futures wait for its tasks
     _timings: Timings | None = None
     _has_entry = False  # in the history
     _scalars = _NO_SCALAR
@@ -322,6 +323,9 @@ class Execution:
     def note_error(self, error: Exception) -> None:
         self.failed = True
         self.submission.add_error(error)
+
+    def failure_of(self, task: int) -> BaseException | None:
+        return vars(self).get("_failures", {}).get(task)  # type: ignore[no-any-return]
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""

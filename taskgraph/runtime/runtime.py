@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -21,17 +22,19 @@ from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
+from taskgraph.runtime.coroutines.untaken import warn_of_untaken_coroutines
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.flights import Flights, HoldsChanged
 from taskgraph.runtime.footprint import checked_footprints
 from taskgraph.runtime.loop import loop_of
 from taskgraph.runtime.pool import WorkerPool, this_thread
+from taskgraph.runtime.progress import label_of, run_with_bar
 from taskgraph.runtime.reductions import plan_for
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.sharing import Sharing, Width
 from taskgraph.runtime.stream import stream
-from taskgraph.runtime.submission import Caller, Callers, Submission, current_tasks
+from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_task, current_tasks
 from taskgraph.runtime.turns import TooNarrow
 from taskgraph.runtime.window import Window
 
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
     from taskgraph.offload.holds import Hold
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
+    from taskgraph.runtime.futures.executor import FuturesExecutor
 
 open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 on_new_runtime: list[Callable[[Runtime], None]] = []  # for tools that observe a whole program
@@ -79,6 +83,7 @@ class Runtime:
         self._resources = Resources(resources)
         self._devices: list[Devices] = []  # at most one; a list, so that the finalizer sees it without seeing us
         self._lock = threading.Lock()
+        self._futures: weakref.WeakSet[FuturesExecutor] = weakref.WeakSet()  # each is kept alive by its calls
         self._event_options = events
         self._pool = WorkerPool(host, hooks.ADDRESS, events.ring_size)
         self._flights = Flights(self._pool)
@@ -128,8 +133,14 @@ class Runtime:
         keep_going: bool = False,
         repeat: int | None = None,
         until: Task | Item | str | None = None,
+        progress: bool | str = False,
     ) -> Run:
-        """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running."""
+        """Submits the graph and waits for it. Ctrl-C cancels the run, and waits for the tasks that are running.
+
+        `progress` shows a bar, and may be its label.
+        """
+        if progress:
+            return run_with_bar(lambda: self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until), progress)
         return self._submit(graph, inputs, keep_going, Caller.WAITS, repeat, until).wait()
 
     def submit(
@@ -148,7 +159,10 @@ class Runtime:
         A `pipelined` run waits for earlier runs only at the tasks that share written data with them.
         """
         width = Width.EITHER if pipelined else None
-        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until, width=width)
+        running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
+        return self._submit(
+            graph, inputs, keep_going, Caller.LEAVES, repeat, until, (), running_loop and running_loop(), width
+        )
 
     def stream(
         self,
@@ -170,8 +184,38 @@ class Runtime:
         use it.
         """
         window = Window(self, graph, inputs, depth, keep_going, ordered, pipelined)
-        label = (progress if isinstance(progress, str) else graph.name) if progress else None
-        return stream(window, inputs, live, label)
+        return stream(window, inputs, live, label_of(progress, graph.name))
+
+    def astream(
+        self,
+        graph: Graph,
+        inputs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        depth: int = 4,
+        *,
+        keep_going: bool = False,
+        progress: bool | str = False,
+        ordered: bool = True,
+        live: bool = False,
+        pipelined: bool = False,
+    ) -> AsyncGenerator[Run, None]:
+        """`stream` for `async for`. The source may be asynchronous, and then holds back no result while it waits."""
+        from taskgraph.runtime.coroutines.astream import astream
+
+        window = Window(self, graph, inputs, depth, keep_going, ordered, pipelined)
+        return astream(window, inputs, live, label_of(progress, graph.name))
+
+    def futures(self, on: str | Sequence[str] | None = None) -> FuturesExecutor:
+        """A `concurrent.futures.Executor` whose calls run where `on` says.
+
+        One of its futures, as an argument, stands for its value. The call waits for it, and blocks no worker.
+        """
+        from taskgraph.runtime.futures.executor import FuturesExecutor
+
+        executor = FuturesExecutor(self, on)
+        executor._check_open()
+        with self._lock:
+            self._futures.add(executor)
+        return executor
 
     def resident(self, *arrays: NDArray[Any]) -> AbstractContextManager[None]:
         """A block in which the arrays, and views of them, stay on devices between runs.
@@ -223,12 +267,34 @@ class Runtime:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(cancel=kind is not None)
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        from taskgraph.runtime.coroutines.closing import close
+
+        await close(self.close, self._cancel_all, cancel=kind is not None)
+
+    def _busy_executors(self) -> list[FuturesExecutor]:
+        with self._lock:
+            executors = list(self._futures)
+        return [executor for executor in executors if executor._is_busy()]
+
+    def _cancel_all(self) -> None:
+        for executor in self._busy_executors():
+            executor._cancel_all()
+        for submission in reversed(self._flights.all()):  # newest first, so that none is unblocked
+            submission.cancel()
+
     def _drain(self, cancel: bool) -> None:
-        while submissions := self._flights.all():  # their tasks may submit more
-            for submission in reversed(submissions) if cancel else ():  # newest first, so that none is unblocked
-                submission.cancel()
-            for submission in submissions:
+        # Tasks may submit calls and calls may start runs, so each kind is looked at after the other.
+        while self._flights.all() or self._busy_executors() or self._flights.all():
+            if cancel:
+                self._cancel_all()
+            for submission in self._flights.all():
                 submission.wait()
+            for executor in self._busy_executors():
+                executor._drain(cancel)
 
     def _disown(self) -> None:
         """In a forked child, which has none of the threads, and may find any lock taken."""
@@ -245,12 +311,15 @@ class Runtime:
         repeat: int | None = None,
         until: Task | Item | str | None = None,
         callers: Callers = (),
+        event_loop: object = None,
         width: Width | None = None,
     ) -> Run:
-        """`callers` is for a thread that submits on a task's behalf. `width` makes the run pipelined."""
-        if this_thread.pool is not None:
+        """`callers` is for a thread that submits on a task's behalf. `event_loop` awaits the run's coroutines.
+        `width` makes the run pipelined."""
+        is_owed = caller == Caller.DETACHED
+        if (this_thread.pool is not None or awaited_task.get()) and not is_owed:
             callers = current_tasks()
-        if self._flights.refusal is not None and not callers and not self._flights.admits_handler():
+        if self._flights.refusal is not None and not (callers or is_owed) and not self._flights.admits_handler():
             raise RuntimeError(self._flights.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
@@ -271,6 +340,10 @@ class Runtime:
         submission = Submission(self, plan, inputs, keep_going, callers)
         if holds:
             submission.holds = holds
+        if is_owed:
+            submission.is_owed = True
+        if event_loop is not None:
+            submission.event_loop, submission.thread = event_loop, threading.get_ident()
         if repeat is not None or until is not None:
             submission.loop = loop_of(plan, repeat, until)
         if inputs or plan.inputs:
@@ -296,7 +369,7 @@ class Runtime:
         except (HoldsChanged, TooNarrow) as reason:
             self._abandon(submission, execution)
             width = Width.WIDE if isinstance(reason, TooNarrow) else width
-            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, width)
+            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, event_loop, width)
         except BaseException:
             self._abandon(submission, execution)
             raise
@@ -353,6 +426,8 @@ class Runtime:
         managed = self._checker is not None or self._pool.cluster is not None
         program = programs.get(managed)
         if program is None:
+            if plan.table.has_coroutines:
+                warn_of_untaken_coroutines(plan)
             program = programs[managed] = Program(plan, None if routing is None else routing.queue_of, managed)
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
@@ -419,6 +494,8 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
     finally:
         if pool.cluster is not None:
             pool.cluster.close(join)
+        for service in pool.services.values():
+            service.close(join)
         pool.close(join)
         if pool.announcer is not None:
             pool.announcer.events._close(join)

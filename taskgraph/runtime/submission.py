@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -36,12 +36,15 @@ _STAND_IN_DELAY_SECONDS = 1.0
 _MOST_REGIONS_LISTED = 20
 
 Callers = tuple[tuple["Execution", int], ...]
+# In a task with on="asyncio": its `current_tasks`. The list is emptied as the task ends, since contexts outlive it.
+awaited_task: contextvars.ContextVar[Sequence[Callers]] = contextvars.ContextVar("awaited_task", default=())
 
 
 class Caller:
     """What the thread that submits a run does next. One that will wait may drive the devices itself."""
 
     LEAVES, WAITS, RETURNS = range(3)  # RETURNS: it waits soon, as a stream does
+    DETACHED = -1  # it leaves, and the run is no part of its task. An executor owes the run, even to a closing runtime
 
 
 class Owner(Protocol):
@@ -72,6 +75,9 @@ class Submission:
     waited_for: Any = ()  # the footprints of a run that it waited for as a whole, for advice
     overwritten: Container[int] = ()  # the tasks whose values are state that a pipelined stream goes on writing
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
+    is_owed = False  # by an executor, for a call that it has accepted
+    event_loop: Any = None  # that was running on the thread that submitted it
+    thread = 0  # that thread, if there was such a loop
 
     def __init__(
         self, runtime: Owner, plan: Plan, inputs: Mapping[str, Any], keep_going: bool, callers: Callers
@@ -128,6 +134,8 @@ class Submission:
         runtime._resources.dismiss(self)
         if self.turns is not None:
             self.turns.dismiss()
+        if self.pool.awaiter is not None:
+            self.pool.awaiter.stop(self)
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
         self.add_raised(error)
@@ -136,6 +144,12 @@ class Submission:
             note = f"in task {name!r} on {device}, added at {execution.plan.table.caller(task)}"
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
+            self.note_writes(execution, task)
+
+    def note_writes(self, execution: Execution, task: int) -> None:
+        """Of a task that didn't finish."""
+        name = execution.plan.name(task)
+        with contextlib.suppress(Exception):  # its arguments may be what it failed on
             for array, access in execution.arrays(task):
                 if access.writes and len(self.spoiled) < _MOST_REGIONS_LISTED:
                     self.spoiled.append(
@@ -183,6 +197,14 @@ class Submission:
             raise RuntimeError("a task can't wait for the run that it is part of")
         return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in()
 
+    def check_event_loops(self) -> None:
+        """For a thread that waits for this. Refuses to block an event loop that the run needs."""
+        with self.lock:
+            if self.ended or self.pool.awaiter is None:
+                return
+            is_held = self.runtime._flights.is_held(self)
+        self.pool.awaiter.check_wait(self, is_held)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it has ended."""
         if self.ended or (timeout is not None and timeout <= 0):
@@ -198,7 +220,8 @@ class Submission:
                 ending.acquire(timeout=max(0, min(deadline - time.monotonic(), _STAND_IN_DELAY_SECONDS)))
             with contextlib.nullcontext() if self.ended else blocking:
                 while not self.ended and (left := deadline - time.monotonic()) > 0:
-                    ending.acquire(timeout=min(left, SIGNAL_POLL_SECONDS))
+                    if not ending.acquire(timeout=min(left, SIGNAL_POLL_SECONDS)):
+                        self.check_event_loops()
         finally:
             with self.lock:
                 if not self.ended:
@@ -209,7 +232,9 @@ class Submission:
 def current_tasks() -> Callers:
     """The task that this thread is running, and those that submitted its run."""
     worker, pool = this_thread.worker, this_thread.pool
-    if pool is None or not worker.current_owner:
+    if pool is None:
+        return next(iter(awaited_task.get()), ())
+    if not worker.current_owner:
         return ()
     execution = ctypes.cast(worker.current_owner, ctypes.py_object).value
     return ((execution, worker.current_task), *execution.submission.callers)

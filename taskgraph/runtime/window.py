@@ -59,6 +59,7 @@ class Window:
         self._residence = contextlib.ExitStack()
         self.ordered = ordered
         self.runs: dict[Run, None] = {}  # the oldest first
+        self.keeps_state = False  # on a device, for which `close` has to wait
         self.is_closed = False  # it takes no more items
         self.wake: Callable[[], object] | None = None  # called as each run ends, on any thread. Set it before `submit`
         self._runtime, self._graph, self._keep_going = runtime, graph, keep_going
@@ -71,6 +72,7 @@ class Window:
             sharing = Sharing.of(plan_of(self._graph), self._width)
             if state := self._runtime._state_arrays(sharing, ()):
                 self._residence.enter_context(self._runtime.resident(*state))
+                self.keeps_state = True
             if state or self.depth > 1:
                 self._overwritten |= sharing.values_in_state()
 
