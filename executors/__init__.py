@@ -10,8 +10,17 @@ if TYPE_CHECKING:
     from executors.fpga import FPGAExecutor
     from executors.npu import NPUExecutor
     from executors.opencl import OpenCLExecutor
+    from executors.process import ProcessExecutor
 
-__all__ = ["CPUExecutor", "ClusterExecutor", "DSPExecutor", "FPGAExecutor", "NPUExecutor", "OpenCLExecutor"]
+__all__ = [
+    "CPUExecutor",
+    "ClusterExecutor",
+    "DSPExecutor",
+    "FPGAExecutor",
+    "NPUExecutor",
+    "OpenCLExecutor",
+    "ProcessExecutor",
+]
 
 _PACKAGES = {
     "CPUExecutor": "cpu",
@@ -20,10 +29,13 @@ _PACKAGES = {
     "FPGAExecutor": "fpga",
     "NPUExecutor": "npu",
     "OpenCLExecutor": "opencl",
+    "ProcessExecutor": "process",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "process":  # for `executors.process.shared_empty`
+        return import_module(f"{__name__}.{name}")
     if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_PACKAGES[name]}"), name)

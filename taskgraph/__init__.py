@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from taskgraph import ops
-from taskgraph.errors import Cancelled, CycleError, GraphError, RaceError, RunError
+from taskgraph.errors import Cancelled, CycleError, GraphError, RaceError, RunError, WorkerLost
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.marks import accumulate, read, update, write
 from taskgraph.graph.op import In, InOut, Out, op
@@ -43,6 +43,7 @@ __all__ = [
     "RunError",
     "Runtime",
     "Task",
+    "WorkerLost",
     "accumulate",
     "add_policy",
     "dask_get",

@@ -20,6 +20,14 @@ class Cancelled(Exception):
     """The run was cancelled before it finished."""
 
 
+class WorkerLost(RuntimeError):
+    """A task's process died. `exitcode` is its exit code, or minus the signal that killed it, or None if unknown."""
+
+    def __init__(self, message: str, exitcode: int | None = None) -> None:
+        super().__init__(message)
+        self.exitcode = exitcode
+
+
 class RunError(ExceptionGroup[Exception]):
     """The exceptions of a run's failed tasks. `run` is that run."""
 

@@ -20,6 +20,8 @@ from taskgraph.device.executor import (
 )
 from taskgraph.device.executor import DeviceView as DeviceView
 from taskgraph.device.operator import Operator, Parameter
+from taskgraph.device.processes import Processes as Processes
+from taskgraph.device.processes import Segment as Segment
 
 __all__ = [
     "Access",

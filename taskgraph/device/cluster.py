@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from taskgraph.device.processes import prefers_process
+
 NAMES = ("cluster", "cluster:0")
 
 
 def prefers_cluster(on: Sequence[str] | None) -> bool:
-    return on is None or any(name in NAMES for name in on)
+    return on is None or (any(name in NAMES for name in on) and not prefers_process(on))
 
 
 class RemoteCall:

@@ -20,6 +20,7 @@ _BUILT_IN = {
     "fpga": ("fpga", "FPGAExecutor"),
     "dsp": ("dsp", "DSPExecutor"),
 }
+_PROCESSES = "process", "ProcessExecutor"  # not a kind of `Executor`: they have no memory of their own
 
 
 def kinds() -> list[str]:
@@ -41,9 +42,17 @@ def load(kind: str) -> Any:
     return entry_point.load()
 
 
+def default_processes() -> Any:
+    return getattr(_imported(_PROCESSES[0]), _PROCESSES[1])()
+
+
 def package(kind: str) -> ModuleType:
     """The package of a built-in executor."""
-    name = f"executors.{_BUILT_IN[kind][0]}"
+    return _imported(_BUILT_IN[kind][0])
+
+
+def _imported(folder: str) -> ModuleType:
+    name = f"executors.{folder}"
     if name not in sys.modules:
         _refuse_impostor()
     return import_module(name)

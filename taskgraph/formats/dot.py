@@ -31,6 +31,7 @@ _COLOURS = {
     "fpga": "#ddcdf2",
     "dsp": "#faf0a8",
     "cluster": "#f9cfdf",
+    "process": "#e6e0c8",
 }
 _OTHER_KIND = "#bde8e3"
 _INPUT = 'shape=ellipse, fillcolor="#eeeeee"'

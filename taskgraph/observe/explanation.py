@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from taskgraph.device import processes
 from taskgraph.device.cluster import prefers_cluster
 from taskgraph.observe.schedule import COPIES, Intervals, Schedule
 
@@ -31,6 +32,10 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
     quotes: Any = ()
     if task in getattr(execution, "decisions", ()):
         site, reason, quotes = execution.decisions[task]
+    elif task in getattr(execution, "kept_home", ()):
+        reason = "it uses something that can't be copied back from a process"
+    elif task in plan.process_tasks:
+        site, reason = processes.DEVICE, f"its on= is {', '.join(map(repr, on or ()))}"
     elif route is None and execution.pool.cluster is not None and prefers_cluster(on):
         reason = "it writes to something that can't be copied back from the cluster"
     elif on is not None:

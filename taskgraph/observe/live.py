@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.core import state
+from taskgraph.device import processes
 from taskgraph.device.span import Span
 from taskgraph.observe.record import DeviceRecord, Record, in_order, with_devices_of
 from taskgraph.observe.tasks import GraphRecord
@@ -66,7 +67,7 @@ def _graph(entry: Entry) -> GraphRecord:
         plan,
         states=[STATES.get(word, "pending") for word in entry.progress[: plan.task_count]],
         spawner=entry.spawner,
-        python=set(np.flatnonzero(kinds >= state.PYTHON).tolist()),
+        python=set(np.flatnonzero(kinds >= state.PYTHON).tolist()).difference(plan.process_tasks),
         retries={task: count for task, count in retries.items() if count},
         errors={task: _describe(error) for task, error in entry.failures.items()},
     )
@@ -76,6 +77,9 @@ def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[Devic
     """The CPU, and every device that some task could have gone to."""
     threads = submission.pool.threads
     yield DeviceRecord(HOST, [worker_lane(worker) for worker in range(threads)], threads)
+    if any(entry.plan.process_tasks for entry in entries):
+        workers = submission.pool.processes.size
+        yield DeviceRecord(processes.DEVICE, [worker_lane(worker) for worker in range(workers)], workers)
     choices = {entry.routing.choices for entry in entries if entry.routing is not None}
     allowed = {candidates for each in choices for candidates in each.candidates.values()}
     sites: dict[str, Any] = {site.name: site for candidates in allowed for site in candidates if site.name != HOST}

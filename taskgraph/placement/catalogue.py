@@ -60,8 +60,10 @@ class Catalogue:
         if kind not in self._kinds:
             if kind == "cluster":
                 raise GraphError("this runtime has no such cluster; give it one, as Runtime(ClusterExecutor(client))")
+            if kind == "process":
+                raise GraphError("the worker processes are one device, called 'process' or 'process:0'")
             if not registry.knows(kind):
-                known = ", ".join(dict.fromkeys([*registry.kinds(), *self._kinds]))
+                known = ", ".join(dict.fromkeys([*registry.kinds(), *self._kinds, "process"]))
                 raise GraphError(f"there is no kind of device called {kind!r}; the kinds are {known}")
             for executor in self._find(kind) if self._discover else ():
                 self._add(executor)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from taskgraph.device.cluster import prefers_cluster
+from taskgraph.device.processes import prefers_process
 from taskgraph.device.refusal import no_implementation
 from taskgraph.errors import GraphError
 from taskgraph.graph.op import Op
@@ -56,7 +57,7 @@ class Choices:
 
 
 def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:
-    if catalogue.has_cluster and prefers_cluster(on):
+    if prefers_process(on) or (catalogue.has_cluster and prefers_cluster(on)):
         return (catalogue.host,)  # it leaves from there
     allowed: list[Site] = catalogue.unnamed() if on is None else catalogue.named(on)
     able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))

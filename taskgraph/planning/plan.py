@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
+from taskgraph.device.processes import prefers_process
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
@@ -215,6 +216,13 @@ class Plan:
         """Those with an `on=`."""
         pinned = (call for call, options in self.call_options().items() if options.on is not None)
         return [self.table.tasks_of(call)[0] for call in pinned]
+
+    @cached_property
+    def process_tasks(self) -> dict[int, Options]:
+        """Those whose `on=` names the worker processes."""
+        by_call, tasks_of = self.call_options(), self.table.tasks_of
+        wanted = {on for on in {options.on for options in by_call.values()} if prefers_process(on)}
+        return {tasks_of(call)[0]: options for call, options in by_call.items() if options.on in wanted}
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import addressof
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from taskgraph.core import linking, state
 from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LANE_JOIN, MANAGED, PYTHON
+from taskgraph.device import processes
 from taskgraph.graph.op import Op
 from taskgraph.planning.callers import Assembler, assembling, is_compiled, without_gil
 from taskgraph.planning.compiled_calls import CompiledCalls
@@ -30,6 +31,7 @@ class Program:
     has_objects = True  # whether any value is a Python object
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
+    process_roots: Sequence[int] = ()  # roots that the workers never see: they go straight to worker processes
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
@@ -65,9 +67,26 @@ class Program:
         if queue_of is not None:
             self._routes[: len(queue_of)] = array("B", queue_of.tobytes())
         linking.route(self.address, addressof(plan.links), plan.task_count, kind_of_call.buffer_info()[0])
+        if table.options and queue_of is None and plan.process_tasks:
+            self._set_aside_process_roots(plan)
         if struct.roots_end + 1024 < plan.size:
             del self._roots[struct.roots_end :]
             struct.roots = self._roots.buffer_info()[0]
+
+    def _set_aside_process_roots(self, plan: Plan) -> None:
+        struct, locks = self.struct, plan.locks
+        direct = {
+            task
+            for task, options in plan.process_tasks.items()
+            if options.needs is None
+            and processes.NAMES.issuperset(options.on or ())
+            and plan.call_of[task] not in locks
+        }
+        lane_roots = self._roots[struct.worker_roots_end : struct.lane_roots_end]
+        self.process_roots = [task for task in lane_roots if task in direct]
+        others = array("i", [task for task in lane_roots if task not in direct])
+        struct.roots_end = struct.lane_roots_end = struct.worker_roots_end + len(others)
+        self._roots[struct.worker_roots_end : struct.roots_end] = others
 
     def _apply_options(self, plan: Plan, kind_of_call: "array[int]", managed: bool) -> None:
         options_by_call = plan.call_options()
@@ -79,6 +98,8 @@ class Program:
                 kind_of_call[call] = MANAGED
             if options.needs:
                 needs[tuple(options.needs.items())] = (plan.table.tasks_of(call)[0], options.needs)
+        for task in plan.process_tasks:
+            kind_of_call[plan.call_of[task]] = MANAGED
         self.needs = tuple(needs.values())
         if managed:
             kind_of_call[:] = array("B", (MANAGED if kind == PYTHON else kind for kind in kind_of_call))

@@ -1,4 +1,4 @@
-"""The events that Python records for a runtime: runs, failures, copies, and the tasks of a cluster."""
+"""The events that Python records for a runtime: runs, failures, copies, and remote tasks."""
 
 from __future__ import annotations
 
@@ -51,6 +51,11 @@ class Announcer:
             hub.write(ring.RUN_FINISHED, NO_DEVICE, key, -1, *hub.fields_of(outcome))
         with hub.lock:
             hub.forget(key)
+
+    def readied(self, execution: Execution, tasks: Sequence[int]) -> None:
+        """Roots that the workers never see."""
+        for task in tasks if self.hub.wanted >> ring.TASK_READY & 1 and not execution.stopped else ():
+            self._write(execution, task, ring.TASK_READY, ring.THE_CPU, *_NOTHING)
 
     def started(self, execution: Execution, task: int, device: str) -> None:
         if self.hub.wanted >> ring.TASK_STARTED & 1:

@@ -119,7 +119,10 @@ class Execution:
             self.pool.announcer.began(self)
         if self.on_devices:
             manner = self.submission.devices.begin(self, manner)
-        entry.start(self.pool.address, self.address, manner)
+        if self.program.process_roots:
+            self.pool.processes.start(self, manner)
+        else:
+            entry.start(self.pool.address, self.address, manner)
 
     def entry(self) -> Entry:
         attempts, failures = (vars(self).setdefault(name, {}) for name in ("_attempts", "_failures"))

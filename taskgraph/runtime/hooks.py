@@ -29,7 +29,9 @@ def call_managed(execution: Execution, task: int, _: None) -> Any:
 
 
 def _goes_remote(execution: Execution, task: int) -> bool:
-    cluster = execution.pool.cluster
+    cluster, processes = execution.pool.cluster, execution.pool.processes
+    if processes is not None and processes.takes(execution, task):
+        return True
     return cluster is not None and cluster.takes(execution, task)
 
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import addressof
 from functools import cached_property
 from importlib import import_module
@@ -46,6 +46,7 @@ class Listener(Protocol):
 
     def began(self, execution: Any) -> None: ...
     def ended(self, execution: Any) -> None: ...
+    def readied(self, execution: Any, tasks: Sequence[int]) -> None: ...
     def started(self, execution: Any, task: int, device: str) -> None: ...
     def finished(self, execution: Any, task: int, device: str, ns: int) -> None: ...
     def copied(self, execution: Any, task: int, device: str, kind: str, ns: int, nbytes: int) -> None: ...
@@ -54,16 +55,17 @@ class Listener(Protocol):
 
 
 class Remote(Protocol):
-    """Runs some of the workers' tasks elsewhere. See `remote.driver`."""
+    """Runs some of the workers' tasks elsewhere. See `remote.cluster_link`."""
 
     def takes(self, execution: Any, task: int) -> bool: ...
     def ends(self, execution: Any, done: Callable[[], None]) -> bool: ...
-    def close(self, join: bool) -> None: ...
 
 
 class WorkerPool:
     announcer: Listener | None = None  # once `rt.events` has been used
+    driver: Any = None  # the thread for the next two
     cluster: Remote | None = None
+    processes: Any = None  # a `Dispatcher`, once a run needs one
 
     def __init__(self, host: HostExecutor, hooks: int, ring_size: int) -> None:
         self._ring_size = ring_size

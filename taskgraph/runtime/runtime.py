@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
-from taskgraph.device import Cluster, Executor, HostExecutor, registry
+from taskgraph.device import Cluster, Executor, HostExecutor, Processes, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
@@ -54,7 +54,7 @@ class Runtime:
 
     def __init__(
         self,
-        *executors: Executor | HostExecutor | Cluster,
+        *executors: Executor | HostExecutor | Cluster | Processes,
         policy: str | policies.Policy = "auto",
         trace: bool = False,
         check: bool | int = False,
@@ -66,7 +66,7 @@ class Runtime:
             raise TypeError(f"events must be a tg.EventOptions, not {events!r}")
         policies.check(policy)
         self._policy = policy
-        host, self._executors, cluster = _sorted_executors(executors)
+        host, self._executors, cluster, self._processes = _sorted_executors(executors)
         self._discover = not executors
         self._trace = bool(trace)
         self._checker = _checker(check) if check else None
@@ -80,9 +80,9 @@ class Runtime:
         self._finalizer.atexit = False  # `process` cancels the runs first
         self._pool.start()
         if cluster is not None:
-            from taskgraph.runtime.remote.driver import Driver
+            from taskgraph.runtime.remote.backends import link_cluster
 
-            self._pool.cluster = Driver(cluster)
+            link_cluster(self._pool, cluster)
         open_runtimes.add(self)
         if monitor or os.environ.get("TASKGRAPH_MONITOR") == "1":
             from taskgraph.observe.monitor.server import publish
@@ -314,6 +314,8 @@ class Runtime:
         if plan.may_leave_cpu or holds:
             if plan.cyclic:
                 raise plan.cycle_error()
+            if self._pool.processes is None and plan.process_tasks:
+                self._start_processes(plan)
             routing, is_timed = self._devices_on_demand().route(plan, holds, inputs)
         programs = plan.programs if routing is None else routing.programs
         managed = self._checker is not None or self._pool.cluster is not None
@@ -323,6 +325,12 @@ class Runtime:
         for task, needs in program.needs:
             self._resources.check(plan.name(task), needs, callers)
         return program, routing, is_timed
+
+    def _start_processes(self, plan: Plan) -> None:
+        from taskgraph.runtime.remote.backends import link_processes
+
+        with self._lock:
+            link_processes(self._pool, self._processes, self._discover, plan)
 
     def _devices_on_demand(self) -> Devices:
         if not self._devices:
@@ -340,10 +348,12 @@ def _checker(check: bool | int) -> Checker:
     return Checker(check)
 
 
-def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor], Cluster | None]:
+def _sorted_executors(
+    executors: Iterable[Any],
+) -> tuple[HostExecutor, list[Executor], Cluster | None, Processes | None]:
     hosts: list[HostExecutor] = []
     devices: list[Executor] = []
-    cluster = None
+    cluster = processes = None
     for executor in executors:
         if isinstance(executor, HostExecutor):
             hosts.append(executor)
@@ -351,6 +361,10 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
             if cluster is not None:
                 raise ValueError("a runtime has at most one cluster")
             cluster = executor
+        elif isinstance(executor, Processes):
+            if processes is not None:
+                raise ValueError("a runtime has one ProcessExecutor; give it more workers instead")
+            processes = executor
         elif not isinstance(executor, Executor):
             raise TypeError(f"Runtime takes executors, such as CPUExecutor(threads=4), not {executor!r}")
         elif any(executor is other for other in devices):
@@ -359,7 +373,7 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
             devices.append(executor)
     if len(hosts) > 1:
         raise ValueError("a runtime has one CPU executor; give it more threads instead")
-    return hosts[0] if hosts else registry.load("cpu")(), devices, cluster
+    return hosts[0] if hosts else registry.load("cpu")(), devices, cluster, processes
 
 
 def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
@@ -367,8 +381,8 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
         if devices:
             devices.pop().close(join)
     finally:
-        if pool.cluster is not None:
-            pool.cluster.close(join)
+        if pool.driver is not None:
+            pool.driver.close(join)
         pool.close(join)
         if pool.announcer is not None:
             pool.announcer.events._close(join)

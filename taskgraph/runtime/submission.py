@@ -65,6 +65,7 @@ class Submission:
     passes = 0  # that have finished
     ended = False
     cancelled = False
+    cancel_was_asked = False  # even if a failure had stopped it first
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
@@ -115,6 +116,7 @@ class Submission:
         with self.lock:
             if self.ended:
                 return
+            self.cancel_was_asked = True
             self.cancelled |= not self.stopped  # a failure that came first stays the reason
             runtime = self.runtime
         self._stop(runtime)

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from taskgraph.core import state
+from taskgraph.device import processes
 from taskgraph.observe.monitor.client import FORMAT, VERSION
 from taskgraph.observe.monitor.tally import Tally
 
@@ -62,6 +63,8 @@ class RuntimeWatch:
             tally.add_up()
             busy = list(self._busy_workers())
             rows = [self._host_row(queued, running, busy), *map(self._device_row, self._sites)]
+            if self._pool.processes is not None:
+                rows.append(self._process_row(busy))
             known = {row["name"] for row in rows}
             rows += [self._row(name, "", 1) for name in tally.tasks if name is not None and name not in known]
             return {
@@ -87,6 +90,16 @@ class RuntimeWatch:
         row = self._row(HOST, f"{threads} thread{'s' * (threads != 1)}", threads)
         row["busy_ns"] += sum(worker["for_ns"] for worker in busy)  # or a long task would count only as it ended
         return row | {"queued": queued, "running": running, "memory": resident_bytes()}
+
+    def _process_row(self, busy: list[Snapshot]) -> Snapshot:
+        """Adds the running tasks to `busy`."""
+        size, (unfinished, running) = self._pool.processes.size, self._pool.processes.status()
+        row = self._row(processes.DEVICE, f"{size} process{'es' * (size != 1)}", size)
+        for slot, execution, task, since in running:
+            for_ns = max(time.perf_counter_ns() - max(since, self._began_ns), 0)
+            busy.append({"worker": f"process {slot}", "task": execution.plan.name(task), "for_ns": for_ns})
+            row["busy_ns"] += for_ns
+        return row | {"queued": max(unfinished - len(running), 0), "running": len(running)}
 
     def _device_row(self, status: Any) -> Snapshot:
         site, used = status

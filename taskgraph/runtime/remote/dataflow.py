@@ -21,8 +21,9 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.operands import arrays_in, follow
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
-from taskgraph.graph.regions import Region, address_of
+from taskgraph.graph.regions import Region
 from taskgraph.planning.plan import Plan
+from taskgraph.runtime.remote.packing import can_copy_back, view_key
 
 
 @dataclass(eq=False, slots=True)
@@ -50,14 +51,6 @@ class Step:
     operands: list[Operand] = field(default_factory=list)
     results: list[Version] = field(default_factory=list)  # the value, then each array written
     awaits: set[int] = field(default_factory=set)  # tasks whose downloads it reads
-
-
-def view_key(array: Any) -> Hashable:
-    return address_of(array), array.shape, array.strides, array.dtype
-
-
-def can_copy_back(array: Any) -> bool:
-    return type(array) is np.ndarray and not array.dtype.hasobject
 
 
 def _order(array: Any) -> str:

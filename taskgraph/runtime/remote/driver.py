@@ -1,150 +1,163 @@
-"""The thread that talks to a runtime's cluster. It handles all its messages, then submits their calls as one batch."""
+"""The thread that drives a runtime's remote tasks, on a cluster and in worker processes.
 
-from __future__ import annotations
+Other threads post messages, and whoever has the *turn* handles them and steps each back end. That is usually the driver's
+thread. A caller that would only wait for a short run takes the turn itself, since two hand-overs between threads would
+cost more than the round trip to a process.
+"""
 
+import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call, to look for an enum
 import contextlib
 import queue
+import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from taskgraph.device import Cluster, DeviceError, RemoteCall
-from taskgraph.device.cluster import NAMES, prefers_cluster
-from taskgraph.errors import GraphError
-from taskgraph.graph.inclusion import bound_input
-from taskgraph.placement.choices import Decision
-from taskgraph.runtime.remote.packing import pickled, with_overlaps_kept
-from taskgraph.runtime.remote.remote_run import DEVICE, RemoteRun, caused, resolved_operands
+from taskgraph.device import DeviceError
 
-if TYPE_CHECKING:
-    from taskgraph.runtime.execution import Execution
+_CALLERS_TURN_SECONDS = 0.002
 
-_POLL_SECONDS = 0.05  # for cancels and outages
-Reply = Callable[[Any, BaseException | None], None]
+
+class Backend(Protocol):
+    """Only `ring` is for a thread that hasn't the turn."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has news coming that only its own `wait` sees. At most one back end ever has."""
+
+    def step(self) -> float | None:
+        """Does what is due, and returns the most seconds until the next step."""
+
+    def wait(self, seconds: float, spins: bool) -> None: ...
+
+    def ring(self) -> None:
+        """Ends `wait`."""
+
+    def give_up(self, fault: BaseException) -> None:
+        """Fails its tasks, after an exception that it didn't expect."""
+
+    def close(self) -> None: ...
 
 
 class Driver:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self.runtime_factory = pickled(cluster.runtime, "the cluster's runtime=")
-        self._runs: dict[Execution, RemoteRun] = {}
-        self._planning = threading.Lock()
-        self._messages: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._batch: list[RemoteCall] = []
-        self._asked: dict[RemoteCall, Reply] = {}  # not yet sent
-        self._awaited: dict[RemoteCall, tuple[Reply, Future[Any]]] = {}
-        self._thread = threading.Thread(target=self._serve, name="taskgraph cluster", daemon=True)
+    def __init__(self) -> None:
+        self._backends: list[Backend] = []
+        self._messages: deque[Callable[[], None]] = deque()
+        self._turn = threading.Lock()
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()  # for the thread; a finalizer may put one
+        self._has_news = False  # since the last step began
+        self._waiting_in: Backend | None = None
+        self._will_wake = False  # the thread sleeps with a timeout
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._serve, name="taskgraph remote", daemon=True)
         self._thread.start()
 
-    # For any thread.
+    def add(self, backend: Backend) -> None:
+        self._backends = [*self._backends, backend]
 
-    def takes(self, execution: Execution, task: int) -> bool:
-        """Whether a ready task goes to the cluster, which will then finish it."""
-        plan = execution.plan
-        on, packed = plan.options(task).on, None
-        if not prefers_cluster(on) or plan.table.function(task) is bound_input or plan.stays_in_process(task):
-            return False
-        with self._planning:  # here, so that an error in it fails a task
-            run = self._runs[execution] = self._runs.get(execution) or RemoteRun(self, execution)
-        if task not in run.dataflow.steps:
-            operands, accesses = resolved_operands(execution, task)
-            # A group's tasks share what they write, and each would get a copy.
-            is_shared = plan.first_of_group[plan.call_of[task]] >= 0 and any(access.writes for access in accesses)
-            packed = None if is_shared else with_overlaps_kept(operands, accesses)
-            if packed is None:
-                if on is not None and all(name in NAMES for name in on):
-                    raise GraphError(
-                        "this task can't run on the cluster: it writes to something other than a plain array of "
-                        "its own, which can't be copied back; allow 'cpu' in on="
-                    )
-                return False
-        reason = "tasks with no on= prefer the cluster" if on is None else f"its on= is {', '.join(map(repr, on))}"
-        vars(execution).setdefault("decisions", {})[task] = Decision(DEVICE, reason, ())
-        if execution.pool.announcer is not None:
-            execution.pool.announcer.started(execution, task, DEVICE)
-        self._messages.put(partial(run.arrive, task, packed))
-        return True
+    def post(self, message: Callable[[], None], is_over: Callable[[], bool] | None = None) -> None:
+        """A caller that will wait until `is_over` may drive meanwhile."""
+        if is_over is None or self._turn.locked():
+            self._messages.append(message)
+            self._call()
+            return
+        interrupts: list[Any] = []
+        handler = _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+        try:
+            if callable(handler):  # Ctrl-C waits for the end of the turn
+                _signal.signal(_signal.SIGINT, lambda *arguments: interrupts.append(arguments))
+            self._messages.append(message)
+            self._take_callers_turn(is_over)
+        finally:
+            if callable(handler):
+                _signal.signal(_signal.SIGINT, handler)
+        if interrupts and handler is not None:
+            handler(_signal.SIGINT, sys._getframe())
 
-    def ends(self, execution: Execution, done: Callable[[], None]) -> bool:
-        """Brings home what the execution left on the cluster, and calls `done`. False if there is nothing to do."""
-        run = self._runs.pop(execution, None)
-        if run is not None:
-            self._messages.put(partial(run.end, done))
-        return run is not None
+    def wake(self) -> None:
+        """Has the back ends stepped soon. It is cheap to repeat, but only for threads that no signal interrupts."""
+        if not self._has_news:
+            self._call()
+
+    def _call(self) -> None:
+        self._has_news = True
+        self._calls.put(None)
+        if (backend := self._waiting_in) is not None:
+            backend.ring()
 
     def close(self, join: bool) -> None:
         """Once no run is in flight."""
-        self._messages.put(None)
+        self._is_closed = True
+        self._calls.put(None)
         if join:
             self._thread.join()
 
-    # For its own.
-
-    def add(self, call: RemoteCall) -> RemoteCall:
-        self._batch.append(call)
-        return call
-
-    def fetch(self, call: RemoteCall, reply: Reply) -> None:
-        self._asked[call] = reply
-
-    def forget(self, call: RemoteCall) -> None:
-        self._asked.pop(call, None)
-        if (awaited := self._awaited.pop(call, None)) is not None:
-            with contextlib.suppress(RuntimeError):  # the client's loop has closed
-                awaited[1].cancel()
+    def _take_callers_turn(self, is_over: Callable[[], bool]) -> None:
+        is_settled = False
+        try:
+            if self._turn.acquire(blocking=False):
+                try:
+                    self._drive(is_over, time.monotonic() + _CALLERS_TURN_SECONDS)
+                    is_settled = self._will_wake and not any([backend.is_busy for backend in self._backends])
+                except BaseException as fault:  # from another signal's handler, say
+                    self._give_up(fault)
+                    raise
+                finally:
+                    self._turn.release()
+        finally:
+            if not is_settled:
+                self._call()
 
     def _serve(self) -> None:
-        while self._handle_messages():
-            for run in list(self._runs.values()):
-                run.dismiss_if_stopped()
-            while self._batch or self._asked:
-                self._send()
-            if self._awaited and (outage := self._outage()) is not None:
-                for call in list(self._awaited):
-                    if (awaited := self._awaited.get(call)) is not None:
-                        self.forget(call)
-                        awaited[0](None, DeviceError(outage))
+        patience = None
+        while not self._is_closed:
+            with contextlib.suppress(queue.Empty):
+                self._calls.get(timeout=patience)
+            with self._turn:
+                while not self._calls.empty():
+                    self._calls.get()
+                try:
+                    patience = self._drive(None, 0)
+                except BaseException as fault:
+                    self._give_up(fault)
+                    patience = 0
+                self._will_wake = patience is not None
+        with self._turn:
+            for backend in self._backends:
+                backend.close()
 
-    def _outage(self) -> str | None:
-        try:
-            return self._cluster.outage()
-        except Exception as error:
-            return f"the cluster doesn't answer: {error!r}"
+    def _give_up(self, fault: BaseException) -> None:
+        for backend in self._backends:
+            backend.give_up(fault)
 
-    def _handle_messages(self) -> bool:
-        try:
-            message = self._messages.get(timeout=_POLL_SECONDS if self._awaited else None)
-            while message is not None:
-                message()
-                message = self._messages.get_nowait()
-        except queue.Empty:
-            return True
-        return False
+    def _drive(self, is_over: Callable[[], bool] | None, until: float) -> float | None:
+        """Steps until no back end is busy, or a caller's turn is up. Returns the most seconds until the next step."""
+        while True:
+            self._has_news = False
+            while self._messages:
+                self._messages.popleft()()
+            patience = busy = None
+            for backend in self._backends:
+                if (seconds := backend.step()) is not None:
+                    patience = seconds if patience is None else min(patience, seconds)
+                if backend.is_busy:
+                    busy = backend
+            if is_over is not None and (is_over() or time.monotonic() > until):
+                return patience
+            if busy is not None:
+                self._waiting_in = busy
+                try:
+                    seconds = _CALLERS_TURN_SECONDS if is_over else patience or 0
+                    busy.wait(0 if self._has_news else seconds, is_over is not None and not self._has_news)
+                finally:
+                    self._waiting_in = None
+            elif not self._has_news:
+                return patience
 
-    def _send(self) -> None:
-        batch, self._batch = self._batch, []
-        asked, self._asked = self._asked, {}
-        try:
-            if (outage := self._outage()) is not None:
-                raise DeviceError(outage)
-            self._cluster.submit(batch)
-            for call, reply in list(asked.items()):
-                answer = self._cluster.fetch(call)
-                self._awaited[call] = reply, answer
-                del asked[call]
-                answer.add_done_callback(partial(self._post_answer, call))
-        except BaseException as cause:
-            for reply in asked.values():
-                reply(None, caused("it could not be submitted to the cluster", cause))
 
-    def _post_answer(self, call: RemoteCall, answer: Future[Any]) -> None:
-        self._messages.put(partial(self._answer, call))
-
-    def _answer(self, call: RemoteCall) -> None:
-        if (awaited := self._awaited.pop(call, None)) is None:
-            return
-        reply, answer = awaited
-        error = DeviceError(self._outage() or "the cluster dropped it") if answer.cancelled() else answer.exception()
-        reply(answer.result() if error is None else None, error)
+def caused(message: str, cause: BaseException) -> DeviceError:
+    error = DeviceError(f"{message}: {cause if isinstance(cause, DeviceError) else repr(cause)}")
+    error.__cause__ = cause
+    return error

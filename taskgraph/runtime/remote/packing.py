@@ -2,22 +2,42 @@
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from taskgraph.access import Access
 from taskgraph.device import DeviceError
+from taskgraph.graph.arguments import pick
 from taskgraph.graph.op import Op
 from taskgraph.graph.operands import arrays_in
 from taskgraph.graph.regions import Region, address_of
-from taskgraph.runtime.remote.dataflow import can_copy_back
+
+if TYPE_CHECKING:
+    from taskgraph.runtime.execution import Execution
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+def view_key(array: Any) -> Hashable:
+    return address_of(array), array.shape, array.strides, array.dtype
+
+
+def can_copy_back(array: Any) -> bool:
+    return type(array) is np.ndarray and not array.dtype.hasobject
+
+
+def resolved_operands(execution: "Execution", task: int) -> tuple[list[Any], list[Access]]:
+    table = execution.plan.table
+    positions = table.positions(execution.plan.call_of[task])
+    operands = zip(positions, execution.operands(task), strict=True)
+    return [pick(x, table.keys.get(at, ())) for at, x in operands], [
+        table.marks.get(at, Access.READ) for at in positions
+    ]
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """An operator that a worker can't import goes by value, as a function would."""
         if type(value) is Op and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
@@ -34,7 +54,7 @@ def _rebuild_op(function: Any, rule: Any, implementations: dict[str, tuple[Any, 
 def pickled(value: Any, what: str, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
     stream = io.BytesIO()
     try:
-        _Pickler(stream, buffer_callback=take_buffer).dump(value)
+        Pickler(stream, buffer_callback=take_buffer).dump(value)
     except Exception as error:
         raise DeviceError(f"{what} can't be pickled for the cluster ({error}); add the task with on='cpu'") from error
     return stream.getvalue()
@@ -88,15 +108,15 @@ def with_overlaps_kept(operands: Sequence[Any], accesses: Sequence[Access]) -> l
             shared[position] = Region.of(operands[position])
 
     packed = list(operands)
-    for start, end in _spans(sorted(shared.values())):
-        buffer = _bytes_between(start, end)
+    for start, end in spans_of(sorted(shared.values())):
+        buffer = bytes_between(start, end)
         for position, region in shared.items():
             if start <= region.start < end:
                 packed[position] = _Window(operands[position], buffer)
     return packed
 
 
-def _spans(regions: Sequence[Region]) -> list[tuple[int, int]]:
+def spans_of(regions: Sequence[Region]) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
     for region in regions:
         if spans and region.start < spans[-1][1]:
@@ -106,7 +126,7 @@ def _spans(regions: Sequence[Region]) -> list[tuple[int, int]]:
     return spans
 
 
-def _bytes_between(start: int, end: int) -> Any:
+def bytes_between(start: int, end: int) -> Any:
     """They lie within one allocation, since the regions' spans overlap."""
     interface = {"version": 3, "typestr": "|u1", "data": (start, False), "shape": (end - start,)}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -14,19 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from taskgraph.access import Access
 from taskgraph.core.state import DONE
 from taskgraph.device import DeviceError, RemoteCall
 from taskgraph.device.span import Span
-from taskgraph.graph.arguments import pick
 from taskgraph.graph.table import function_name
 from taskgraph.runtime.remote import worker
-from taskgraph.runtime.remote.dataflow import Dataflow, Step, Version, view_key
-from taskgraph.runtime.remote.packing import opened, pickled
+from taskgraph.runtime.remote.dataflow import Dataflow, Step, Version
+from taskgraph.runtime.remote.driver import caused
+from taskgraph.runtime.remote.packing import opened, pickled, resolved_operands, view_key
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
-    from taskgraph.runtime.remote.driver import Driver
+    from taskgraph.runtime.remote.cluster_link import ClusterLink
 
 DEVICE = "cluster:0"
 _MOST_AHEAD = 2048  # submitted and unfinished: the cluster holds each one's results until it has finished here
@@ -59,8 +58,8 @@ def _guarded(method: Callable[..., None]) -> Callable[..., None]:
 class RemoteRun:
     """Belongs to the driver's thread."""
 
-    def __init__(self, driver: Driver, execution: Execution) -> None:
-        self._driver, self.execution, self._plan = driver, execution, execution.plan
+    def __init__(self, link: ClusterLink, execution: Execution) -> None:
+        self._link, self.execution, self._plan = link, execution, execution.plan
         inputs = {task: execution.submission.inputs[name] for name, task in self._plan.inputs.items()}
         gated = () if execution.routing is None else execution.routing.queue_of.tolist()
         self.dataflow = Dataflow(self._plan, inputs, gated, execution.wanted if execution.wanted >= 0 else None)
@@ -100,7 +99,7 @@ class RemoteRun:
                     sources = set(plan.sources(task)) if step else ()
                     after = [self._stand_in(before) for before in set(plan.predecessors(task)).difference(sources)]
                     if step is None:
-                        self._joins[task] = self._driver.add(RemoteCall("join", worker.join, *filter(None, after)))
+                        self._joins[task] = self._link.add(RemoteCall("join", worker.join, *filter(None, after)))
                     else:
                         self._launch_chained(task, list(filter(None, after)))
                     pending.append(task)
@@ -151,7 +150,7 @@ class RemoteRun:
             if source.maker is not None:
                 raise DeviceError(f"task {self._plan.name(source.maker)!r}, which it needs, was never submitted")
             value = self.execution.value(source.value_of) if source.array is None else source.array
-            source.call = self._driver.add(RemoteCall("upload", worker.upload, pickled(value, "an argument")))
+            source.call = self._link.add(RemoteCall("upload", worker.upload, pickled(value, "an argument")))
         return worker.Result(given.setdefault(source.call, len(given)), source.index)
 
     def _launch_unchained(self, task: int, packed: Sequence[Any]) -> None:
@@ -168,7 +167,7 @@ class RemoteRun:
             flight.error = error
 
     def _launch(self, task: int, flight: _Flight, operands: Sequence[Any], given: Sequence[RemoteCall]) -> None:
-        plan, driver = self._plan, self._driver
+        plan, link = self._plan, self._link
         call = plan.call_of[task]
         function, first = plan.table.functions[call], plan.first_of_group[call]
         if id(function) not in self._functions:
@@ -178,11 +177,11 @@ class RemoteRun:
         job = pickled(
             worker.Job(operands, plan.table.layouts.get(call), index, makes_value, self._errstate), "an argument"
         )
-        arguments = self._functions[id(function)], job, driver.runtime_factory, plan.options(task).retries
-        flight.call = driver.add(RemoteCall(function_name(function), worker.perform, *arguments, *given))
+        arguments = self._functions[id(function)], job, link.runtime_factory, plan.options(task).retries
+        flight.call = link.add(RemoteCall(function_name(function), worker.perform, *arguments, *given))
         wanted = tuple(version.index for version in flight.results if version.download)
-        flight.receipt = driver.add(RemoteCall("receipt", worker.receipt, flight.call, wanted))
-        driver.fetch(flight.receipt, partial(self._answered, task))
+        flight.receipt = link.add(RemoteCall("receipt", worker.receipt, flight.call, wanted))
+        link.fetch(flight.receipt, partial(self._answered, task))
         for version in flight.results:
             version.call = flight.call if version.readers else None
 
@@ -243,7 +242,7 @@ class RemoteRun:
 
     def _drop(self, task: int) -> None:
         if (receipt := self._flights.pop(task).receipt) is not None:
-            self._driver.forget(receipt)
+            self._link.forget(receipt)
 
     @_guarded
     def end(self, done: Callable[[], None]) -> None:
@@ -256,8 +255,8 @@ class RemoteRun:
         unsaved, self._unsaved = self._unsaved, {}
         self._saving = len(unsaved)
         for version, call in unsaved.values():
-            request = self._driver.add(RemoteCall("receipt", worker.receipt, call, (version.index,)))
-            self._driver.fetch(request, partial(self._saved, version))
+            request = self._link.add(RemoteCall("receipt", worker.receipt, call, (version.index,)))
+            self._link.fetch(request, partial(self._saved, version))
         if not unsaved:
             self._leave()
 
@@ -295,18 +294,3 @@ class RemoteRun:
         if self._done is not None:
             self.execution.report(caused(f"arrays that were written on {DEVICE} could not be copied back", fault))
             self._leave()
-
-
-def caused(message: str, cause: BaseException) -> DeviceError:
-    error = DeviceError(f"{message}: {cause if isinstance(cause, DeviceError) else repr(cause)}")
-    error.__cause__ = cause
-    return error
-
-
-def resolved_operands(execution: Execution, task: int) -> tuple[list[Any], list[Access]]:
-    table = execution.plan.table
-    positions = table.positions(execution.plan.call_of[task])
-    operands = zip(positions, execution.operands(task), strict=True)
-    return [pick(x, table.keys.get(at, ())) for at, x in operands], [
-        table.marks.get(at, Access.READ) for at in positions
-    ]

@@ -99,11 +99,11 @@ def _attempt(function: Any, job: Job, runtime: bytes, given: Sequence[Any]) -> l
     with np.errstate(**job.errstate):
         value = Graph().add(function, *args) if type(function) is Op else function(*job.place, *args, **kwargs)
         if isinstance(value, Task | Item):
-            value = _run_here(value, runtime)
+            value = run_here(value, runtime)
     return [value if job.returns_value else None, *written]
 
 
-def _run_here(result: Task | Item, factory: bytes) -> Any:
+def run_here(result: Task | Item, factory: bytes) -> Any:
     from taskgraph.runtime.process import default_runtime
 
     with _starting:

@@ -1,0 +1,214 @@
+"""Bringing home what a task wrote to its marked arguments, in place.
+
+The parent lists every array and mutable object that the marked arguments hold. Arrays are copied into the inbox, where
+the task writes them, and are copied back from there; arrays that overlap travel as one run of bytes, so they still do.
+For each other object, the worker sends back its shallow state, in which the listed objects stand for their originals.
+So `tg.update(tracker)` changes the same `tracker.history` list that the caller may be holding.
+
+Nothing at home changes unless the task succeeds. The exception is an array from `shared_empty`, which is never copied.
+"""
+
+import array
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskgraph.device.processes import segment_of
+from taskgraph.errors import GraphError
+from taskgraph.graph.arguments import contents
+from taskgraph.graph.operands import bytes_of
+from taskgraph.graph.regions import Region, address_of
+from taskgraph.runtime.remote.packing import bytes_between, spans_of, view_key
+from taskgraph.runtime.remote.processes.shipping import ALIGNMENT, Arena, Packer
+
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None), object})
+_HEAP_TYPE = 1 << 9
+
+
+class _Form(NamedTuple):
+    """How to read and replace the state of one sort of object, and find the objects in that state."""
+
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], None]
+    parts: Callable[[Any], Iterable[Any]] = lambda state: ()
+
+
+def _set_items(target: Any, items: Any) -> None:
+    target.clear()
+    (target.update if isinstance(target, set) else target.extend)(items)
+
+
+def _set_pairs(target: Any, pairs: Any) -> None:
+    target.clear()
+    for key, value in pairs:
+        target[key] = value
+
+
+def _attributes(target: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    state: Any = object.__getstate__(target)
+    in_dict, in_slots = state if type(state) is tuple else (state, None)
+    return dict(in_dict or {}), in_slots or {}
+
+
+def _set_attributes(target: Any, state: Any) -> None:
+    in_dict, in_slots = state
+    for name in _attributes(target)[1].keys() - in_slots.keys():
+        object.__delattr__(target, name)
+    for name, value in in_slots.items():
+        object.__setattr__(target, name, value)
+    if hasattr(target, "__dict__"):
+        _set_pairs(vars(target), in_dict.items())
+
+
+_ITEMS = _Form(list, _set_items, iter)
+_PAIRS = _Form(lambda target: list(target.items()), _set_pairs, lambda pairs: (value for _, value in pairs))
+_BUFFER = _Form(lambda target: target[:], lambda target, state: target.__setitem__(slice(None), state))
+_ELEMENTS = _Form(
+    lambda target: target.copy(),
+    lambda target, state: target.__setitem__(..., state),
+    lambda state: state.flat if state.dtype == object else (),
+)
+_ATTRIBUTES = _Form(_attributes, _set_attributes, lambda state: (*state[0].values(), *state[1].values()))
+_NAMESPACE = _Form(lambda target: (dict(vars(target)), {}), _set_attributes, _ATTRIBUTES.parts)
+_PICKLED = _Form(lambda target: target.__reduce_ex__(4)[2], lambda target, state: target.__setstate__(state))
+_CONTAINERS = (
+    (list | deque | set, _ITEMS),
+    (dict, _PAIRS),
+    (bytearray | array.array, _BUFFER),
+    (SimpleNamespace, _NAMESPACE),
+)
+
+
+def _forms(target: Any) -> list[_Form]:
+    """Empty if the object can't be changed from its pickled state."""
+    kind = type(target)
+    if isinstance(target, np.ndarray):
+        return [_ELEMENTS] if target.flags.writeable else []
+    forms = [form for sort, form in _CONTAINERS if isinstance(target, sort)]
+    if isinstance(target, type) or (forms and not hasattr(target, "__dict__")) or forms == [_NAMESPACE]:
+        return forms
+    if forms:
+        return [*forms, _NAMESPACE]
+    if hasattr(kind, "__setstate__") and kind.__module__ not in ("builtins", "itertools"):  # those give only a part
+        reduced = target.__reduce_ex__(4)
+        return [_PICKLED] if type(reduced) is tuple and reduced[2:3] and reduced[2] is not None else []
+    is_ordinary = all(getattr(kind, name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__"))
+    if is_ordinary and kind.__flags__ & _HEAP_TYPE and kind.__getstate__ is object.__getstate__:  # type: ignore[comparison-overlap]
+        return [_ATTRIBUTES]
+    return []
+
+
+def state_of(target: Any) -> list[Any]:
+    return [form.get(target) for form in _forms(target)]
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
+
+
+class Writes:
+    """Of one task. Raises `GraphError` if they can't come home."""
+
+    def __init__(self, operands: Sequence[Any], marked: Sequence[Any]) -> None:
+        self.arrays: list[NDArray[Any]] = []
+        self.objects: list[Any] = []
+        self._collect(marked)
+        self._copies: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self._spans: list[tuple[int, int, NDArray[Any]]] = []
+        self._dense: dict[Any, NDArray[Any]] = {}
+        self._private = [x for x in self.arrays if x.nbytes and not ((found := segment_of(x)) and found[0].is_users)]
+        self._joined = self._overlapping(operands)
+
+    @property
+    def originals(self) -> list[Any]:
+        return [*self.objects, *self.arrays]
+
+    def _collect(self, marked: Sequence[Any]) -> None:
+        pending, seen = list(marked), set()
+        roots = set(map(id, marked))
+        while pending:
+            held = pending.pop()
+            if type(held) in _ATOMS or id(held) in seen:
+                continue
+            seen.add(id(held))
+            if _is_plain(held):
+                if held.flags.writeable:
+                    self.arrays.append(held)
+            elif isinstance(held, tuple | frozenset):
+                pending += held
+            elif type(held).__module__.startswith("numpy.random") and hasattr(held, "bit_generator"):
+                pending.append(held.bit_generator)
+            elif forms := _forms(held):
+                self.objects.append(held)
+                for form in forms:
+                    if form is not _PICKLED and form is not _BUFFER:
+                        pending += form.parts(form.get(held))
+            elif id(held) in roots and not isinstance(held, os.PathLike | str | Number):  # those only give an order
+                raise _refusal(f"it writes to a {type(held).__qualname__}, which can't be changed from a copy")
+
+    def _overlapping(self, operands: Sequence[Any]) -> list[Region]:
+        """The regions that must keep their places in memory, relative to each other."""
+        found = {id(x): x for x in (*contents(list(operands)), *self.originals)}.values()
+        others = [(x, memory) for x in found if (memory := x if isinstance(x, np.ndarray) else bytes_of(x)) is not None]
+        written = {id(x) for x in self.originals}
+        others = [(x, memory) for x, memory in others if memory.nbytes]
+        placed = sorted(((Region.of(memory), x) for x, memory in others), key=lambda pair: pair[0].start)
+        joined: list[Region] = []
+        open_: list[tuple[Region, Any]] = []
+        for region, held in placed:
+            open_ = [pair for pair in open_ if pair[0].end > region.start]
+            for other_region, other in open_:
+                if (id(held) in written or id(other) in written) and region.overlaps(other_region):
+                    if odd := [type(x).__qualname__ for x in (held, other) if not _is_plain(x)]:
+                        raise _refusal(f"it writes memory that a {odd[0]} shares with another of its arguments")
+                    if not ((home := segment_of(held)) and home[0].is_users):
+                        joined += region, other_region
+            open_.append((region, held))
+        return joined
+
+    def lay_out(self, arena: Arena) -> Packer:
+        """Copies the arrays in, and returns a packer that refers to those copies."""
+        for start, end in spans_of(sorted(self._joined)):
+            self._spans.append((start, end, arena.place(bytes_between(start, end), start % ALIGNMENT)))
+        for original in self._private:
+            copy = self.copy_of(original)
+            if copy is None:
+                copy = self._dense[view_key(original)] = arena.place(original)
+            self._copies.append((original, copy))
+        return _WritesPacker(arena, self)
+
+    def copy_of(self, original: NDArray[Any]) -> NDArray[Any] | None:
+        region = Region.of(original)
+        for start, end, memory in self._spans:
+            if start <= region.start and region.end <= end:
+                return np.ndarray(
+                    original.shape, original.dtype, memory, address_of(original) - start, original.strides
+                )
+        return self._dense.get(view_key(original))
+
+    def bring_home(self, states: Sequence[Any]) -> None:
+        for original, copy in self._copies:
+            np.copyto(original, copy)
+        for target, state in zip(self.objects, states, strict=True):
+            for form, part in zip(_forms(target), state, strict=True):
+                form.set(target, part)
+
+
+class _WritesPacker(Packer):
+    def __init__(self, arena: Arena, writes: Writes) -> None:
+        super().__init__(arena)
+        self._writes = writes
+
+    def placed(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        copy = self._writes.copy_of(array)
+        return super().placed(array) if copy is None else copy
+
+
+def _refusal(reason: str) -> GraphError:
+    return GraphError(f"this task can't run in a process: {reason}; allow 'cpu' in on=")
