@@ -18,10 +18,11 @@ from taskgraph.graph.regions import address_of
 from taskgraph.offload.allocator import Block, release
 from taskgraph.offload.binding import FRESH, NUMBER, Call
 from taskgraph.offload.coherence import Coherence
-from taskgraph.offload.directory import Directory, Replica
+from taskgraph.offload.directory import Author, Directory, Replica
 from taskgraph.offload.draft import Slot
 from taskgraph.offload.frames import root_of
 from taskgraph.offload.guards import ArgumentGuards, ReplicaGuard
+from taskgraph.offload.holds import resident_cover
 from taskgraph.offload.lower import Lowering
 from taskgraph.offload.run import Execution
 from taskgraph.offload.steps import SLICE_SECONDS, UNKNOWN_SECONDS, Step, boundaries, make_steps
@@ -56,17 +57,19 @@ class Recording:
         self.nodes, self.slots, self.buffers = draft.nodes, draft.slots, list(draft.buffers)
         self.evictions, self.spills = coherence.evictions, coherence.spills
         self.entry = [slot for slot in draft.slots if slot.replica is not None]
-        self.changed = [
-            (at, slot)
-            for at, slot in enumerate(self.entry)
-            if slot.replica and ((slot.valid, slot.dirty), slot.author) != (slot.replica.state, slot.replica.author)
-        ]
-        for slot in self.entry:
-            if slot.replica and slot.author is slot.replica.author:
+        self.changed: list[tuple[int, Slot]] = []  # by place in `entry`
+        self.rewritten: list[tuple[int, Author | None]] = []  # those that only have a new author
+        for at, slot in enumerate(self.entry):
+            assert slot.replica is not None
+            if slot.author is slot.replica.author:
                 slot.author = None  # whoever it is in a later run
+            if (slot.valid, slot.dirty) != slot.replica.state:
+                self.changed.append((at, slot))
+            elif slot.author is not None:
+                self.rewritten.append((at, slot.author))
         lasting = [slot for slot in draft.slots if slot.root is not None and slot.replica is None and not slot.private]
         self.created = [slot for slot in lasting if slot.valid or slot.landing]
-        self.lands = any([slot.landing for slot in (*self.entry, *self.created)])
+        self.lands = any(slot.landing for slot in (*self.entry, *self.created))
         self._replicas = ReplicaGuard(list(coherence.queries), self.entry, set(movable))
         self.repeatable = coherence.repeatable and self._replicas.is_possible
         places = {slot: at for at, slot in enumerate(self.entry)}
@@ -78,7 +81,7 @@ class Recording:
             if node.nbytes:
                 traffic[node.device, node.kind] += node.nbytes
                 counts[node.device, node.kind] += 1
-        self.traffic = [(*key, counts[key], nbytes) for key, nbytes in traffic.items()]
+        self.traffic = [(device, kind, counts[device, kind], nbytes) for (device, kind), nbytes in traffic.items()]
         self.seconds = [node.nbytes * _COPY_SECONDS_PER_BYTE for node in self.nodes]  # expected
         self.steps: list[Step] = []
         self.is_stale = False  # `seconds` have been measured since the steps were cut
@@ -90,7 +93,7 @@ class Recording:
             [None],
             _NO_SHIFT,
             {},
-            [slot.replica for slot in self.entry],
+            [slot.replica for slot in self.entry if slot.replica],
             [slot.root for slot in self.slots],
             draft.blocks,
         )
@@ -158,7 +161,7 @@ class Recording:
         if replicas is None:
             return None
         roots = [replicas[at].root() for at in self._landed]
-        if roots and any([root is None for root in roots]):
+        if roots and any(root is None for root in roots):
             return None
         blocks: list[Any] = []
         try:
@@ -189,13 +192,21 @@ class TaskRecording(Recording):
         for slot in (*self.entry, *self.created):
             if slot.author is not None and slot.author.names is self.names:
                 self.names[slot.author.task] = plan.name(slot.author.task)
+        execution, captured = lowering.execution, [slot for slot in self.created if not slot.anchor]
+        self.is_whole = len(self.tasks) + len(plan.inputs) == plan.size
+        self.keeps_captured = bool(captured)
+        # It leaves the directory as a next pass needs it; or with nothing new that would outlast its run.
+        self.is_steady = not self.changed and all(slot.anchor in lowering.fresh for slot in self.created)
+        stays = [s for s in self.created if s.dirty or resident_cover(execution.holds, s.frame.region)]
+        self.leaves_nothing = not stays and all(slot.valid for _, slot in self.changed)
+        self.lands_wanted = execution.wanted in lowering.landed
         self.guards = ArgumentGuards(lowering, constants)
         self._first = self._first._replace(
             arrays=[anchor and anchor.array for anchor in anchors], shifts=_NO_SHIFT * len(anchors)
         )
         self._given = [anchor.array if anchor and anchor.kind == NUMBER else None for anchor in anchors]
         self._fresh = {
-            number: (anchor.array.shape, anchor.array.dtype, address_of(anchor.array))
+            number: (anchor.array.shape, anchor.array.dtype, anchor.address)
             for number, anchor in enumerate(anchors)
             if number and anchor.kind == FRESH
         }
@@ -203,8 +214,8 @@ class TaskRecording(Recording):
         self._allocated = [number for number in self._fresh if number not in lifetimes.private or number in on_host]
         self._values = {call.task: _value_recipe(call) for call in calls}
         visible = [(call.task, call.value, self._values[call.task]) for call in lifetimes.visible]
-        self._fixed_values = [(task, value) for task, value, parts in visible if not any([part[0] for part in parts])]
-        self._run_values = [(task, parts) for task, _, parts in visible if any([part[0] for part in parts])]
+        self._fixed_values = [(task, value) for task, value, parts in visible if not _has_anchors(parts)]
+        self._run_values = [(task, parts) for task, _, parts in visible if _has_anchors(parts)]
 
         self.positions = {
             node: positions for node, (call, positions) in lowering.launches.items() if calls[call].rebinds
@@ -269,6 +280,10 @@ def _value_recipe(call: Call) -> list[tuple[int, Any]]:
     return [origin if origin[0] else (0, argument) for origin, argument in origins]
 
 
+def _has_anchors(parts: list[tuple[int, Any]]) -> bool:
+    return any(anchor for anchor, _ in parts)
+
+
 def _value(parts: list[tuple[int, Any]], arrays: list[Any]) -> Any:
     found = [(pick(arrays[anchor], rest) if rest else arrays[anchor]) if anchor else rest for anchor, rest in parts]
     return found[0] if len(found) == 1 else tuple(found) or None
@@ -280,10 +295,10 @@ class Recordings:
     MOST = 8
 
     def __init__(self) -> None:
-        self._kept: list[Recording] = []
+        self.kept: list[Any] = []
 
     def find(self, directory: Directory, execution: Execution | None = None) -> tuple[Any, Instance] | None:
-        kept = self._kept
+        kept = self.kept
         for recording in kept:
             instance = recording.instance(directory, execution)
             if instance is not None:
@@ -294,4 +309,4 @@ class Recordings:
         return None
 
     def add(self, recording: Recording) -> None:
-        self._kept = [recording, *self._kept[: self.MOST - 1]]
+        self.kept = [recording, *self.kept[: self.MOST - 1]]
