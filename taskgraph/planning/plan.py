@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
-from taskgraph.device.processes import prefers_process
+from taskgraph.device.processes import NAMES, prefers_process
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
@@ -229,6 +229,15 @@ class Plan:
         by_call, tasks_of = self.call_options(), self.table.tasks_of
         wanted = {on for on in {options.on for options in by_call.values()} if prefers_process(on)}
         return {tasks_of(call)[0]: options for call, options in by_call.items() if options.on in wanted}
+
+    @cached_property
+    def direct_process_tasks(self) -> set[int]:
+        """Those of `process_tasks` that need nothing of a worker thread first: no choice of place, and no turn."""
+        return {
+            task
+            for task, options in self.process_tasks.items()
+            if options.needs is None and NAMES.issuperset(options.on or ()) and self.call_of[task] not in self.locks
+        }
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from taskgraph.core import linking, state
 from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LANE_JOIN, MANAGED, PYTHON
-from taskgraph.device import processes
 from taskgraph.graph.op import Op
 from taskgraph.planning.callers import Assembler, assembling, is_compiled, without_gil
 from taskgraph.planning.compiled_calls import CompiledCalls
@@ -74,14 +73,7 @@ class Program:
             struct.roots = self._roots.buffer_info()[0]
 
     def _set_aside_process_roots(self, plan: Plan) -> None:
-        struct, locks = self.struct, plan.locks
-        direct = {
-            task
-            for task, options in plan.process_tasks.items()
-            if options.needs is None
-            and processes.NAMES.issuperset(options.on or ())
-            and plan.call_of[task] not in locks
-        }
+        struct, direct = self.struct, plan.direct_process_tasks
         lane_roots = self._roots[struct.worker_roots_end : struct.lane_roots_end]
         self.process_roots = [task for task in lane_roots if task in direct]
         others = array("i", [task for task in lane_roots if task not in direct])

@@ -53,7 +53,7 @@ class Announcer:
             hub.forget(key)
 
     def readied(self, execution: Execution, tasks: Sequence[int]) -> None:
-        """Roots that the workers never see."""
+        """Tasks that the workers never see."""
         for task in tasks if self.hub.wanted >> ring.TASK_READY & 1 and not execution.stopped else ():
             self._write(execution, task, ring.TASK_READY, ring.THE_CPU, *_NOTHING)
 

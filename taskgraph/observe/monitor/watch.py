@@ -97,7 +97,7 @@ class RuntimeWatch:
         row = self._row(processes.DEVICE, f"{size} process{'es' * (size != 1)}", size)
         for slot, execution, task, since in running:
             for_ns = max(time.perf_counter_ns() - max(since, self._began_ns), 0)
-            busy.append({"worker": f"process {slot}", "task": execution.plan.name(task), "for_ns": for_ns})
+            busy.append({"worker": f"p{slot}", "task": execution.plan.name(task), "for_ns": for_ns})
             row["busy_ns"] += for_ns
         return row | {"queued": max(unfinished - len(running), 0), "running": len(running)}
 

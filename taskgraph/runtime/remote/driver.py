@@ -1,8 +1,8 @@
 """The thread that drives a runtime's remote tasks, on a cluster and in worker processes.
 
-Other threads post messages, and whoever has the *turn* handles them and steps each back end. That is usually the driver's
-thread. A caller that would only wait for a short run takes the turn itself, since two hand-overs between threads would
-cost more than the round trip to a process.
+Other threads post messages, and whoever has the *turn* handles them and steps each back end. That is usually the
+driver's thread. A caller that would only wait for a short run takes the turn itself, since two hand-overs between
+threads would cost more than the round trip to a process.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call, to look for an enum
@@ -100,7 +100,7 @@ class Driver:
             if self._turn.acquire(blocking=False):
                 try:
                     self._drive(is_over, time.monotonic() + _CALLERS_TURN_SECONDS)
-                    is_settled = self._will_wake and not any([backend.is_busy for backend in self._backends])
+                    is_settled = self._will_wake and not any(backend.is_busy for backend in self._backends)
                 except BaseException as fault:  # from another signal's handler, say
                     self._give_up(fault)
                     raise

@@ -216,7 +216,8 @@ def test_ctrl_c_at_any_moment_leaves_the_runtime_working():
         for g in [quick] * 30 + [slow]:
             delay = 0.3 if g is slow else 0.002 + dice.random() / 500
             going = threading.Event()
-            threading.Thread(target=lambda: (going.wait(), time.sleep(delay), os.kill(os.getpid(), signal.SIGINT))).start()
+            interrupt = lambda: (going.wait(), time.sleep(delay), os.kill(os.getpid(), signal.SIGINT))
+            threading.Thread(target=interrupt).start()
             try:
                 going.set()
                 while True:
@@ -330,6 +331,6 @@ def test_soak():
         run.wait(4 * PATIENCE)
     assert [run[task][-1] for task in tasks[-100:]] == expected[-100:]
     assert kills >= 5 and 0 < run.stats.retries <= kills
-    del run, rt
+    run = rt = None
     gc.collect()
     assert me.num_fds() <= before[0] and set(me.children(recursive=True)) <= before[1]

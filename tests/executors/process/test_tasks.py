@@ -355,7 +355,7 @@ def test_bad_settings_are_refused():
         ProcessExecutor(1.5)
     with pytest.raises(ValueError, match="one ProcessExecutor"):
         tg.Runtime(ProcessExecutor(), ProcessExecutor())
-    with tg.Runtime(CPUExecutor()) as rt, pytest.raises(tg.GraphError, match="'abs#0'.*add a ProcessExecutor"):
+    with tg.Runtime(CPUExecutor()) as rt, pytest.raises(tg.GraphError, match=r"'abs#0'.*add a ProcessExecutor"):
         value(rt, abs, 1)
     g = tg.Graph()
     g.add(abs, 1, on="process:1")

@@ -7,18 +7,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.device import DeviceError
-from taskgraph.device.processes import NAMES, Segment
-from taskgraph.graph.op import Op
+from taskgraph.device.processes import Segment
 from taskgraph.runtime.remote.packing import resolved_operands
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes.child import Job
-from taskgraph.runtime.remote.processes.crew import Loan
+from taskgraph.runtime.remote.processes.crew import Crew, Loan, Worker
 from taskgraph.runtime.remote.processes.shipping import Arena, Packer, Parcel, Unpacker
 from taskgraph.runtime.remote.processes.writes import Writes
 
 if TYPE_CHECKING:
-    from taskgraph.planning.plan import Plan
     from taskgraph.runtime.execution import Execution
+    from taskgraph.runtime.remote.processes.backlog import Backlog
 
 _MOST_BYTES = 1 << 24  # in a batch of more than one task
 
@@ -34,44 +33,6 @@ class Failure:
         self.error = error
 
 
-class Calls:
-    """What is known in advance of a plan's process tasks. It holds no reference to the plan, in whose cache it lives."""
-
-    def __init__(self, plan: Plan) -> None:
-        table, tasks = plan.table, plan.process_tasks
-        self.task_ns = float("inf")  # what a task has lately taken, with its share of its batch's costs
-        self.functions: list[Any] = [None] * plan.task_count
-        self.arguments: list[Any] = [None] * plan.task_count  # None unless all are constants, to be passed as they are
-        self.jobs: set[int] = set()
-        self.timeouts: dict[int, float] = {}
-        self.has_priorities = False
-        is_intricate = table.marks or table.keys or table.layouts
-        for task, options in tasks.items():
-            call = plan.call_of[task]
-            self.functions[task] = table.functions[call]
-            operands = table.operands[table.operand_bounds[call] : table.operand_bounds[call + 1]]
-            if is_intricate and (
-                call in table.layouts or any(at in table.marks or at in table.keys for at in table.positions(call))
-            ):
-                self.jobs.add(task)
-            elif not operands or max(operands) < 0:
-                self.arguments[task] = tuple([table.constants[~operand] for operand in operands])
-            if options.timeout is not None:
-                self.timeouts[task] = options.timeout
-            if options.priority:
-                self.has_priorities = True
-        self.staying = {task for task in tasks if plan.consumers[task] and not tasks[task].keep}
-        for call in range(plan.call_count) if self.staying else ():
-            consumers = table.tasks_of(call)
-            options = tasks.get(consumers[0]) if consumers else None  # type: ignore[assignment]
-            is_remote = (
-                options is not None and NAMES.issuperset(options.on or ()) and type(table.functions[call]) is not Op
-            )
-            for at in table.positions(call):
-                if not is_remote or at in table.marks or at in table.keys:
-                    self.staying.discard(table.operands[at])
-
-
 def writes_of(execution: Execution, task: int) -> tuple[list[Any], Writes | None]:
     operands, accesses = resolved_operands(execution, task)
     marked = [operand for operand, access in zip(operands, accesses, strict=True) if access.writes]
@@ -85,30 +46,39 @@ class Batch:
     overdue_task = -1  # which is why
     loan: Loan | None = None
 
-    def __init__(self, execution: Execution, calls: Calls, tasks: list[int]) -> None:
-        self.execution, self.calls, self.tasks = execution, calls, tasks
+    def __init__(self, backlog: Backlog, tasks: list[int]) -> None:
+        self.backlog, self.execution, self.calls, self.tasks = backlog, backlog.execution, backlog.calls, tasks
         self.segments: dict[int, Segment] = {}  # the inbox and the outbox first
         self._writes: dict[int, Writes] = {}
-        self._operands: list[Any] = []  # a parcel's segment mustn't be reused while the worker may read it
+        self._parcels: list[Parcel] = []  # their segments mustn't be reused while the worker may read it
 
-    def pack(self, inbox: Segment, outbox: Segment, may_stay: bool) -> tuple[int, int]:
+    def pack(self, crew: Crew, worker: Worker) -> tuple[int, int]:
         """Returns where the pickle starts and ends. Raises `Overflow` if there is too much for one batch."""
         execution, calls, tasks = self.execution, self.calls, self.tasks
+        inbox, outbox = crew.equip(worker)
         arena = Arena(inbox, _MOST_BYTES) if len(tasks) > 1 else Arena(inbox)
         functions = [calls.functions[task] for task in tasks]
         arguments = [calls.arguments[task] for task in tasks]
-        for index in [index for index, known in enumerate(arguments) if known is None]:
-            if tasks[index] in calls.jobs:
-                functions[index], arguments[index] = self._job(tasks[index], arena), ()
-            else:
-                arguments[index] = execution.operands(tasks[index])
+        is_plain = calls.plain.issuperset(tasks)
+        for index, task in () if is_plain else enumerate(tasks):
+            if task in calls.jobs:
+                functions[index], arguments[index] = self._job(task, arena), ()
+            elif arguments[index] is None:
+                arguments[index] = execution.operands(task)
         staying: Any = ()
-        if calls.staying and may_stay and execution.routing is None:
+        if calls.staying and crew.can_lend and execution.routing is None:
             staying = {index for index, task in enumerate(tasks) if task in calls.staying and task != execution.wanted}
-        start = arena.put(self._pickled(Packer(arena), (functions, arguments, staying)))
+        contents = functions, arguments, staying
+        start = arena.put(pickle.dumps(contents) if is_plain else self._pickled(Packer(arena), contents))
         self.segments = {inbox.number: inbox, outbox.number: outbox, **arena.others}
-        self._outbox, self._operands = outbox, arena.parcels
+        self._outbox, self._parcels = outbox, arena.parcels
         return start, arena.end
+
+    def put_back(self, first: int) -> None:
+        """Queues the tasks from `first` on again."""
+        if first < len(self.tasks):
+            self.backlog.put_back(self.tasks[first:])
+            del self.tasks[first:]
 
     def _job(self, task: int, arena: Arena) -> Any:
         plan = self.execution.plan
@@ -144,7 +114,7 @@ class Batch:
         return "an argument"
 
     def results(self, board: b.Board, end: int, lend: Callable[[], Loan]) -> tuple[list[Any], bool]:
-        """Those of the tasks from `read` up to `end`, and whether there is a `Failure` among them."""
+        """Those of the tasks from `read` up to `end`, and whether any is a `Failure`."""
         first, has_failure = self.read, False
         values: list[Any] = board.words[first:end].tolist()
         kinds = board.kinds[first:end].tobytes()

@@ -1,4 +1,4 @@
-"""The shared page on which a worker shows how far it is with its batch. The parent resets it; the worker then writes."""
+"""Shared memory in which a worker shows how far it is with its batch. The parent resets it; the worker writes it."""
 
 import os
 from itertools import takewhile

@@ -13,13 +13,12 @@ import traceback
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
 from taskgraph.device import DeviceError
 from taskgraph.device.processes import Segment
 from taskgraph.graph.layout import Layout
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.remote.processes import board as b
+from taskgraph.runtime.remote.processes import settings
 from taskgraph.runtime.remote.processes.shipping import Arena, Packer, attached
 from taskgraph.runtime.remote.processes.writes import state_of
 from taskgraph.runtime.remote.worker import run_here
@@ -31,15 +30,6 @@ STOP_SIGNAL = getattr(signal, "SIGVTALRM", 0)  # the worker writes its traceback
 
 _LARGEST_WORD = (1 << 63) - 1
 _DEFAULT_RUNTIME = pickle.dumps(None)
-
-
-class Settings(NamedTuple):
-    """What a task on a thread would see, and a process would otherwise have from the time that it started."""
-
-    folder: str | None
-    path: list[str]
-    environment: dict[str, str]
-    errstate: dict[str, Any]
 
 
 class Job(NamedTuple):
@@ -98,13 +88,13 @@ def _serve(channel: socket.socket, board: b.Board) -> None:
     channel.setblocking(True)
     poller = select.poll()
     poller.register(channel, select.POLLIN)
-    environment: dict[str, str] = {}
+    last = settings.UNKNOWN
     channel.send(b"!")
     while True:
         until = time.perf_counter_ns() + SPIN_NS
         while not poller.poll(0) and time.perf_counter_ns() < until:
             os.sched_yield()
-        order = b.Order(*pickle.loads(_receive(channel, int.from_bytes(_receive(channel, 4)))))
+        order = b.Order._make(pickle.loads(_receive(channel, int.from_bytes(_receive(channel, 4)))))
         for number in order.forget:
             del attached[number]
         if not order.used:
@@ -113,7 +103,8 @@ def _serve(channel: socket.socket, board: b.Board) -> None:
         if order.new:
             _attach(channel, order.new)
         if order.settings is not None:
-            environment = _adopt(order.settings, environment)
+            settings.adopt(order.settings, last)
+            last = order.settings
         _Batch(board, order).run()
         for number in order.used:
             if not attached[number].is_users and attached[number].has_arrays:
@@ -144,18 +135,6 @@ def _attach(channel: socket.socket, segments: Sequence[tuple[int, bool]]) -> Non
             attached[number].is_users = is_users
 
 
-def _adopt(settings: Settings, previous: dict[str, str]) -> dict[str, str]:
-    if settings.folder is not None:
-        with contextlib.suppress(OSError):
-            os.chdir(settings.folder)
-    sys.path[:] = settings.path
-    for name in previous.keys() - settings.environment.keys():
-        os.environ.pop(name, None)
-    os.environ.update(settings.environment)
-    np.seterr(**settings.errstate)
-    return settings.environment
-
-
 class _Batch:
     def __init__(self, board: b.Board, order: b.Order) -> None:
         self._board, self._order = board, order
@@ -180,8 +159,7 @@ class _Batch:
         times[0] = now = clock()
         head[b.DEADLINE] = deadline = now + BATCH_NS
         head[b.PHASE] = b.RUNNING
-        index, done = 0, b.DONE
-        for function, args in zip(functions, arguments, strict=True):
+        for index, (function, args) in enumerate(zip(functions, arguments, strict=True)):
             try:
                 value = function(*args)
                 if type(value) is int and -_LARGEST_WORD <= value <= _LARGEST_WORD:
@@ -195,10 +173,9 @@ class _Batch:
             except BaseException as error:
                 self._put_error(index, error)
                 deadline = 0  # a failure may stop the run
-            index += 1
-            times[index] = clock()
+            times[index + 1] = clock()
             # The count comes before the clock, so a parent that reads them the other way round knows what won't start.
-            head[done] = index
+            head[b.DONE] = index + 1
             if clock() > deadline:
                 break
         head[b.PHASE] = b.OVER

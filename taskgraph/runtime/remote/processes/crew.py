@@ -18,6 +18,7 @@ from typing import Any
 from taskgraph.device.processes import Processes, Segment
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes import child, supervisor
+from taskgraph.runtime.remote.processes.settings import Settings
 
 _FIRST_SIZE = 1 << 16  # of a pooled segment
 _MOST_LENT = 64  # segments, each of which takes two descriptors
@@ -30,7 +31,7 @@ class Worker:
     batch: Any = None  # the dispatcher's
     has_started = False
     is_reachable = True  # its socket is open, and it hasn't been told to die
-    settings: child.Settings | None = None
+    settings: Settings | None = None
     inbox: Segment | None = None
     outbox: Segment | None = None
 
@@ -39,18 +40,23 @@ class Worker:
         self.slot = slot  # which its replacement takes over
         self._attached: dict[int, weakref.ref[Segment]] = {}
 
-    def send(self, segments: Sequence[Segment], start: int, end: int, settings: child.Settings | None) -> None:
+    @property
+    def is_available(self) -> bool:
+        return self.has_started and self.is_reachable
+
+    def send(self, segments: Sequence[Segment], start: int, end: int, settings: Settings | None) -> None:
         """With no segments, there is no batch, and the worker lets go of all that it has."""
         attached = self._attached
         forget = [number for number, segment in attached.items() if not segments or segment() is None]
         new = [segment for segment in segments if segment.number not in attached]
-        described = [(segment.number, segment.is_users) for segment in new]
+        described = new and [(segment.number, segment.is_users) for segment in new]
         changed = None if settings is self.settings else settings
         order = pickle.dumps((forget, described, changed, [segment.number for segment in segments], start, end))
-        self.settings = settings
+        self.settings = settings or self.settings
         for number in forget:
             del attached[number]
-        attached.update({segment.number: weakref.ref(segment) for segment in new})
+        for segment in new:
+            attached[segment.number] = weakref.ref(segment)
         try:
             self.channel.sendall(len(order).to_bytes(4) + order, _QUIETLY)
             for first in range(0, len(new), child.MOST_DESCRIPTORS):
@@ -225,7 +231,7 @@ class Crew:
         self._spare.clear()
         for worker in self.workers.values():
             worker.inbox = worker.outbox = None
-            if worker.is_reachable and worker.has_started:
+            if worker.is_available:
                 worker.send((), 0, 0, None)
 
 

@@ -1,8 +1,8 @@
 """The process that starts a runtime's workers, reports their deaths, and kills them all when the parent is gone.
 
-It is a fresh interpreter that has imported NumPy and never the user's `__main__`, so forking it is quick and safe. It runs
-no task, so it notices the parent's death even while every worker is stuck in C code. `multiprocessing`'s forkserver
-would do the first of these jobs only, and is one for the whole program, with settings that belong to the user.
+It is a fresh interpreter that has imported NumPy and never the user's `__main__`, so forking it is quick and safe. It
+runs no task, so it notices the parent's death even while every worker is stuck in C code. `multiprocessing`'s
+forkserver would only start workers, and is one for the whole program, with settings that belong to the user.
 
 Each worker leads a process group, so the programs that a task started die with it. The supervisor has a session of its
 own, so Ctrl-C reaches only the parent, which decides what to stop.
