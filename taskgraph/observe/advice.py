@@ -311,8 +311,8 @@ def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[A
             "Python tasks took turns with the GIL",
             f"For {_of_run(record, lost)} there was Python work for {schedule.total(wanted * stretch) / lost:.1f} "
             f"workers, mostly {_busiest(record, stretch)[0]}, yet the process used about {most:.1f} cores. Compile "
-            "them with numba's @njit, or move their loops into NumPy. If they do release the GIL, then a lock or "
-            "another program held them up.",
+            "them with numba's @njit, move their loops into NumPy, or add them with on='process'. If they do "
+            "release the GIL, then a lock or another program held them up.",
             lost,
             _longest(record, stretch),
         )

@@ -230,7 +230,6 @@ class Plan:
         wanted = {on for on in {options.on for options in by_call.values()} if prefers_process(on)}
         return {tasks_of(call)[0]: options for call, options in by_call.items() if options.on in wanted}
 
-    @cached_property
     def direct_process_tasks(self) -> set[int]:
         """Those of `process_tasks` that need nothing of a worker thread first: no choice of place, and no turn."""
         return {

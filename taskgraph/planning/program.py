@@ -31,6 +31,7 @@ class Program:
     needs: tuple[tuple[int, Any], ...] = ()  # one call for each different `needs=`
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
     process_roots: Sequence[int] = ()  # roots that the workers never see: they go straight to worker processes
+    process_calls: Any = None  # the cache of whoever sends those
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
@@ -73,7 +74,7 @@ class Program:
             struct.roots = self._roots.buffer_info()[0]
 
     def _set_aside_process_roots(self, plan: Plan) -> None:
-        struct, direct = self.struct, plan.direct_process_tasks
+        struct, direct = self.struct, plan.direct_process_tasks()
         lane_roots = self._roots[struct.worker_roots_end : struct.lane_roots_end]
         self.process_roots = [task for task in lane_roots if task in direct]
         others = array("i", [task for task in lane_roots if task not in direct])

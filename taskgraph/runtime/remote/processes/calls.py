@@ -15,7 +15,7 @@ _SMALL = frozenset({int, float, bool, type(None)})
 
 
 class Calls:
-    """It holds no reference to the plan, in whose cache it lives."""
+    """It lives in a program of the plan, so it holds no reference to the plan."""
 
     def __init__(self, plan: Plan) -> None:
         table, tasks = plan.table, plan.process_tasks
@@ -69,7 +69,7 @@ def _staying(plan: Plan) -> set[int]:
 
 def _followers(plan: Plan) -> dict[int, list[tuple[int, int]]]:
     """By task: its successors that can go straight to a process, each with its number of edges from that task."""
-    direct, bounds = plan.direct_process_tasks, plan.successor_bounds
+    direct, bounds = plan.direct_process_tasks(), plan.successor_bounds
     followers = {
         task: [pair for pair in Counter(plan.successors(task)).items() if pair[0] in direct]
         for task in plan.process_tasks

@@ -166,9 +166,7 @@ class Dispatcher:
     def _backlog_of(self, execution: Execution) -> Backlog:
         backlog = self._backlogs.get(execution)
         if backlog is None:
-            calls = execution.plan.cache.get(self)
-            if calls is None:
-                calls = execution.plan.cache[self] = Calls(execution.plan)
+            calls = execution.program.process_calls = execution.program.process_calls or Calls(execution.plan)
             backlog = self._backlogs[execution] = Backlog(execution, calls, self._backlogs.pop)
         return backlog
 
