@@ -5,6 +5,7 @@ from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST
 from taskgraph.core.dependencies import send, wake_for_lane
 from taskgraph.core.jit import compiled, entry
 from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
+from taskgraph.core.layout import Array, Int32
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
 from taskgraph.core.state import (
@@ -150,6 +151,15 @@ def start(pool: Pool, run: Run, manner: int) -> None:
 def finish(pool: Pool, run: Run, task: int, outcome: int) -> bool:
     """Ends a task that no worker is running. Returns whether the run ended. The caller must then `announce`."""
     return finish_task(pool, run, task, outcome)
+
+
+@entry
+def finish_many(pool: Pool, run: Run, tasks: Array[Int32], count: int, outcome: int) -> bool:
+    """As `finish`, for each of the tasks."""
+    has_ended = False
+    for position in range(count):
+        has_ended = finish_task(pool, run, tasks[position], outcome)
+    return has_ended
 
 
 @entry

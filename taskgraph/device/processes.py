@@ -67,7 +67,7 @@ class Segment:
 
     def bytes(self, end: int) -> NDArray[np.uint8]:
         """`reach`, as the base for arrays that `segment_of` knows."""
-        array = self._bytes and self._bytes()
+        array = None if self._bytes is None else self._bytes()
         if array is None or end > len(array):
             array = np.asarray(_Base(self, np.frombuffer(self.reach(end), np.uint8)))
             self._bytes = weakref.ref(array)

@@ -11,6 +11,7 @@ import threading
 import types
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -170,6 +171,7 @@ class Slotted:
         (lambda: [1], lambda x: x.append(2), list),
         (lambda: [np.zeros(2)], lambda x: (x[0].fill(1), x.append(2)), repr),
         (lambda: {"a": [1]}, lambda x: (x["a"].append(2), x.update(b=1)), dict),
+        (lambda: collections.OrderedDict(a=1, b=2, c=3), lambda x: (x.move_to_end("a"), x.pop("c")), repr),
         (lambda: {1}, lambda x: x.add(2), set),
         (lambda: collections.Counter("aab"), lambda x: x.update("bc"), dict),
         (lambda: collections.deque([1], 2), lambda x: x.extend([2, 3]), list),
@@ -196,6 +198,15 @@ def test_a_write_that_cannot_come_back_is_refused_or_stays_here(rt):
     run = rt.run(g)
     assert run[task] == (1, os.getpid())
     assert "can't be copied back from a process" in run.explain(task)
+
+
+def test_compiled_functions_go_where_they_are_told():
+    double, g = numba.njit(lambda x: 2 * x), tg.Graph()
+    tasks = [g.add(double, i, on="process" if i == 700 else None) for i in range(1000)]
+    total = g.add(operator.add, tasks[1], tasks[700], on="process")
+    with tg.Runtime(ProcessExecutor(1), trace=True) as rt:
+        run = rt.run(g)
+    assert run[total] == 1402 and sum(span.device == "process:0" for span in run.trace.spans) == 2
 
 
 def test_accumulating_and_resources():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.core import entry
@@ -13,19 +14,23 @@ from taskgraph.runtime.remote.processes.calls import Calls
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
 
+_NO_FOLLOWERS: dict[int, list[tuple[int, int]]] = {}
+
 
 class Backlog:
-    """`on_empty` is called just before the last task that it owes ends, which may end the execution or restart it."""
+    """`on_empty` is called when no task is owed, before the execution can end or start its next pass."""
 
     def __init__(self, execution: Execution, calls: Calls, on_empty: Callable[[Execution], object]) -> None:
         self.execution, self.calls, self._on_empty = execution, calls, on_empty
-        self.owed: set[int] = set()  # the tasks that only this can end
-        self.ready: list[int] = []  # those that no worker has, the next to go last
+        self.owed = 0  # tasks that only this can end
+        self._added: list[int] = []
+        self.ready: list[int] = []  # those of them that no worker has, the next to go last
         self.singles = 0  # how many of those go alone, to find the one that can't travel
         self._announced: set[int] = set()
 
     def add(self, tasks: Sequence[int]) -> None:
-        self.owed.update(tasks)
+        self.owed += len(tasks)
+        self._added += tasks
         self.put_back(tasks)
 
     def put_back(self, tasks: Sequence[int]) -> None:
@@ -44,7 +49,7 @@ class Backlog:
         """Task i ran from times[i] to times[i + 1]."""
         execution = self.execution
         pool, store, has_ended = execution.pool, execution.values, False
-        followers = self.calls.followers if execution.routing is None else {}
+        followers = self.calls.followers if execution.routing is None else _NO_FOLLOWERS
         if followers or pool.announcer is not None or execution.plan.locks or execution.program.needs:
             for index, task in enumerate(tasks):
                 store[task] = values[index]
@@ -56,11 +61,11 @@ class Backlog:
                 else:
                     has_ended = execution.complete(task, DONE)
         else:
-            finish, pool_address, address = entry.finish, pool.address, execution.address
             for task, value in zip(tasks, values, strict=True):
                 store[task] = value
-                has_ended = finish(pool_address, address, task, DONE)
-        self._release(tasks)
+            numbers = array("i", tasks)
+            has_ended = entry.finish_many(pool.address, execution.address, *numbers.buffer_info(), DONE)
+        self._release(len(tasks))
         if has_ended:
             execution.end()
         entry.announce(pool.address)
@@ -94,24 +99,31 @@ class Backlog:
         if is_retried and execution.may_retry(task, error):
             self.put_back([task])
         else:
-            self._release([task])
+            self._release(1)
             execution.fail(task, error, DEVICE)
 
     def dismiss_ready(self) -> None:
         while self.ready:
-            self._release([task := self.ready.pop()])
-            self.execution.dismiss(task)
+            self._release(1)
+            self.execution.dismiss(self.ready.pop())
 
     def dismiss_killed(self, task: int) -> None:
         execution = self.execution
-        for array, access in execution.arrays(task):
-            if access.writes and segment_of(array):
-                what = f"a {array.dtype} array of shape {array.shape}"
+        for data, access in execution.arrays(task):
+            if access.writes and segment_of(data):
+                what = f"a {data.dtype} array of shape {data.shape}"
                 execution.note_spoiled(f"task {execution.plan.name(task)!r} may have partly written {what}")
-        self._release([task])
+        self._release(1)
         execution.dismiss(task)
 
-    def _release(self, tasks: Iterable[int]) -> None:
-        self.owed.difference_update(tasks)
+    def abandon(self, make_error: Callable[[], Exception]) -> None:
+        """Fails all that haven't ended, whatever was happening to them."""
+        execution = self.execution
+        self._on_empty(execution)
+        for task in [task for task in self._added if not execution.has_ended(task)]:
+            execution.fail(task, make_error(), DEVICE)
+
+    def _release(self, count: int) -> None:
+        self.owed -= count
         if not self.owed:
             self._on_empty(self.execution)

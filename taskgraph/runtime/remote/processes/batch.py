@@ -149,9 +149,9 @@ class Batch:
             error.__cause__ = cause
             return Failure(error)
         if kind == b.EFFECTS and writes is not None:
-            value, states = value
+            value, changes = value
             try:
-                writes.bring_home(states)
+                writes.bring_home(changes)
             except Exception as error:
                 return Failure(error)
         return value

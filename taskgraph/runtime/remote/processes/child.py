@@ -1,6 +1,7 @@
 """A worker process. It runs the batches that the parent puts in its inbox, one at a time."""
 
 import contextlib
+import contextvars
 import faulthandler
 import os
 import pickle
@@ -20,7 +21,7 @@ from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes import settings
 from taskgraph.runtime.remote.processes.shipping import Arena, Packer, attached
-from taskgraph.runtime.remote.processes.writes import state_of
+from taskgraph.runtime.remote.processes.writes import changes, state_of
 from taskgraph.runtime.remote.worker import run_here
 
 BATCH_NS = 10_000_000  # after this, the tasks that haven't started go back to the parent
@@ -43,13 +44,16 @@ class Job(NamedTuple):
 
     def __call__(self) -> Any:
         args, kwargs = (self.operands, {}) if self.layout is None else self.layout.assemble(self.operands)
+        objects = self.originals[: self.objects]
+        before = [*map(state_of, objects)]
         value = _resolved(self.function(*args, **kwargs))
-        return _Effects(value, self) if self.originals else value
+        return _Effects(value, self, [*map(changes, objects, before)]) if self.originals else value
 
 
 class _Effects(NamedTuple):
     value: Any
     job: Job
+    changes: list[Any]
 
 
 class _EffectsPacker(Packer):
@@ -105,7 +109,7 @@ def _serve(channel: socket.socket, board: b.Board) -> None:
         if order.settings is not None:
             settings.adopt(order.settings, last)
             last = order.settings
-        _Batch(board, order).run()
+        contextvars.copy_context().run(_Batch(board, order).run)
         for number in order.used:
             if not attached[number].is_users and attached[number].has_arrays:
                 board.head[b.HAS_KEPT_ARRAYS] = True
@@ -183,12 +187,12 @@ class _Batch:
     def _put_value(self, index: int, value: Any, staying: Container[int]) -> None:
         outbox, shared = self._outbox, {number: attached[number] for number in self._order.used}
         arrays = outbox.arrays
-        value, job = value if type(value) is _Effects else (_resolved(value), None)
+        value, job, changed = value if type(value) is _Effects else (_resolved(value), None, [])
         try:
             if job is not None:
                 packer = _EffectsPacker(outbox, shared)
                 packer.numbers = {id(original): number for number, original in enumerate(job.originals)}
-                kind, data = b.EFFECTS, packer.pack((value, [*map(state_of, job.originals[: job.objects])]))
+                kind, data = b.EFFECTS, packer.pack((value, changed))
             else:
                 self._packer = self._packer or Packer(outbox, shared)
                 data = self._packer.pack(value)

@@ -49,7 +49,7 @@ class Worker:
         attached = self._attached
         forget = [number for number, segment in attached.items() if not segments or segment() is None]
         new = [segment for segment in segments if segment.number not in attached]
-        described = new and [(segment.number, segment.is_users) for segment in new]
+        described = [(segment.number, segment.is_users) for segment in new]
         changed = None if settings is self.settings else settings
         order = pickle.dumps((forget, described, changed, [segment.number for segment in segments], start, end))
         self.settings = settings or self.settings

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from taskgraph.core import entry
 from taskgraph.device.processes import DEVICE, Processes
 from taskgraph.device.span import Span
-from taskgraph.errors import GraphError, WorkerLost
+from taskgraph.errors import WorkerLost
 from taskgraph.runtime.remote.driver import Driver, caused
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes import settings
@@ -73,7 +73,7 @@ class Dispatcher:
     def _can_leave(execution: Execution, task: int) -> bool:
         try:
             writes_of(execution, task)
-        except GraphError:
+        except Exception:
             return False
         return not execution.plan.stays_in_process(task)
 
@@ -92,7 +92,7 @@ class Dispatcher:
                 running += [
                     (worker.slot, batch.execution, task, board.times[index]) for task in batch.tasks[index:][:1]
                 ]
-        return sum(len(backlog.owed) for backlog in list(self._backlogs.values())), running
+        return sum(backlog.owed for backlog in list(self._backlogs.values())), running
 
     def ring(self) -> None:
         self._crew.ring()
@@ -135,10 +135,8 @@ class Dispatcher:
         """What is known of the workers can't be trusted, so they are all replaced."""
         with contextlib.suppress(Exception):
             self._crew.disband()
-        for execution, backlog in list(self._backlogs.items()):
-            del self._backlogs[execution]
-            for task in [task for task in sorted(backlog.owed) if not execution.has_ended(task)]:
-                execution.fail(task, caused("the work of the worker processes was abandoned", fault), DEVICE)
+        for backlog in list(self._backlogs.values()):
+            backlog.abandon(partial(caused, "the work of the worker processes was abandoned", fault))
 
     def close(self) -> None:
         self._crew.close()

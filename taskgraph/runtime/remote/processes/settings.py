@@ -26,9 +26,9 @@ def current(context: Context, last: Settings) -> Settings:
         folder = os.getcwd()
     except OSError:
         folder = None
-    errstate = context.copy().run(np.geterr) if context else _USUAL_ERRSTATE
+    errstate: Any = context.copy().run(np.geterr) if context else _USUAL_ERRSTATE
     environment = os.environ._data  # type: ignore[attr-defined]  # decoding it would double a round trip
-    if (folder, sys.path, environment, errstate) == last:
+    if (folder, sys.path, environment, errstate) == last[:]:
         return last
     return Settings(folder, sys.path[:], environment.copy(), errstate)
 

@@ -132,7 +132,7 @@ class Packer(Pickler):
         return view, (segment.number, len(memory), offset, array.shape, array.dtype, array.strides, writeable)
 
 
-def view(number: int, *layout: Any) -> NDArray[Any]:
+def view(number: int, *layout: Any) -> Any:
     return _view(attached[number], *layout)
 
 

@@ -2,13 +2,15 @@
 
 The parent lists every array and mutable object that the marked arguments hold. Arrays are copied into the inbox, where
 the task writes them, and are copied back from there; arrays that overlap travel as one run of bytes, so they still do.
-For each other object, the worker sends back its shallow state, in which the listed objects stand for their originals.
-So `tg.update(tracker)` changes the same `tracker.history` list that the caller may be holding.
+For each other object that changed, the worker sends back its shallow state, in which the listed objects stand for
+their originals. So `tg.update(tracker)` changes the same `tracker.history` list that the caller may be holding. Of a
+dict it sends only the entries that changed, so that tasks that write different entries don't undo each other's work.
 
 Nothing at home changes unless the task succeeds. The exception is an array from `shared_empty`, which is never copied.
 """
 
 import array
+import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -32,11 +34,26 @@ _HEAP_TYPE = 1 << 9
 
 
 class _Form(NamedTuple):
-    """How to read and replace the state of one sort of object, and find the objects in that state."""
+    """How to read and replace the state of one sort of object."""
 
     get: Callable[[Any], Any]
-    set: Callable[[Any, Any], None]
-    parts: Callable[[Any], Iterable[Any]] = lambda state: ()
+    set: Callable[[Any, Any], None]  # takes what `change` gives
+    parts: Callable[[Any], Iterable[Any]] = lambda state: ()  # the objects in a state
+    change: Callable[[Any, Any], Any] = lambda before, after: after  # None if there is none
+
+
+def _unless_same(before: Sequence[Any], after: Sequence[Any]) -> Sequence[Any] | None:
+    return None if len(before) == len(after) and all(map(operator.is_, before, after)) else after
+
+
+def _changed_pairs(before: dict[Any, Any], after: dict[Any, Any]) -> tuple[list[Any], list[Any]] | None:
+    """The keys to delete, and then the pairs to assign."""
+    kept = [key for key in before if key in after]
+    if _unless_same(kept, list(after)[: len(kept)]) is not None:  # they are in another order
+        return list(before), list(after.items())
+    removed = [key for key in before if key not in after]
+    assigned = [(key, value) for key, value in after.items() if key not in before or before[key] is not value]
+    return (removed, assigned) if removed or assigned else None
 
 
 def _set_items(target: Any, items: Any) -> None:
@@ -44,45 +61,43 @@ def _set_items(target: Any, items: Any) -> None:
     (target.update if isinstance(target, set) else target.extend)(items)
 
 
-def _set_pairs(target: Any, pairs: Any) -> None:
-    target.clear()
-    for key, value in pairs:
+def _set_pairs(target: Any, change: Any) -> None:
+    removed, assigned = change
+    for key in removed:
+        target.pop(key, None)
+    for key, value in assigned:
         target[key] = value
 
 
-def _attributes(target: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _slots(target: Any) -> dict[str, Any]:
     state: Any = object.__getstate__(target)
-    in_dict, in_slots = state if type(state) is tuple else (state, None)
-    return dict(in_dict or {}), in_slots or {}
+    return state[1] if type(state) is tuple else {}  # type: ignore[no-any-return]
 
 
-def _set_attributes(target: Any, state: Any) -> None:
-    in_dict, in_slots = state
-    for name in _attributes(target)[1].keys() - in_slots.keys():
+def _set_slots(target: Any, change: Any) -> None:
+    removed, assigned = change
+    for name in removed:
         object.__delattr__(target, name)
-    for name, value in in_slots.items():
+    for name, value in assigned:
         object.__setattr__(target, name, value)
-    if hasattr(target, "__dict__"):
-        _set_pairs(vars(target), in_dict.items())
 
 
-_ITEMS = _Form(list, _set_items, iter)
-_PAIRS = _Form(lambda target: list(target.items()), _set_pairs, lambda pairs: (value for _, value in pairs))
+def _keys_and_values(pairs: dict[Any, Any]) -> Iterable[Any]:
+    return *pairs, *pairs.values()
+
+
+_ITEMS = _Form(list, _set_items, iter, _unless_same)
+_PAIRS = _Form(lambda target: dict(target.items()), _set_pairs, _keys_and_values, _changed_pairs)
+_VARS = _PAIRS._replace(get=lambda target: dict(vars(target)), set=lambda target, new: _set_pairs(vars(target), new))
+_SLOTS = _PAIRS._replace(get=_slots, set=_set_slots)
 _BUFFER = _Form(lambda target: target[:], lambda target, state: target.__setitem__(slice(None), state))
 _ELEMENTS = _Form(
     lambda target: target.copy(),
     lambda target, state: target.__setitem__(..., state),
     lambda state: state.flat if state.dtype == object else (),
 )
-_ATTRIBUTES = _Form(_attributes, _set_attributes, lambda state: (*state[0].values(), *state[1].values()))
-_NAMESPACE = _Form(lambda target: (dict(vars(target)), {}), _set_attributes, _ATTRIBUTES.parts)
 _PICKLED = _Form(lambda target: target.__reduce_ex__(4)[2], lambda target, state: target.__setstate__(state))
-_CONTAINERS = (
-    (list | deque | set, _ITEMS),
-    (dict, _PAIRS),
-    (bytearray | array.array, _BUFFER),
-    (SimpleNamespace, _NAMESPACE),
-)
+_CONTAINERS = (list | deque | set, _ITEMS), (dict, _PAIRS), (bytearray | array.array, _BUFFER)
 
 
 def _forms(target: Any) -> list[_Form]:
@@ -90,22 +105,30 @@ def _forms(target: Any) -> list[_Form]:
     kind = type(target)
     if isinstance(target, np.ndarray):
         return [_ELEMENTS] if target.flags.writeable else []
+    if isinstance(target, type | np.dtype):
+        return []
     forms = [form for sort, form in _CONTAINERS if isinstance(target, sort)]
-    if isinstance(target, type) or (forms and not hasattr(target, "__dict__")) or forms == [_NAMESPACE]:
-        return forms
-    if forms:
-        return [*forms, _NAMESPACE]
+    attributes = [_VARS] if hasattr(target, "__dict__") else []
+    if forms or isinstance(target, SimpleNamespace):
+        return forms + attributes
+    is_ordinary = kind.__flags__ & _HEAP_TYPE and all(
+        getattr(kind, name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__")
+    )
+    if is_ordinary and kind.__getstate__ is object.__getstate__:  # type: ignore[comparison-overlap]
+        return [*attributes, _SLOTS]
     if hasattr(kind, "__setstate__") and kind.__module__ not in ("builtins", "itertools"):  # those give only a part
         reduced = target.__reduce_ex__(4)
         return [_PICKLED] if type(reduced) is tuple and reduced[2:3] and reduced[2] is not None else []
-    is_ordinary = all(getattr(kind, name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__"))
-    if is_ordinary and kind.__flags__ & _HEAP_TYPE and kind.__getstate__ is object.__getstate__:  # type: ignore[comparison-overlap]
-        return [_ATTRIBUTES]
     return []
 
 
-def state_of(target: Any) -> list[Any]:
-    return [form.get(target) for form in _forms(target)]
+def state_of(target: Any) -> list[tuple[_Form, Any]]:
+    """For `changes` to compare with."""
+    return [(form, form.get(target) if form in (_ITEMS, _PAIRS, _VARS, _SLOTS) else None) for form in _forms(target)]
+
+
+def changes(target: Any, before: Sequence[tuple[_Form, Any]]) -> list[Any]:
+    return [form.change(state, form.get(target)) for form, state in before]
 
 
 def _is_plain(value: Any) -> bool:
@@ -192,12 +215,13 @@ class Writes:
                 )
         return self._dense.get(view_key(original))
 
-    def bring_home(self, states: Sequence[Any]) -> None:
+    def bring_home(self, changed: Sequence[Any]) -> None:
         for original, copy in self._copies:
             np.copyto(original, copy)
-        for target, state in zip(self.objects, states, strict=True):
-            for form, part in zip(_forms(target), state, strict=True):
-                form.set(target, part)
+        for target, by_form in zip(self.objects, changed, strict=True):
+            for form, change in zip(_forms(target), by_form, strict=True):
+                if change is not None:
+                    form.set(target, change)
 
 
 class _WritesPacker(Packer):
