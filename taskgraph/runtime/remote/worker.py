@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import pkgutil
 import socket
 import threading
 import time
@@ -78,6 +79,7 @@ def perform(function: bytes, job: bytes, runtime: bytes, retries: int, *given: A
 
 
 _loaded = functools.lru_cache(maxsize=256)(pickle.loads)  # so that an @njit function compiles once
+_DEFAULT_FACTORY = "taskgraph.runtime.process:default_runtime"  # by name, as in a pickle: it loads numba
 _runtimes: dict[bytes, Any] = {}
 _starting = threading.Lock()
 
@@ -104,11 +106,9 @@ def _attempt(function: Any, job: Job, runtime: bytes, given: Sequence[Any]) -> l
 
 
 def run_here(result: Task | Item, factory: bytes) -> Any:
-    from taskgraph.runtime.process import default_runtime
-
     with _starting:
         if factory not in _runtimes:
-            _runtimes[factory] = (pickle.loads(factory) or default_runtime)()
+            _runtimes[factory] = (pickle.loads(factory) or pkgutil.resolve_name(_DEFAULT_FACTORY))()
     graph = Graph()
     task = graph.add(lambda: result)
     try:
