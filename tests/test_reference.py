@@ -48,6 +48,7 @@ INTERNAL = {
     tg.RunError: {"derive"},
     device.Access: {"reads", "writes"},
     executors.ClusterExecutor: {"fetch", "outage", "submit"},
+    executors.ProcessExecutor: {"cores"},
     dma.Workload: {"of"},
     npu.Kernel: {"name"},
     npu.GlobalTensor: TENSOR_INTERNALS,
