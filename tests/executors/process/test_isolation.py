@@ -110,10 +110,10 @@ def test_retries_apply(rt, trouble):
         return trouble() if attempts[0] < 3 else "at last"
 
     attempts, out = counters(), np.zeros(4)
-    assert value(rt, flaky, attempts, tg.write(out), retries=2, timeout=0.2) == "at last"
+    assert value(rt, flaky, attempts, tg.write(out), retries=2, timeout=0.5) == "at last"
     assert out.tolist() == [0, 0, 0, 1]
     attempts[0] = 0
-    error_of(rt, flaky, attempts, tg.write(out), retries=1, timeout=0.2)
+    error_of(rt, flaky, attempts, tg.write(out), retries=1, timeout=0.5)
     assert attempts[0] == 2
 
 

@@ -71,7 +71,7 @@ def _set_pairs(target: Any, change: Any) -> None:
 
 def _slots(target: Any) -> dict[str, Any]:
     state: Any = object.__getstate__(target)
-    return state[1] if type(state) is tuple else {}  # type: ignore[no-any-return]
+    return state[1] if type(state) is tuple else {}
 
 
 def _set_slots(target: Any, change: Any) -> None:
