@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import linking
 from taskgraph.core.state import POISONED
+from taskgraph.device.processes import NAMES, prefers_process
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
@@ -239,6 +240,21 @@ class Plan:
         """By call."""
         calls = range(self.call_count)
         return [self.table.tasks_of(call).start for call in calls] if self.table.groups else calls
+
+    @cached_property
+    def process_tasks(self) -> dict[int, Options]:
+        """Those whose `on=` names the worker processes."""
+        by_call, tasks_of = self.call_options(), self.table.tasks_of
+        wanted = {on for on in {options.on for options in by_call.values()} if prefers_process(on)}
+        return {tasks_of(call)[0]: options for call, options in by_call.items() if options.on in wanted}
+
+    def direct_process_tasks(self) -> set[int]:
+        """Those of `process_tasks` that need nothing of a worker thread first: no choice of place, and no turn."""
+        return {
+            task
+            for task, options in self.process_tasks.items()
+            if options.needs is None and NAMES.issuperset(options.on or ()) and self.call_of[task] not in self.locks
+        }
 
     def hold_code(self, dispatcher: Any) -> None:
         """Notes that a program has the address of a function's machine code, so `recompile()` must end this plan."""

@@ -35,7 +35,9 @@ def _goes_remote(execution: Execution, task: int) -> bool:
         execution.pool.awaiter = awaiter = execution.pool.service(Awaiter)
         awaiter.start(execution, task, _call)
         return True
-    cluster = execution.pool.cluster
+    cluster, processes = execution.pool.cluster, execution.pool.processes
+    if processes is not None and processes.takes(execution, task):
+        return True
     return cluster is not None and cluster.takes(execution, task)
 
 
