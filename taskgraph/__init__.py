@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.operators import execute, verify
     from taskgraph.runtime.process import Run, Runtime, run
     from taskgraph.simulation import simulate
+    from taskgraph.steps.operators import fuse, kernel
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,8 @@ __all__ = [
     "dask_get",
     "execute",
     "from_networkx",
+    "fuse",
+    "kernel",
     "load",
     "op",
     "ops",
@@ -73,6 +76,8 @@ _LAZY = {
     "dask_get": "formats.dask",
     "execute": "runtime.operators",
     "from_networkx": "formats.networkx",
+    "fuse": "steps.operators",
+    "kernel": "steps.operators",
     "load": "formats.reading",
     "record_event": "events.recorder",
     "run": "runtime.process",

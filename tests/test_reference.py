@@ -43,7 +43,8 @@ PREFIXES |= {"simulation": Simulation, "machine": tg.Machine, "problem": Problem
 # Shared between the library's own modules, and not promised to users.
 TENSOR_INTERNALS = {"array", "check_usable", "core", "first", "lease", "memory", "offset", "strided", "vetted"}
 INTERNAL = {
-    Op: {"accesses", "arrange", "bind", "kinds", "number_positions", "revision", "value_positions"},
+    Op: {"accesses", "arrange", "bind", "converted", "converters", "fit_outputs", "gives_scalars", "kinds"}
+    | {"number_positions", "plain", "revision", "step", "value_positions"},
     Schedule: {"copies", "slots"},
     tg.RunError: {"derive"},
     device.Access: {"reads", "writes"},

@@ -28,15 +28,17 @@ class CPUExecutor(HostExecutor):
             raise ValueError(f"threads must be at least 1, not {threads}")
 
     def kernel(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
-        """The newest "cpu" registration, else a built-in kernel, else the reference. It suits any call whose arrays
-        have these classes, shapes and dtypes, whatever their strides and however they overlap."""
+        """The newest "cpu" registration, else a built-in or generated kernel, else the reference. It suits any call
+        whose arrays have these classes, shapes and dtypes, whatever their strides and however they overlap."""
         registered = op.implementations("cpu")
         if op.builtin:
             for argument in arguments:
                 if type(argument) is not ndarray and isinstance(argument, ndarray) and type(argument) is not memmap:
                     return op.reference  # a kernel would see the bytes, but not a mask or a unit
             if not registered:
-                return fastest(op.name, op.reference)
+                return fastest(op)
+        if op.step is not None and not registered:
+            return op.step.for_host(arguments)
         function = registered[0] if registered else op.reference
         return lambda *values: function(*unaliased(op, values))
 

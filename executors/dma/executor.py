@@ -103,7 +103,7 @@ class SimulatedExecutor(Executor):
         self._allocated = 0
 
     def implements(self, op: Operator) -> bool:
-        return op.builtin or any(map(callable, op.implementations(self._info.kind)))
+        return op.builtin or op.step is not None or any(map(callable, op.implementations(self._info.kind)))
 
     def prepare(self, op: Operator, arguments: Sequence[Any]) -> Prepared:
         seconds = self.profile.kernel_seconds(Workload.of(arguments))
@@ -163,12 +163,17 @@ class SimulatedExecutor(Executor):
     def _window(self, buffer: Buffer, offset: int, nbytes: int) -> Window:
         return Window(buffer, offset, nbytes)
 
+    def _generates(self, op: Operator) -> bool:
+        return not op.implementations(self._info.kind)
+
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         kind = self._info.kind
         registered = op.implementations(kind)
         for function in registered:
             if callable(function):
                 return function  # type: ignore[no-any-return]
+        if op.step is not None and not op.builtin:
+            return op.step.for_host(arguments)
         if registered and not op.builtin:
             raise Unsupported(f"a kernel for the simulated {kind} is a Python callable, not {registered[0]!r}")
         if not op.builtin:
@@ -180,7 +185,7 @@ class SimulatedExecutor(Executor):
 
     def _on_host(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         """The host's own kernel for a built-in operator."""
-        function = fastest(op.name, op.reference)
+        function = fastest(op)
         if function is not op.reference:
             _rehearse(Prepared(function, _accesses(op), 0), arguments)
         return function

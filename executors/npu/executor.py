@@ -65,6 +65,9 @@ class NPUExecutor(SimulatedExecutor):
     def implements(self, op: Operator) -> bool:
         return super().implements(op) or any(isinstance(each, Kernel) for each in op.implementations("npu"))
 
+    def _generates(self, op: Operator) -> bool:
+        return not op.builtin and super()._generates(op)  # the built-in operators are written for its cores
+
     def _function(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
         refusals = []
         for implementation in op.implementations("npu"):
@@ -76,6 +79,8 @@ class NPUExecutor(SimulatedExecutor):
                 refusals.append(refusal)
             else:
                 return partial(self._simulate, implementation)
+        if op.step is not None and not op.builtin:
+            return op.step.for_host(arguments)
         if not op.builtin:
             raise Unsupported("; ".join(refusals) or self._no_kernel(op))
         arrays = [argument for argument in arguments if isinstance(argument, DeviceArray)]
@@ -91,7 +96,7 @@ class NPUExecutor(SimulatedExecutor):
         timings = self._launcher.timings = []
         if host(self._launcher, *arguments):
             return _modelled(timings[0] if len(timings) == 1 else in_turn(timings))
-        fastest(op.name, op.reference)(*arguments)
+        fastest(op)(*arguments)
         return None
 
 

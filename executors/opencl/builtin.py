@@ -1,24 +1,16 @@
-"""Kernels for the operators in `tg.ops`, made for each call's dtypes from the templates in `kernels/`.
+"""The operators in `tg.ops` that have hand-written kernels, made for each call from the templates in `kernels/`.
 
-Sizes are arguments and there are few sizes of group, so a new shape seldom needs a new build.
+The others, and any call that these leave alone, get the kernel that is generated from the operator's body. Sizes are
+arguments and there are few sizes of group, so a new shape seldom needs a new build.
 """
 
 from collections.abc import Callable
 
-from executors.opencl.kernel import Kernel, Routine
-from executors.opencl.kernels import elementwise, products, reductions
+from executors.opencl.kernel import Kernel
+from executors.opencl.kernels import denoise, products
 
-BUILTINS: dict[str, Callable[..., Kernel | Routine]] = {
-    "add": elementwise.add,
-    "axpy": elementwise.axpy,
-    "cast": elementwise.cast,
+BUILTINS: dict[str, Callable[..., Kernel | None]] = {
     "conv2d": products.conv2d,
-    "denoise": elementwise.denoise,
-    "dot": reductions.dot,
-    "enhance": elementwise.enhance,
+    "denoise": denoise.denoise,
     "matmul": products.matmul,
-    "multiply": elementwise.multiply,
-    "relu": elementwise.relu,
-    "softmax": reductions.softmax,
-    "sum": reductions.sum,
 }

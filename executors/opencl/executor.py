@@ -7,6 +7,7 @@ from typing import Any
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from executors.opencl import generated
 from executors.opencl.batch import Batch, Call
 from executors.opencl.builtin import BUILTINS
 from executors.opencl.commands import Compute, Download, Upload
@@ -105,9 +106,9 @@ class OpenCLExecutor(Executor):
                 self.free(buffer)
 
     def implements(self, op: Operator) -> bool:
-        return usable(op) or (op.builtin and op.name in BUILTINS)
+        return usable(op) or op.step is not None or (op.builtin and op.name in BUILTINS)
 
-    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Launch | Call:
+    def prepare(self, op: Operator, arguments: Sequence[Any]) -> Any:
         reasons = []
         try:
             for kernel in self._candidates(op, arguments):
@@ -119,6 +120,8 @@ class OpenCLExecutor(Executor):
                     reasons.append(f"{kernel!r} is not an opencl.Kernel or an opencl.Routine")
                 except Unsupported as reason:
                     reasons.append(str(reason))
+            if op.step is not None:
+                return generated.prepare(self._library, self._device, op, op.step, arguments)
         except Unsupported as reason:
             reasons.append(str(reason))
         except cl.Error as error:
@@ -210,6 +213,9 @@ class OpenCLExecutor(Executor):
     def poll(self) -> Sequence[Job]:
         return self._queues.poll() if hasattr(self, "_queues") else ()
 
+    def _generates(self, op: Operator) -> bool:
+        return not op.implementations(_KIND)
+
     def _window(self, buffer: Any, offset: int, nbytes: int) -> Any:
         if offset % self._device.alignment:
             return Offset(buffer, offset)
@@ -223,8 +229,8 @@ class OpenCLExecutor(Executor):
 
     def _candidates(self, op: Operator, arguments: Sequence[Any]) -> Iterator[Any]:
         yield from op.implementations(_KIND)
-        if op.builtin and op.name in BUILTINS:
-            yield BUILTINS[op.name](self._device, *arguments)
+        if op.builtin and op.name in BUILTINS and (kernel := BUILTINS[op.name](self._device, *arguments)):
+            yield kernel
 
 
 def discover() -> list[OpenCLExecutor]:

@@ -170,7 +170,7 @@ class TapeRecorder:
     def takes(self, command: commands.Command) -> bool:
         if type(command) is commands.Launch:
             # A borrowed array may have to be realigned for the kernel, which takes several commands.
-            return type(command.kernel) is Launch and not (self._borrows and command.kernel.needs_alignment)
+            return isinstance(command.kernel, Launch) and not (self._borrows and command.kernel.needs_alignment)
         if type(command) is commands.Upload:
             return command.source.is_contiguous and command.target.nbytes <= self._most_bytes
         if type(command) is commands.Download:

@@ -4,6 +4,7 @@ from taskgraph.access import Access
 from taskgraph.callables import signature as signature
 from taskgraph.compiling import jit as jit
 from taskgraph.device import commands as commands
+from taskgraph.device import steps as steps
 from taskgraph.device.aliasing import unaliased
 from taskgraph.device.cluster import Cluster as Cluster
 from taskgraph.device.cluster import RemoteCall as RemoteCall

@@ -20,6 +20,7 @@ def unaliased(op: Operator, arguments: Sequence[Any]) -> Sequence[Any]:
         if not access:  # not an array, or only read
             continue
         for position, (_, other) in enumerate(parameters):
-            if other is Access.READ and np.may_share_memory(result[position], written, _MAX_WORK):  # type: ignore[call-arg,arg-type,unused-ignore]
+            is_input = other is Access.READ and isinstance(result[position], np.ndarray)  # a step's may be a number
+            if is_input and np.may_share_memory(result[position], written, _MAX_WORK):  # type: ignore[call-arg,arg-type,unused-ignore]
                 result = [*result[:position], result[position].copy(), *result[position + 1 :]]
     return result

@@ -222,6 +222,10 @@ class Executor(ABC):
     _any_thread = False  # its methods may be called from any thread, one at a time
     _recorder: Any = None  # a `commands.Recorder`, once started
 
+    def _generates(self, op: Operator) -> bool:
+        """Whether it would run a step's generated kernel, and so may run one that is fused with its neighbours."""
+        return False
+
     def _window(self, buffer: Any, offset: int, nbytes: int) -> Any:
         """A part of a buffer, to use in its place until it is freed. At an unaligned offset, only copies take it."""
         raise NotImplementedError

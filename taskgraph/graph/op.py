@@ -37,14 +37,19 @@ class Op:
 
     __name__: str
     __qualname__: str
+    step: Any = None  # what generates its kernels from its body, if anything does
+    plain: Callable[..., Any] | None = None  # if it stands for a NumPy function: the call to make on the CPU
+    gives_scalars = False  # like that function, it gives a NumPy scalar in place of a 0-d array
 
-    def __init__(self, function: Callable[..., Any], out: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], out: Callable[..., Any] | None = None, listed: bool = True
+    ) -> None:
         if not callable(function):
             raise TypeError(f"@op takes a function, not {type(function).__name__}")
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.__name__ = self.__qualname__ = self.name
         functools.update_wrapper(self, function, updated=())
-        self.builtin = self.__module__.startswith("taskgraph.ops.")
+        self.builtin = str(self.__module__).startswith("taskgraph.ops.")
         self.revision = 0  # counts registrations, so that a cached choice of kernel can tell that it is stale
         self._implementations: dict[str, tuple[Any, ...]] = {}
         self._rule = out
@@ -61,8 +66,8 @@ class Op:
         self._inputs = self._positions(Access.READ, Access.UPDATE)
         self._written = self._positions(Access.WRITE, Access.UPDATE)
         self._shown_to_rule = self._positions(Access.READ, Access.UPDATE, None)
-        self._scalars = tuple((i, meanings[i][1]) for i in self._positions(None))
-        self.number_positions = tuple(i for i, convert in self._scalars if convert not in (None, np.dtype))
+        self.converters = tuple((i, meanings[i][1]) for i in self._positions(None))
+        self.number_positions = tuple(i for i, convert in self.converters if convert not in (None, np.dtype))
         self.value_positions = self._outputs or self._written
         self._defaults = [p.default for p in declared]
         for position in self._outputs:
@@ -71,7 +76,8 @@ class Op:
             raise TypeError(f"{self.name}: out= takes a function of the operator's inputs, not {type(out).__name__}")
         if out is not None and not self._outputs:
             raise TypeError(f"{self.name}: out= describes outputs, but no parameter is annotated tg.Out")
-        defined[self.name] = self
+        if listed:
+            defined[self.name] = self
 
     def _positions(self, *accesses: Access | None) -> tuple[int, ...]:
         return tuple(i for i, access in enumerate(self.accesses) if access in accesses)
@@ -142,17 +148,13 @@ class Op:
                 raise GraphError(self._missing(position))
         return tuple(arguments)
 
-    def bind(self, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
-        """Checks and converts arranged values, and allocates outputs left off. Returns them, and the call's value."""
+    def converted(self, arguments: Sequence[Any]) -> list[Any]:
+        """Checks and converts arranged values."""
         bound = list(arguments)
-        has_subclass = False
         for position in self._inputs:
-            if type(bound[position]) is not ndarray:
-                if isinstance(bound[position], ndarray):
-                    has_subclass = True
-                else:
-                    bound[position] = self._as_array(position, arguments)
-        for position, convert in self._scalars:
+            if not isinstance(bound[position], ndarray):
+                bound[position] = self._as_array(position, arguments)
+        for position, convert in self.converters:
             if isinstance(bound[position], ndarray):
                 bound[position] = self._as_number(position, bound[position])
             if convert is not None:
@@ -169,9 +171,21 @@ class Op:
                 raise self._not_an_array(position, array)
             elif not array.flags.writeable:
                 raise GraphError(f"{self._label(position)} is written, but the array is read-only")
-        if self._rule is not None:
-            self._fit_outputs(self._rule, bound)
-        results = self._outputs_of_subclasses(arguments, bound) if has_subclass else bound
+        return bound
+
+    def bind(self, arguments: Sequence[Any], checked: bool = True) -> tuple[list[Any], Any]:
+        """Converts arranged values, and allocates outputs left off. Returns them, and the call's value.
+
+        If `checked`, a step also refuses what its generated code couldn't do.
+        """
+        results = bound = self.converted(arguments)
+        self.fit_outputs(bound, np.empty)
+        if self.step is not None and checked and not self.builtin:
+            self.step.check(bound)
+        for position in self._inputs:
+            if type(bound[position]) is not ndarray and isinstance(bound[position], ndarray):
+                results = self._outputs_of_subclasses(arguments, bound)
+                break
         positions = self.value_positions
         if len(positions) == 1:
             return bound, results[positions[0]]
@@ -179,14 +193,19 @@ class Op:
 
     def _outputs_of_subclasses(self, arguments: Sequence[Any], bound: list[Any]) -> list[Any]:
         """Gives the outputs that were left off the inputs' class. Returns `bound` as the caller is to see it."""
-        inputs = {self._label(position): bound[position] for position in self._inputs}
+        inputs = {
+            self._label(position): bound[position] for position in self._inputs if isinstance(bound[position], ndarray)
+        }
         results = list(bound)
         for position in self._outputs:
             if arguments[position] is None:
                 bound[position], results[position] = subclasses.new_output(inputs, bound[position], self.builtin)
         return results
 
-    def _fit_outputs(self, rule: Callable[..., Any], bound: list[Any]) -> None:
+    def fit_outputs(self, bound: list[Any], empty: Callable[..., Any]) -> None:
+        """Checks the outputs against `out=`, and makes those left off with `empty(shape, dtype)`."""
+        if (rule := self._rule) is None:
+            return
         shown = []
         for position in self._shown_to_rule:
             value = bound[position]
@@ -200,16 +219,18 @@ class Op:
             shape, dtype = wanted[index]
             array = bound[position]
             if array is None:
-                bound[position] = np.empty(shape, dtype)
+                bound[position] = empty(shape, dtype)
             elif array.shape != shape:
                 raise ValueError(f"{self._label(position)} must have shape {shape}, not {array.shape}")
             elif array.dtype != dtype:
                 raise TypeError(f"{self._label(position)} must have dtype {dtype}, not {array.dtype}")
 
-    def _as_array(self, position: int, arguments: Sequence[Any]) -> NDArray[Any]:
+    def _as_array(self, position: int, arguments: Sequence[Any]) -> Any:
         """A number that is only read counts as a 0-d array. As in NumPy, a Python number adopts the others' dtype."""
         value = arguments[position]
         if self.accesses[position] is Access.READ:
+            if self.step is not None and not self.builtin:  # its body sees a number as the number that it is
+                return value
             if isinstance(value, np.number | np.bool_):
                 return np.asarray(value)
             if isinstance(value, int | float | complex):
@@ -237,9 +258,17 @@ class Op:
         return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.step is not None:
+            return self.step.call(self, self.arrange(args, kwargs))
         arguments, value = self.bind(self.arrange(args, kwargs))
-        self.reference(*(arguments if self.builtin else unaliased(self, arguments)))  # the built-ins allow overlap
+        self.reference(*unaliased(self, arguments))
         return value
+
+    def source(self, kind: str, /, *args: Any, **kwargs: Any) -> str:
+        """The generated code for these arguments: OpenCL C for "gpu", and Python for numba for any other kind."""
+        if self.step is None:
+            raise TypeError(f"{self.name} has no generated code; only an operator made by @tg.fuse or @tg.kernel has")
+        return str(self.step.source(kind, self.bind(self.arrange(args, kwargs))[0]))
 
     def __reduce__(self) -> str:
         """By name, like a function."""

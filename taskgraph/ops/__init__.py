@@ -1,11 +1,15 @@
-"""The built-in operators. These NumPy bodies define the results; each executor brings its own kernels.
+"""The built-in operators. These NumPy bodies define the results; kernels are generated from them, or hand-written.
 
 Each takes a last, optional `out`, which may overlap an input: the result is as if the inputs were read first.
 """
 
 from taskgraph.ops.elementwise import add, axpy, cast, multiply, relu
+from taskgraph.ops.generated import BuiltInStep
 from taskgraph.ops.image import denoise, enhance
 from taskgraph.ops.products import conv2d, matmul
 from taskgraph.ops.reductions import dot, softmax, sum
 
 __all__ = ["add", "axpy", "cast", "conv2d", "denoise", "dot", "enhance", "matmul", "multiply", "relu", "softmax", "sum"]
+
+for _op in add, axpy, cast, conv2d, dot, enhance, matmul, multiply, relu, softmax, sum:
+    _op.step = BuiltInStep(_op, composes=_op in (add, axpy, cast, enhance, multiply, relu))

@@ -56,12 +56,12 @@ def conv2d(x: In, weights: In, out: Out) -> None:
     work = working(out.dtype)
     x, weights = x.astype(work, copy=False), weights.astype(work, copy=False)
     height, width = out.shape[-2:]
-    total = np.zeros(out.shape, work)
+    total = np.zeros_like(out, work, "C", subok=False)
     for r, s in itertools.product(*map(range, weights.shape[-2:])):
         shifted = x[..., r : r + height, s : s + width]
         if x.ndim == 2:
             total += weights[r, s] * shifted
         else:
             planes = shifted.reshape(*shifted.shape[:-2], height * width)
-            total += (np.ascontiguousarray(weights[:, :, r, s]) @ planes).reshape(out.shape)
+            total += (weights[:, :, r, s].copy() @ planes).reshape(out.shape)
     out[...] = total

@@ -1,7 +1,8 @@
-"""Compiled kernels for the built-in operators, each imported on first use.
+"""The fastest kernel for each built-in operator.
 
-A module's `run(reference, *arguments)` takes any valid call, and hands `reference` those it can't speed up: NumPy and
-BLAS already run many at the speed of memory, without the GIL.
+A few have a module here, imported on first use, whose `run(reference, *arguments)` takes any valid call. The others run
+the loop that is generated from their bodies, unless NumPy is as fast: it runs many calls at the speed of memory,
+without the GIL, and with nothing to compile.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,28 @@ from importlib import import_module
 from inspect import unwrap
 from typing import Any
 
-_SHARED_MODULES = {"add": "binary", "multiply": "binary"}  # any other operator's is named after it
+from taskgraph.device import Operator, steps
+
+WORTHWHILE = 4096  # elements; below this, NumPy has finished before the layout has been checked
+
+_BY_HAND = ("conv2d", "denoise", "matmul", "softmax")  # the generated softmax works out each power twice
+_SLOW_ONLY_IN_FLOAT16 = ("add", "cast", "dot", "multiply")
+
+
+def fastest(op: Operator) -> Callable[..., Any]:
+    """For plain arrays, so it skips the reference's outer layer, which is for subclasses."""
+    step: Any = op.step
+    return _fastest(op.name, op.reference, step)
 
 
 @cache
-def fastest(name: str, reference: Callable[..., Any]) -> Callable[..., Any]:
-    """For plain arrays, so it skips the reference's outer layer, which is for subclasses."""
-    return partial(import_module(f"{__name__}.{_SHARED_MODULES.get(name, name)}").run, unwrap(reference))
+def _fastest(name: str, reference: Callable[..., Any], step: steps.Step | None) -> Callable[..., Any]:
+    if step is None or name in _BY_HAND:
+        return partial(import_module(f"{__name__}.{name}").run, unwrap(reference))
+    return partial(_generated, unwrap(reference), step, "e" if name in _SLOW_ONLY_IN_FLOAT16 else "efdFD")
+
+
+def _generated(reference: Callable[..., Any], step: steps.Step, dtypes: str, *arguments: Any) -> None:
+    first, out = arguments[0], arguments[-1]
+    gains = max(first.size, out.size) >= WORTHWHILE and (first.dtype.char in dtypes or out.dtype.char in dtypes)
+    (step.for_host(arguments) if gains else reference)(*arguments)

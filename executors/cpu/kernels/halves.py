@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from executors.cpu.kernels.support import WORTHWHILE, Array, compiled_exactly, is_dense, is_same
+from executors.cpu.kernels import WORTHWHILE
+from executors.cpu.kernels.support import Array, compiled_exactly, is_dense
 
 HALF = np.dtype(np.float16)
-BLOCK = 1 << 15  # elements converted at a time, which stay in cache
 
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL = (127 - 14) << 23  # these three are float32 bits
@@ -50,22 +50,6 @@ def through_float32(function: Callable[..., None], inputs: Sequence[Array], out:
         narrow(wide, out)
     else:
         out[...] = wide
-
-
-def map_blocks(function: Callable[..., None], inputs: Sequence[Array], out: Array) -> bool:
-    """The same for an elementwise `function`, a block at a time, if the layouts allow. Returns whether it did."""
-    if out.size < WORTHWHILE or not is_dense_half(out):
-        return False
-    for x in inputs:
-        alike = x.shape == out.shape and is_dense_half(x)
-        if x.ndim and not (alike and (not np.may_share_memory(x, out) or is_same(x, out))):
-            return False
-    sources = [x.reshape(-1) if x.ndim else x.astype(np.float32) for x in inputs]
-    target = out.reshape(-1)
-    for start in range(0, out.size, BLOCK):
-        block = slice(start, start + BLOCK)
-        through_float32(function, [x[block] if x.ndim else x for x in sources], target[block])
-    return True
 
 
 @compiled_exactly

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from executors.cpu.kernels import halves
-from executors.cpu.kernels.support import WORTHWHILE, Array, compiled, compiled_sum, is_dense
+from executors.cpu.kernels import WORTHWHILE, halves
+from executors.cpu.kernels.support import Array, compiled, compiled_sum, is_dense
 
 _SERIES = tuple(1 / math.factorial(n) for n in reversed(range(14)))  # of exp, highest power first
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact

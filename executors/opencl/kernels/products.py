@@ -4,22 +4,21 @@ import math
 from functools import partial
 
 from executors.opencl.device import Device
-from executors.opencl.kernel import Kernel, Routine
-from executors.opencl.kernels import reductions
+from executors.opencl.kernel import Kernel
 from executors.opencl.kernels.templates import QUIET, arithmetic, broadcasting, source, types, within_limit
 from taskgraph.device import DeviceArray
 
 _LARGEST_PART = 7  # rows and columns of a window that are in local memory at once
 
 
-def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel | Routine:
-    if b.ndim == 1 or b.shape[1:] == (1,):  # tiles would be all padding
-        return reductions.dot(device, a, b, out)
+def matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> Kernel | None:
+    if out.dtype.kind == "c" or b.ndim == 1 or b.shape[1:] == (1,):  # for a vector, tiles would be all padding
+        return None
     return within_limit(device, partial(_matmul, device, a, b, out))
 
 
-def conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArray) -> Kernel:
-    return within_limit(device, partial(_conv2d, device, x, weights, out))
+def conv2d(device: Device, x: DeviceArray, weights: DeviceArray, out: DeviceArray) -> Kernel | None:
+    return None if out.dtype.kind == "c" else within_limit(device, partial(_conv2d, device, x, weights, out))
 
 
 def _matmul(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray, most: int) -> Kernel:

@@ -28,7 +28,7 @@ def device_key(info: DeviceInfo) -> str:
 
 def size_of(op: Op, arguments: Iterable[Any]) -> tuple[int, tuple[np.dtype[Any], ...]]:
     """The bytes in a bound call's arrays, and their dtypes."""
-    arrays = [array for array, access in zip(arguments, op.accesses, strict=True) if access is not None]
+    arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     return max(sum(array.nbytes for array in arrays), 1), tuple(array.dtype for array in arrays)
 
 

@@ -36,7 +36,11 @@ class Expectation:
             raise ValueError(f"{op.name} writes no array, so there is nothing to compare")
         self._op, self._arguments, self._rtol, self._atol = op, arguments, rtol, atol
         self._expected = [
-            value if access is None else np.zeros_like(value) if access is Access.WRITE else value.copy()
+            value
+            if not isinstance(value, np.ndarray)
+            else np.zeros_like(value)
+            if access is Access.WRITE
+            else value.copy()
             for value, access in zip(arguments, op.accesses, strict=True)
         ]
         with np.errstate(all="ignore"):
@@ -46,7 +50,11 @@ class Expectation:
     def fresh_arguments(self) -> list[Any]:
         """Dense copies. Every element of an output starts out wrong, so one that is never written shows."""
         return [
-            value if access is None else _unlike(expected) if access is Access.WRITE else value.copy()
+            value
+            if not isinstance(value, np.ndarray)
+            else _unlike(expected)
+            if access is Access.WRITE
+            else value.copy()
             for value, expected, access in zip(self._arguments, self._expected, self._op.accesses, strict=True)
         ]
 
@@ -57,7 +65,7 @@ class Expectation:
             for (name, access), got, given, expected in zip(
                 self._op.parameters, results, self._arguments, self._expected, strict=True
             ):
-                if access is None:
+                if not isinstance(given, np.ndarray):
                     continue
                 for part, ours, theirs in _parts(name, got, given if access is Access.READ else expected):
                     if access is not Access.READ:

@@ -5,6 +5,7 @@ array goes up, outputs too, and every array comes back, inputs too.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,13 +29,14 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Narrowed:
-    """An operator as an executor sees it, with one implementation: a registered one, or else the built-in one."""
+    """An operator as an executor sees it, with one implementation: a registered, built-in or generated one."""
 
     name: str
     parameters: Sequence[Parameter]
     reference: Callable[..., Any]
     builtin: bool
     registered: tuple[Any, ...]
+    step: Any = None
 
     def implementations(self, kind: str) -> Sequence[Any]:
         return self.registered
@@ -48,7 +50,7 @@ def trials(op: Op, executors: Sequence[Executor] | None) -> Iterator[Trial]:
         yield Trial("cpu", f"{label} on cpu", partial(_on_host, narrowed))
     known = registry.kinds() if executors is None else [executor.describe().kind for executor in executors]
     for kind in dict.fromkeys([*known, *op.kinds]):
-        if kind == "cpu" or not (op.builtin or kind in op.kinds):
+        if kind == "cpu" or not (op.builtin or op.step is not None or kind in op.kinds):
             continue
         try:
             devices = _find(kind) if executors is None else [e for e in executors if e.describe().kind == kind]
@@ -65,7 +67,9 @@ def _implementations(op: Op, kind: str) -> Iterator[tuple[str, _Narrowed]]:
     """Oldest first."""
     narrow = partial(_Narrowed, op.name, op.parameters, op.reference)
     if op.builtin:
-        yield "the built-in kernel", narrow(True, ())
+        yield "the built-in kernel", narrow(True, (), op.step)
+    elif op.step is not None:
+        yield "the generated kernel", narrow(False, (), op.step)
     for number, implementation in enumerate(reversed(op.implementations(kind)), 1):
         name = getattr(implementation, "__name__", None) or getattr(implementation, "name", None)
         yield f"implementation {number}{f' ({name})' if name else ''}", narrow(False, (implementation,))
@@ -98,7 +102,7 @@ def _on_host(op: _Narrowed, arguments: list[Any]) -> None:
 def _on_device(executor: Executor, op: _Narrowed, arguments: list[Any]) -> None:
     if not executor.implements(op):
         raise Unsupported(no_implementation(op, [executor]) if op.registered else f"it has no kernel for {op.name}")
-    arrays = {i: argument for i, argument in enumerate(arguments) if op.parameters[i].access is not None}
+    arrays = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)}
     if any(array.dtype.hasobject or type(array) is not np.ndarray for array in arrays.values()):
         raise Unsupported("a device takes only plain arrays, without Python objects")
     placed = list(arguments)
@@ -111,9 +115,13 @@ def _on_device(executor: Executor, op: _Narrowed, arguments: list[Any]) -> None:
         for i, array in arrays.items():
             placed[i] = placed[i]._replace(buffer=executor.allocate(max(array.nbytes, 1)))
         uploads = [executor.upload(array, placed[i], ()) for i, array in arrays.items()]
-        launch = executor.launch(kernel, placed, uploads)
-        downloads = [executor.download(placed[i], array, [launch]) for i, array in arrays.items()]
-        _finish(executor, doorbell, [*uploads, launch, *downloads])
+        for shape, dtype in getattr(kernel, "temporaries", ()):
+            placed.append(DeviceArray(executor.allocate(math.prod(shape) * dtype.itemsize), shape, dtype))
+        jobs = list(uploads)
+        for stage, positions in getattr(kernel, "stages", [(kernel, range(len(placed)))]):
+            jobs.append(executor.launch(stage, [placed[position] for position in positions], list(jobs)))
+        downloads = [executor.download(placed[i], array, jobs) for i, array in arrays.items()]
+        _finish(executor, doorbell, [*jobs, *downloads])
 
 
 def _finish(executor: Executor, doorbell: Doorbell, jobs: Sequence[Job]) -> None:

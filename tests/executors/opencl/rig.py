@@ -52,12 +52,16 @@ class Rig:
         placed = [self.like(x) if isinstance(x, np.ndarray) else x for x in arguments]
         arrays = [(p.access, x, on) for p, x, on in zip(op.parameters, arguments, placed, strict=True) if x is not on]
         uploads = [self.executor.upload(x, on, ()) for access, x, on in arrays if access.reads]
-        launch = self.executor.launch(kernel, placed, uploads)
-        downloads = [self.executor.download(on, x, [launch]) for access, x, on in arrays if access.writes]
-        self.wait(launch, *downloads)
-        for _, _, on in arrays:
-            self.executor.free(on.buffer)
-        for job in (launch, *downloads):
+        placed += [self.like(np.empty(*each)) for each in getattr(kernel, "temporaries", ())]
+        jobs = list(uploads)
+        for stage, positions in getattr(kernel, "stages", [(kernel, range(len(placed)))]):
+            jobs.append(self.executor.launch(stage, [placed[position] for position in positions], list(jobs)))
+        jobs += [self.executor.download(on, x, list(jobs)) for access, x, on in arrays if access.writes]
+        self.wait(*jobs)
+        for on in placed:
+            if isinstance(on, DeviceArray):
+                self.executor.free(on.buffer)
+        for job in jobs:
             if job.error is not None:
                 raise job.error
         return value

@@ -5,7 +5,6 @@ import pyopencl as cl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from executors.opencl.kernels import reductions
 from taskgraph import ops
 from taskgraph.device import Unsupported
 from tests.executors.opencl.rig import Rig
@@ -90,7 +89,13 @@ def test_denoise_spreads_what_is_not_finite_as_the_reference_does(rig, either_tu
     assert_allclose(rig.call(ops.denoise, image), expected, atol=2e-6, rtol=0)
 
 
-@pytest.mark.parametrize("other", ["complex64", ">f4"])
+@pytest.mark.parametrize("op", [op for op in SHAPES if op is not ops.softmax], ids=lambda op: op.name)
+def test_complex_numbers(rig, op):
+    arrays = [(x + 1j * np.flip(x))[...] for x in operands(SHAPES[op][0 if op is ops.axpy else 2], "float32")]
+    assert_allclose(rig.call(op, *arrays), op(*arrays), rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("other", [np.dtype(np.longdouble).name, ">f4"])
 def test_other_dtypes_are_refused(rig, other):
     with pytest.raises(Unsupported, match=f"add can't run on .*doesn't take {other}"):
         rig.call(ops.add, np.ones(3, other), np.ones(3, other))
@@ -159,9 +164,9 @@ def test_cast_between_kinds(rig, source, target):
 
 
 @pytest.mark.parametrize(("op", "dtype"), [(ops.sum, "float16"), (ops.dot, "float32")])
-def test_a_long_sum_goes_in_pieces(rig, either_tuning, monkeypatch, op, dtype):
-    monkeypatch.setattr("executors.opencl.kernels.reductions.LONG", 100)
-    arrays = operands([(1031,)] * (len(op.parameters) - 1), dtype)
+def test_a_long_sum_goes_in_pieces(rig, device, either_tuning, op, dtype):
+    arrays = operands([(270_001 if device.emulated else 33_001,)] * (len(op.parameters) - 1), dtype)
+    assert len(rig.prepare(op, *op.bind(op.arrange(arrays))[0]).stages) == 2
     check(op, arrays, rig.call(op, *arrays))
 
 
@@ -179,7 +184,6 @@ def test_groups_keep_to_each_kernels_own_limit(opencl, device, monkeypatch, limi
 
     monkeypatch.setattr(device, "emulated", False)
     monkeypatch.setattr(device, "_programs", {})
-    monkeypatch.setattr(reductions, "LONG", 300)
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", limited)
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", recorded)
     x = numbers((19, 19), "float32")

@@ -1,0 +1,75 @@
+"""Kernels for the built-in operators, generated from their NumPy bodies as `tg.fuse` would.
+
+An executor uses these wherever it has no better kernel of its own. They differ from a user's step in that the operator
+has already checked the arguments and made arrays of the numbers, and that the generator is loaded only when needed.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from taskgraph.device import Unsupported
+from taskgraph.device.steps import Generated, Target
+from taskgraph.graph.op import Op
+
+_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+
+
+class BuiltInStep:
+    def __init__(self, op: Op, composes: bool) -> None:
+        self._op = op
+        self.composes = composes  # with its neighbours, which would cost the others their hand-written kernels
+        self._body = inspect.unwrap(op.reference)  # without the layer for subclasses
+
+    @cached_property
+    def _step(self) -> Any:
+        from taskgraph.steps.operators import traced_step
+
+        return traced_step(self._op, len(self._op.parameters), self._body)
+
+    def for_opencl(self, target: Target, arguments: Sequence[Any]) -> Generated:
+        return self._checked(arguments).for_opencl(target, arguments)  # type: ignore[no-any-return]
+
+    def for_host(self, arguments: Sequence[Any]) -> Callable[..., None]:
+        """For the operators that take each element alike. It leaves arrays that aren't dense to NumPy."""
+        return self._run_on_host
+
+    @cached_property
+    def _loops(self) -> Any:
+        from taskgraph.steps.backends.flat import FlatLoops
+
+        return FlatLoops(self._step)
+
+    def _run_on_host(self, *arguments: Any) -> None:
+        if _foreign(arguments) is not None or not self._loops.run(arguments):
+            self._body(*arguments)
+
+    def statics(self, arguments: Sequence[Any]) -> Hashable:
+        return ()
+
+    def source(self, kind: str, arguments: Sequence[Any]) -> str:
+        return str(self._checked(arguments).source(kind, arguments))
+
+    def call(self, op: Op, arguments: Sequence[Any]) -> Any:
+        for argument in arguments:
+            if type(argument) is not np.ndarray and hasattr(type(argument), "stands_in"):
+                return self._step.call(op, arguments)
+        bound, value = op.bind(arguments)
+        op.reference(*bound)  # the bodies allow overlap
+        return value
+
+    def _checked(self, arguments: Sequence[Any]) -> Any:
+        if (dtype := _foreign(arguments)) is not None:
+            raise Unsupported(f"the built-in kernel doesn't take {dtype}")
+        return self._step
+
+
+def _foreign(arguments: Sequence[Any]) -> np.dtype[Any] | None:
+    for argument in arguments:
+        dtype: np.dtype[Any] = getattr(argument, "dtype", argument)
+        if dtype not in _DTYPES:
+            return dtype
+    return None

@@ -1,0 +1,1 @@
+"""Printing statements as OpenCL C and as numba, and running the latter."""

@@ -1,0 +1,1 @@
+"""`@tg.fuse`: from a NumPy function, by tracing, to loops."""

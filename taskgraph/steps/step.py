@@ -1,0 +1,173 @@
+"""A step's programs, kept by the arguments that they were made for, and handed to executors."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from taskgraph.device import DeviceArray, DeviceView, Unsupported, unaliased
+from taskgraph.device.steps import Fit, Generated, Stage, Target
+from taskgraph.graph.op import Op
+from taskgraph.graph.outputs import Outline
+from taskgraph.steps import programs
+from taskgraph.steps.backends import opencl
+from taskgraph.steps.fusing.calls import as_list, call_traced, value_of
+from taskgraph.steps.numbers import NUMBERS
+from taskgraph.steps.programs import Array, Launch, Layouts, Program
+from taskgraph.steps.refusals import StepError
+from taskgraph.steps.scalar.expressions import host_parts, part_dtypes
+from taskgraph.steps.scalar.ufuncs import is_supported
+from taskgraph.steps.statements import Function
+
+if TYPE_CHECKING:
+    from taskgraph.steps.backends.host import HostRunner
+
+ARRAYS = (np.ndarray, DeviceArray, DeviceView, Outline)
+_MOST_SIGNATURES = 256
+_MOST_VARIANTS = 8  # of one signature, for different values of the numbers that the body looks at
+
+
+class Step:
+    """`translate` makes a program from the body's own arguments, which are the first `count` of the operator's."""
+
+    def __init__(
+        self,
+        op: Op,
+        count: int,
+        translate: Callable[[Sequence[Any]], Program],
+        body: Callable[..., Any] | None,
+    ) -> None:
+        self._name, self._parameters, self._count = op.name, op.parameters, count
+        self._translate, self._body, self._reference = translate, body, op.reference
+        self._written = [position for position, (_, access) in enumerate(op.parameters) if access]
+        self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
+        self.composes = body is not None  # it can be traced as a part of another step
+        self.remake: Callable[[], Op] | None = None  # makes the operator again, in another process
+        self._lock = threading.RLock()
+
+    def program(self, arguments: Sequence[Any]) -> Program:
+        key = tuple([(x.shape, x.dtype) if isinstance(x, ARRAYS) else _kind(x) for x in arguments[: self._count]])
+        try:
+            variants = self._programs.get(key, ())
+        except TypeError:
+            variants = ()  # `_described` says which argument it is
+        for program in variants:
+            if not program.guards or all(repr(formula(arguments)) == seen for formula, seen in program.guards.items()):
+                return program
+        program = self._translate([self._described(*each) for each in enumerate(arguments[: self._count])])
+        with self._lock:
+            self._programs[key] = [program, *self._programs.get(key, ())][:_MOST_VARIANTS]
+            if len(self._programs) > _MOST_SIGNATURES:
+                self._programs.popitem(last=False)
+        return program
+
+    def _described(self, position: int, value: Any) -> Any:
+        label = f"{self._name}: {self._parameters[position].name!r}"
+        if isinstance(value, (*ARRAYS, np.number)) and not is_supported(value.dtype):
+            kinds = "booleans, integers, and floats and complex numbers of up to 64 bits a part"
+            raise StepError(f"{label} has dtype {value.dtype}, and a step takes {kinds}")
+        if isinstance(value, ARRAYS):
+            return Array(value.shape, value.dtype.newbyteorder("="))
+        try:
+            hash(value)
+        except TypeError:
+            raise StepError(f"{label} is a {type(value).__name__}; pass a NumPy array, a number or a tuple") from None
+        return value
+
+    def call(self, op: Op, arguments: Sequence[Any]) -> Any:
+        """What calling the operator does. It runs the body, on stand-ins too if another step is being traced."""
+        if any(hasattr(type(value), "stands_in") for value in arguments):
+            return call_traced(op, self._body, self._count, arguments)
+        outputs = arguments[self._count :]
+        if self._body is not None and outputs and all(output is None for output in outputs):  # so nothing is traced
+            own = unaliased(op, op.converted(arguments))[: self._count]
+            return value_of([_own(result, own) for result in as_list(self._body(*own), len(outputs))])
+        bound, value = op.bind(arguments, checked=False)
+        self._reference(*unaliased(op, bound))
+        return value
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        for position in self.program(arguments).contiguous:
+            name = self._parameters[position].name
+            if not arguments[position].flags.c_contiguous:
+                raise StepError(
+                    f"{self._name}: {name!r} is written and reshaped, but isn't contiguous, so NumPy's reshape may be "
+                    "a copy; pass a contiguous array, or index it as it is"
+                )
+
+    def statics(self, arguments: Sequence[Any]) -> Hashable:
+        others = [x for x in arguments[: self._count] if not isinstance(x, ARRAYS)]
+        return (*map(_kind, others), *self.program(arguments).guards.values()) if others else ()
+
+    def for_host(self, arguments: Sequence[Any]) -> "HostRunner":
+        runner = self._runner(arguments)
+        if any(type(argument) is DeviceArray for argument in arguments):  # a simulated device is building its kernel
+            runner.warm_up()
+        return runner
+
+    def _runner(self, arguments: Sequence[Any]) -> "HostRunner":
+        program = self.program(arguments)
+        if program.runner is None:
+            from taskgraph.steps.backends.host import HostRunner  # it imports numba
+
+            program.runner = HostRunner(program, self._written, self._reference)
+        return program.runner  # type: ignore[no-any-return]
+
+    def for_opencl(self, target: Target, arguments: Sequence[Any]) -> Generated:
+        for (name, _), value in zip(self._parameters, arguments, strict=True):
+            if isinstance(value, ARRAYS) and not value.dtype.isnative:
+                raise Unsupported(f"{name!r} isn't in the machine's byte order; convert it with astype")
+        program = self.program(arguments)
+        if target not in program.generated:
+            program.generated[target] = _generate(program, target)
+        return program.generated[target]
+
+    def source(self, kind: str, arguments: Sequence[Any]) -> str:
+        return self.for_opencl(Target(), arguments).source if kind == "gpu" else self._runner(arguments).source()
+
+
+def _generate(program: Program, target: Target) -> Generated:
+    functions, stages, temporaries = program.for_device(target)
+    if not stages:  # the arrays are empty, but a task still ends with a launch
+        functions = [Function("nothing", [])]
+        stages = [programs.Stage(functions, lambda _: Launch(functions[0], {}, (0,), (1,)))]
+    if not target.has_double and opencl.uses_double(functions):
+        raise Unsupported("the device has no float64; use float32")
+    for dtype in (dtype for function in functions for dtype in function.atomics):
+        if dtype.itemsize < 4 or (dtype.itemsize == 8 and not target.has_long_atomics):
+            raise Unsupported("iterations add to the same elements, which needs an array of int32 or float32 here")
+    fits = [Stage([each.name for each in variants], partial(_fit, program, launch)) for variants, launch in stages]
+    return Generated(opencl.source(functions, target.is_cpu), fits, temporaries, not program.dense)
+
+
+def _own(result: Any, inputs: Sequence[Any]) -> Any:
+    """A task's value is an array of its own, even where the body returns a number or a view of an argument."""
+    shared = any(isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in inputs)
+    return np.array(result, subok=True, copy=shared or None)
+
+
+def _kind(value: Any) -> Any:
+    """A number is known by its type. Anything else, such as an `axis` of None or a tuple, is part of the code."""
+    return type(value) if isinstance(value, NUMBERS) else (type(value), value, type(value) is tuple and repr(value))
+
+
+def _fit(program: Program, stage: Callable[[Layouts], Launch], arguments: Sequence[Any]) -> Fit:
+    function, sizes, grid, group = stage({p: _layout(arguments[p], array) for p, array in program.arrays.items()})
+    numbers = [np.int64(sizes[name]).tobytes() for name in function.sizes]
+    for (formula, dtype), part in (each.value for each in function.numbers):
+        numbers.append(host_parts(formula(arguments), dtype)[part].tobytes())
+    positions = [pointer.position for pointer in function.arguments if pointer.position is not None]
+    return Fit(function.name, positions, numbers, grid, group)
+
+
+def _layout(argument: Any, array: Array) -> tuple[int, tuple[int, ...]]:
+    if type(argument) is not DeviceView:
+        return array.dense()
+    size = part_dtypes(array.dtype)[0].itemsize
+    moving = [stride for stride, length in zip(argument.strides, array.shape, strict=True) if length > 1]
+    if any(nbytes % size for nbytes in (argument.offset, *moving)):
+        raise Unsupported(f"a view of {array.dtype} isn't aligned to its elements; pass a copy")
+    return argument.offset // size, tuple(stride // size for stride in argument.strides)

@@ -1,0 +1,1 @@
+"""`@tg.kernel`: from the source of Python loops to statements."""

@@ -1,0 +1,88 @@
+"""Whether the iterations of a grid may meet at an element.
+
+Two accesses never meet if their indices lie apart along some axis. They meet only within one iteration if the indices
+determine every counter of the grid, as `[i, j]` and `[i * width + j]` do. Where neither can be shown:
+
+| Accesses | Outcome |
+| --- | --- |
+| Both are `+=` or `-=` | They are atomic. |
+| A store to an index that comes from data | It is allowed. If two iterations do store there, either may win. |
+| A store of one value for all iterations, as a flag | It is allowed. |
+| Both are in a segment, `for k in range(starts[i], starts[i + 1])` | Segments are taken to lie apart. |
+| Anything else | It is refused. |
+"""
+
+from collections.abc import Sequence, Set
+from typing import Literal, NamedTuple
+
+from taskgraph.steps.translating.ranges import Counter, Range, span
+
+
+class Touch(NamedTuple):
+    position: int
+    indices: Sequence[Range]
+    kind: Literal["read", "store", "flag", "add"]
+    where: str
+    pinned: Set[tuple[Counter, int]]  # counters that an `if i == 0` around it has fixed
+
+
+class Race(NamedTuple):
+    write: Touch
+    other: Touch
+
+
+def examine(touches: Sequence[Touch], grid: Sequence[Counter]) -> tuple[set[int], Race | None]:
+    """The arrays whose sums must be atomic, and a race if there is one."""
+    atomic = set()
+    for write in (touch for touch in touches if touch.kind != "read"):
+        for other in (touch for touch in touches if touch.position == write.position):
+            if _apart(write, other) or _in_one_iteration(write, other, grid):
+                continue
+            kinds = {write.kind, other.kind}
+            if kinds == {"add"}:
+                atomic.add(write.position)
+            elif kinds <= {"store", "flag"}:
+                if write is other and write.kind == "store" and all(x.terms is not None for x in write.indices):
+                    return atomic, Race(write, other)
+            elif not any(a.in_segment and b.in_segment for a, b in zip(write.indices, other.indices, strict=True)):
+                return atomic, Race(write, other)
+    return atomic, None
+
+
+def _apart(a: Touch, b: Touch) -> bool:
+    for x, y in zip(a.indices, b.indices, strict=True):
+        if (
+            x.bounds
+            and y.bounds
+            and (0 <= x.bounds[0] <= x.bounds[1] < y.bounds[0] or 0 <= y.bounds[0] <= y.bounds[1] < x.bounds[0])
+        ):
+            x.rely()
+            y.rely()
+            return True
+    return False
+
+
+def _in_one_iteration(a: Touch, b: Touch, grid: Sequence[Counter]) -> bool:
+    settled = {counter for counter, _ in a.pinned & b.pinned}
+    for x, y in zip(a.indices, b.indices, strict=True):
+        if x.terms is None or y.terms is None:
+            continue
+        steps, others = ({k: step for k, step in terms.items() if k.parallel} for terms in (x.terms, y.terms))
+        if steps != others:
+            continue
+        # As with the digits of a number, each step must be larger than all that the smaller ones can add up to.
+        ends = [
+            end
+            for z in (x, y)
+            for end in span({k: s for k, s in (z.terms or {}).items() if not k.parallel}, z.constant)
+        ]
+        reach = max(ends) - min(ends)
+        for counter, step in sorted(steps.items(), key=lambda term: (abs(term[1]), term[0].count)):
+            if abs(step) <= reach and counter.count > 1:
+                break
+            reach += abs(step) * (counter.count - 1)
+        else:
+            settled.update(steps)
+            x.rely()
+            y.rely()
+    return all(counter in settled or counter.count <= 1 for counter in grid)

@@ -1,0 +1,101 @@
+"""What is known of an integer before a kernel runs: its bounds, and how it follows the loops' counters.
+
+A kernel is translated for each set of shapes, so all of this is in plain numbers. Bounds let an index go unchecked.
+A linear form shows that iterations keep to their own elements. If either rests on a number argument, relying on it
+guards that argument.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from taskgraph.steps.numbers import known
+
+
+@dataclass(frozen=True, eq=False)
+class Counter:
+    """Runs from 0 to `count - 1`."""
+
+    count: int
+    parallel: bool
+
+
+@dataclass(frozen=True)
+class Range:
+    bounds: tuple[int, int] | None = None
+    terms: Mapping[Counter, int] | None = None  # None unless the integer is `constant` plus these multiples
+    constant: int = 0
+    rests_on: tuple[Any, ...] = ()  # `Number`s
+    in_segment: bool = False  # it follows a loop whose start differs by iteration, as over a row of a sparse matrix
+
+    @staticmethod
+    def of(value: int, *numbers: Any) -> "Range":
+        return Range((value, value), {}, value, numbers)
+
+    def rely(self) -> None:
+        known(self.rests_on)
+
+    def within(self, low: int, high: int) -> bool:
+        inside = self.bounds is not None and low <= self.bounds[0] and self.bounds[1] <= high
+        if inside:
+            self.rely()
+        return inside
+
+
+UNKNOWN = Range()
+
+
+def combine(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
+    result = Range(_bounds(function, a, b), None, 0, a.rests_on + b.rests_on, a.in_segment or b.in_segment)
+    if a.terms is None or b.terms is None:
+        return result
+    if function in (operator.add, operator.sub):
+        terms = {k: function(a.terms.get(k, 0), b.terms.get(k, 0)) for k in {**a.terms, **b.terms}}
+    elif function is operator.mul and not (a.terms and b.terms):
+        terms = {k: step * (b.constant if a.terms else a.constant) for k, step in (a.terms or b.terms).items()}
+    else:
+        return result
+    terms, constant = {k: step for k, step in terms.items() if step}, function(a.constant, b.constant)
+    low, high = span(terms, constant)
+    if result.bounds is not None:
+        low, high = max(low, result.bounds[0]), min(high, result.bounds[1])
+    return replace(result, bounds=(low, high), terms=terms, constant=constant)
+
+
+def span(terms: Mapping[Counter, int], constant: int) -> tuple[int, int]:
+    reaches = [step * max(counter.count - 1, 0) for counter, step in terms.items()]
+    return constant + sum(min(reach, 0) for reach in reaches), constant + sum(max(reach, 0) for reach in reaches)
+
+
+def _bounds(function: Callable[[int, int], int], a: Range, b: Range) -> tuple[int, int] | None:
+    if function is operator.mod:
+        return (0, b.bounds[1] - 1) if b.bounds and b.bounds[0] > 0 else None
+    if function is operator.and_:
+        return next(((0, x.bounds[1]) for x in (a, b) if x.bounds and x.bounds[0] >= 0), None)
+    if a.bounds is None or b.bounds is None:
+        if function not in (min, max):
+            return None
+        a, b = (x if x.bounds else Range((-(1 << 63), (1 << 63) - 1)) for x in (a, b))
+    assert a.bounds and b.bounds
+    if function in (operator.add, operator.sub, operator.mul, min, max) or (
+        function is operator.floordiv and b.bounds[0] > 0
+    ):
+        corners = list(itertools.starmap(function, itertools.product(a.bounds, b.bounds)))
+        return min(corners), max(corners)
+    return None
+
+
+def counting(start: Range, stop: Range, step: int, parallel: bool = False) -> tuple[Range, int]:
+    """The variable of a loop over `range(start, stop, step)`, and the fewest iterations that the loop may have."""
+    length = combine(operator.sub, stop, start)
+    fewest = min(len(range(0, bound, step)) for bound in length.bounds) if length.bounds else 0
+    if length.terms == {}:
+        counter = Counter(fewest, parallel)
+        steps = Range(span({counter: step}, 0), {counter: step}, 0, length.rests_on)
+        return combine(operator.add, start, steps), fewest
+    bounds = None
+    if start.bounds and stop.bounds:
+        bounds = (start.bounds[0], stop.bounds[1] - 1) if step > 0 else (stop.bounds[0] + 1, start.bounds[1])
+    return Range(bounds, None, 0, length.rests_on, in_segment=start.terms != {}), fewest
