@@ -13,3 +13,4 @@ class Span(NamedTuple):
     nbytes: int = 0
     simulated: bool = False
     task: int = -1  # its place in the graph; the tasks of continuations are numbered on from there
+    fused: tuple[str, ...] = ()  # the tasks that ran as one kernel with it, itself included. The last has the time

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,9 @@ from taskgraph.graph.table import Borrowed, function_name
 from taskgraph.graph.task import Owner, Task, index_in
 
 _READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
+_HOSTS = frozenset(
+    {"asyncio", "cluster", "cluster:0", "cpu", "cpu:0", "process", "process:0"}
+)  # they call any function
 
 
 def parse_call(
@@ -46,6 +50,11 @@ def parse_call(
     keywords: tuple[str, ...] = ()
     aliases: tuple[int | None, ...] = ()
     borrowed: Borrowed = ()
+    if options.on is not None and _is_numpys(fn) and not indexed and not _HOSTS.issuperset(options.on):
+        from taskgraph.steps.numpy_calls import as_operator
+
+        if (found := as_operator(fn, args, kwargs or {})) is not None:
+            (fn, args), kwargs = found, None
     if isinstance(fn, Op):
         nests, aliases = _flatten_for_op(graph, fn, fn.arrange(args, kwargs), operands)
     elif fn is graph._table.last_plain or id(fn) in graph._table.plain or functions.is_plain(fn, graph):
@@ -85,6 +94,10 @@ def parse_call(
     if options.retries and writes_what_it_reads((v, access) for v, access, _ in operands if isinstance(v, np.ndarray)):
         raise GraphError("a task that writes memory it also reads can't have retries: a second try would read that")
     return tuple.__new__(Call, (fn, operands, layout, options, aliases, borrowed))
+
+
+def _is_numpys(fn: Any) -> bool:
+    return type(fn) in functions.NUMPY_FUNCTIONS or (type(fn) is BuiltinFunctionType and type(fn.__self__) is np.ufunc)
 
 
 def _flatten_for_op(

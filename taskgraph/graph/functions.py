@@ -24,7 +24,7 @@ from taskgraph.graph.task import Item, Owner, Task
 Arguments = tuple[Any, Sequence[Any], Mapping[str, Any]]  # a function, and what it is called with
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())  # from Python 3.14, a gap in a partial's arguments
-_NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))  # they can't be weakly referenced, and live as long as the process
+NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))  # they can't be weakly referenced, and live as long as the process
 _MOST_REMEMBERED = 256
 _plain_wrappers: dict[int, Callable[[], Any]] = {}  # weak references, by id: compiled and decorated functions
 
@@ -73,7 +73,7 @@ def is_plain(fn: Any, graph: Owner) -> bool:
         return not (binds_data(fn) if isinstance(fn, partial) else has_references(fn, graph))
     if len(_plain_wrappers) >= _MOST_REMEMBERED:
         _plain_wrappers.clear()
-    if kind.__weakrefoffset__ or kind in _NUMPY_FUNCTIONS:
+    if kind.__weakrefoffset__ or kind in NUMPY_FUNCTIONS:
         _plain_wrappers[id(fn)] = weakref.ref(fn) if kind.__weakrefoffset__ else lambda: fn
     return True
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def explain(record: Record, execution: Execution, task: int) -> str:
-    return "\n".join([*_where(record, execution, task), *_when(record, execution, task)])
+    return "\n".join([*_where(record, execution, task), *_fused(execution, task), *_when(record, execution, task)])
 
 
 def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
@@ -52,6 +52,13 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
                 f"copies {_time(quote.copies)} + task {_time(quote.run)} ({quote.source}) "
                 f"+ later tasks {_time(quote.ahead)}"
             )
+
+
+def _fused(execution: Execution, task: int) -> Iterator[str]:
+    groups = (group for first, each in execution.submission.fused if first == execution.first_task for group in each)
+    if (group := next((group for group in groups if task in group), None)) is not None:
+        others = ", ".join(repr(execution.plan.name(other)) for other in group if other != task)
+        yield f"It was fused with {others}: one kernel ran, whose time is under {execution.plan.name(group[-1])!r}."
 
 
 def _when(record: Record, execution: Execution, local: int) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Makes the record of a run that a runtime has finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -26,7 +26,11 @@ def worker_lane(worker: int) -> str:
 def record_of(submission: Submission, execution: Execution) -> Record:
     history = submission.history if submission.tracing else None
     entries = history.entries if history and history.entries else [execution.entry()]
-    spans = in_order([*_worker_spans(submission), *chain.from_iterable(submission.spans)]) if history else []
+    spans = (
+        in_order(_with_fused(submission, entries, chain(_worker_spans(submission), *submission.spans)))
+        if history
+        else []
+    )
     start_ns, end_ns = (history.start_ns, history.end_ns) if history else (0, 0)
     if spans:  # a device's clock is matched to the host's only so closely
         start_ns, end_ns = min(start_ns, spans[0].start_ns), max(end_ns, max(span.end_ns for span in spans))
@@ -56,6 +60,28 @@ def _worker_spans(submission: Submission) -> Iterator[Span]:
             ].tolist():
                 lane = lanes.get(worker) or lanes.setdefault(worker, worker_lane(worker))
                 yield Span(table.name(task), "compute", HOST, lane, start_ns, end_ns, task=first + task)
+
+
+def _with_fused(submission: Submission, entries: Sequence[Entry], spans: Iterable[Span]) -> Iterator[Span]:
+    """Names each span's fused group. On a device only the last task has a kernel, so the others get an instant."""
+    plans = {entry.first_task: entry.plan for entry in entries}
+    groups: dict[int, tuple[list[int], tuple[str, ...]]] = {}
+    for first, each in submission.fused:
+        for group in each:
+            tasks = [first + task for task in group]
+            groups |= dict.fromkeys(tasks, (tasks, tuple(map(plans[first].name, group))))
+    begun = set()
+    for span in spans:
+        if span.kind == "compute" and span.task in groups:
+            tasks, names = groups[span.task]
+            span = span._replace(fused=names)
+            if span.device != HOST and span.task not in begun:
+                begun.add(span.task)
+                instant = span._replace(end_ns=span.start_ns)
+                yield from (
+                    instant._replace(name=name, task=task) for task, name in zip(tasks[:-1], names, strict=False)
+                )
+        yield span
 
 
 def _graph(entry: Entry) -> GraphRecord:

@@ -81,6 +81,8 @@ class _Writer:
             }
             if span.kind == "compute" and span.task >= 0:
                 args |= {"state": tasks.states[span.task], "wait_us": schedule.wait(span.task) / 1000}
+                if span.fused:
+                    args["fused"] = list(span.fused)
                 if span.task in critical:
                     args["critical"] = True
                 if span.task in tasks.retries:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from taskgraph.core.state import DONE
 from taskgraph.device import Job
 from taskgraph.device.span import Span
 from taskgraph.device.use import DeviceUse
@@ -93,6 +94,9 @@ class Accounts:
             use = _use(execution, device)
             use.copies[kind] += count
             use.copied_bytes[kind] += nbytes
+        if recording.fused:
+            done = recording.fused.values()
+            execution.note_fused([x for x in done if execution.progress[x[-1]] == DONE] if batch.halted else done)
         if recording.evictions:
             use = _use(execution, recording.device)
             use.evictions += recording.evictions
@@ -136,6 +140,8 @@ def note_use(execution: Execution, recording: TaskRecording, directory: Director
     use = execution.device_use[device.name] = DeviceUse(device.info.memory, directory.allocators[device].used)
     for _, kind, count, nbytes in recording.traffic:
         use.copies[kind], use.copied_bytes[kind] = count, nbytes
+    if recording.fused:
+        execution.note_fused(recording.fused.values())
 
 
 def _use(execution: Execution, device: Device) -> DeviceUse:

@@ -4,7 +4,8 @@ A batch takes as many tasks as can be decided now. It stops before a task that n
 host, one that can't run here, and one for which the device has no room.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from taskgraph.device import Unsupported
@@ -14,6 +15,7 @@ from taskgraph.offload.coherence import Coherence
 from taskgraph.offload.cursor import MOST_TASKS, Cursor
 from taskgraph.offload.directory import Directory
 from taskgraph.offload.draft import NoRoom
+from taskgraph.offload.fusing import fused_call
 from taskgraph.offload.lower import Lowering
 from taskgraph.offload.recording import Instance, Recording, Recordings, TaskRecording
 from taskgraph.offload.residency import Residency
@@ -21,6 +23,7 @@ from taskgraph.offload.run import Execution
 from taskgraph.offload.segments import Segment
 from taskgraph.placement.learning import Learner
 from taskgraph.placement.sites import Device
+from taskgraph.planning.fusion import Group
 
 _MOST_FRESH_BYTES = 1 << 30  # that binding allocates for a batch. The pages stay untouched, but count against limits
 _LEAST_STRIDE = 16
@@ -111,13 +114,20 @@ class Batching:
         unbuilt: dict[Signature, list[Any]] = {}
         fitting: set[Signature] = set()
         count, fresh_bytes, is_natural = 0, 0, most == MOST_TASKS
-        for task in cursor.segment.tasks[cursor.position : cursor.position + most]:
+        ahead, groups = cursor.segment.tasks[cursor.position : cursor.position + most], execution.routing.groups
+        for at, task in enumerate(ahead):
             if task < task_count:
                 try:
-                    if count and (fresh_bytes > _MOST_FRESH_BYTES or contents_needed(execution, task)):
+                    if (
+                        count
+                        and task not in binder.fused
+                        and (fresh_bytes > _MOST_FRESH_BYTES or contents_needed(execution, task))
+                    ):
                         break
                     known = len(binder.anchors)
-                    call = binder.bind(task)
+                    if task in groups and task not in binder.fused:
+                        _fuse(cursor, binder, builder, groups[task], ahead[at : at + len(groups[task])])
+                    call = binder.fused[task] if task in binder.fused else binder.bind(task)
                     if call.signature not in fitting and _check_fits(call, device):
                         fitting.add(call.signature)
                     if (key := builder.supply(call)) is None:
@@ -148,7 +158,7 @@ class Batching:
         execution, device, wanted = cursor.run.execution, cursor.device, len(tasks)
         self._directory.reap()
         while True:
-            calls = [binder.calls[task] for task in tasks if task < execution.plan.task_count]
+            calls = binder.to_issue(tasks)
             anchors = binder.anchors[
                 : 1 + max([0, *[operand.view.anchor for call in calls for operand in call.operands]])
             ]
@@ -167,6 +177,19 @@ class Batching:
                     MOST_TASKS, max(_LEAST_STRIDE, 2 * (len(tasks) if len(tasks) < wanted else cursor.stride))
                 )
                 return lowering
+
+
+def _fuse(cursor: Cursor, binder: Binder, builder: Builder, group: Group, following: Sequence[int]) -> None:
+    """Leaves the tasks apart if anything stands in the way, so that whatever is wrong is met by the task at fault."""
+    device = cursor.device
+    with contextlib.suppress(Exception):
+        if sorted(following) == list(group) and (call := fused_call(cursor.run.execution, binder, tuple(following))):
+            _check_fits(call, device)
+            key = builder.supply(call)
+            if key is None and device.info.reconfigurable and not device.executor.is_loaded(call.kernel):
+                return
+            if (device, key) not in cursor.run.errors:
+                binder.fused |= dict.fromkeys(group, call)
 
 
 class _TooLarge(Exception):

@@ -24,6 +24,7 @@ VALUE = 1  # an input, or the value of a task outside the batch
 CONVERTED = 2  # made from such a value by binding, as a 0-d array is from a number
 NUMBER = 3  # the 0-d array for a number that the graph captured
 _IMMUTABLE = int, float, complex, str, bytes, type(None), type, np.dtype, np.number, np.bool_
+_NAMES = np.dtype, type, str  # arguments whose values choose a kernel
 Keys = tuple[Any, ...]
 
 
@@ -53,7 +54,7 @@ class Operand(NamedTuple):
 
 
 class Call:
-    __slots__ = ("arguments", "kernel", "op", "operands", "origins", "rebinds", "signature", "task", "value")
+    __slots__ = ("arguments", "kernel", "members", "op", "operands", "origins", "rebinds", "signature", "task", "value")
 
     def __init__(self, task: int, op: Op, arguments: list[Any], value: Any) -> None:
         self.task, self.op, self.arguments, self.value = task, op, arguments, value
@@ -62,6 +63,7 @@ class Call:
         self.rebinds: list[int] = []  # the positions whose values must be bound again in each run
         self.signature: tuple[Any, ...] = ()  # calls with the same one share a kernel
         self.kernel: Any = None
+        self.members: Sequence[Call] = ()  # the calls that it was fused from
 
     def outlines(self) -> list[Any]:
         """The arguments as `Executor.prepare` takes them."""
@@ -69,7 +71,7 @@ class Call:
 
     def numbers(self) -> tuple[str, ...]:
         """The arguments that the signature has only the types of. As text, since they may not be hashable."""
-        return tuple(repr(x) for x in self.arguments if not isinstance(x, np.ndarray | np.dtype | type | str))
+        return tuple(repr(x) for x in self.arguments if not isinstance(x, (np.ndarray, *_NAMES)))
 
 
 def contents_needed(execution: Execution, task: int) -> list[NDArray[Any]]:
@@ -87,10 +89,10 @@ def contents_needed(execution: Execution, task: int) -> list[NDArray[Any]]:
 
 def signature_of(op: Op, arguments: Sequence[Any]) -> tuple[Any, ...]:
     described = [
-        (x.shape, x.dtype) if access is not None else (type(x), x if isinstance(x, np.dtype | type | str) else None)
-        for x, access in zip(arguments, op.accesses, strict=True)
+        (x.shape, x.dtype) if isinstance(x, np.ndarray) else (type(x), x if isinstance(x, _NAMES) else None)
+        for x in arguments
     ]
-    return op, op.revision, *described
+    return op, op.revision, op.step and op.step.statics(arguments), *described
 
 
 class Binder:
@@ -98,6 +100,7 @@ class Binder:
 
     def __init__(self, execution: Execution) -> None:
         self.calls: dict[int, Call] = {}
+        self.fused: dict[int, Call] = {}  # by each task that has become part of a fused call
         self.anchors: list[Any] = [None]
         self.constants: dict[int, NDArray[Any]] = {}  # the captured arrays, by id
         self.repeatable = True  # a recording could find all of these calls' arguments again
@@ -108,6 +111,8 @@ class Binder:
     def bind(self, task: int) -> Call:
         """Reads no array's contents, except for `contents_needed`. Raises what the operator raises for wrong arguments,
         and `Unsupported` for arguments that a dense copy can't stand for."""
+        if task in self.calls:
+            return self.calls[task]
         execution, plan = self._execution, self._execution.plan
         op, number = plan.op_tasks[task], plan.call_of[task]
         given = execution.arguments(task)
@@ -118,7 +123,7 @@ class Binder:
         for position, access in enumerate(op.accesses):
             argument = arguments[position]
             source = -1 if is_nested else plan.operands[first + position]
-            if access is None:
+            if access is None or not isinstance(argument, np.ndarray):  # a step takes a number as it is
                 if source >= 0 or not _is_immutable(given[position]):
                     _check_holds_no_array(op, position, argument)
                     self._rebind(call, position, source)
@@ -144,6 +149,11 @@ class Binder:
         execution.values[task] = value
         self.calls[task] = call
         return call
+
+    def to_issue(self, tasks: Sequence[int]) -> list[Call]:
+        """The calls of these tasks. A fused call stands in the place of its last task."""
+        calls = [self.fused.get(task) or self.calls.get(task) for task in tasks]
+        return [call for call, task in zip(calls, tasks, strict=True) if call is not None and call.task == task]
 
     def unbind(self) -> None:
         for task in self.calls:

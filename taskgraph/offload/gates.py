@@ -34,6 +34,8 @@ def admit(transfers: Transfers, run: RunState, task: int, then: Then = None) -> 
 def _leave(run: RunState, task: int, then: Then, failures: Failures) -> None:
     execution, skips = run.execution, run.execution.should_skip(task)
     run.in_hand.remove(task)
+    if not (skips or failures) and execution.plan.scalar_tasks:
+        execution.unwrap_scalars(execution.plan.sources(task), [array for array, _ in execution.arrays(task)])
     if skips or not failures:
         execution.release(task)
     else:

@@ -38,11 +38,12 @@ class Lifetimes:
         last_uses: dict[int, int] = {}
         taken: Counter[int] = Counter()
         for index, call in enumerate(calls):
-            number = plan.call_of[call.task]
-            if number not in plan.table.layouts:
-                for source in plan.operands[plan.operand_bounds[number] : plan.operand_bounds[number + 1]]:
-                    if source >= 0:
-                        taken[source] += 1
+            for member in call.members or (call,):
+                number = plan.call_of[member.task]
+                if number not in plan.table.layouts:
+                    for source in plan.operands[plan.operand_bounds[number] : plan.operand_bounds[number + 1]]:
+                        if source >= 0:
+                            taken[source] += 1
             for _, view, _, writes in call.operands:
                 self.views[view], last_uses[view.anchor] = None, index
                 if writes:
@@ -75,6 +76,7 @@ class Lifetimes:
                 if kind != VALUE or (plan.consumers[task] == taken[task] and not execution.repeats):
                     self.deaths[index] += (number,)
         self.private = {number for numbers in self.deaths.values() for number in numbers}
+        self.private |= {x.origins[x.op.value_positions[0]][0] for call in calls for x in call.members[:-1]}
         self._reads: dict[Region, list[int]] | None = None
 
     def goes_home(self, index: int, position: int, view: View, device: Device) -> bool:

@@ -65,12 +65,12 @@ class Lowering:
 
     def run(self, watched: Sequence[Frame] = ()) -> None:
         """`watched` are resident views that the host is in the habit of fetching."""
-        plan, draft, last = self.execution.plan, self.draft, dict[int, int]()
+        draft, last = self.draft, dict[int, int]()
         predecessors, joined, joins = self.execution.routing.segments.predecessors, list[int](), list[int]()
         for task in self.tasks:
             joined += [last[other] for other in predecessors[task] if other in last]
             joins += (task,)
-            if task >= plan.task_count:  # a join has no command, so it ends with the task after it
+            if task != self.calls[self.index].task:  # a join, or a task fused into a later one, ends with that
                 continue
             draft.task, draft.clock = task, self.index
             end = self._lower(self.calls[self.index], joined)

@@ -7,7 +7,7 @@ no special case.
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,7 @@ class Recording:
     device: Device  # that runs its tasks, or that it makes room on
     tasks: Sequence[int] = ()
     ends: Sequence[int] = ()  # by task: the node that finishes it
+    fused: Mapping[int, tuple[int, ...]] = {}  # the tasks of each fused call, by the last of them
 
     def __init__(self, coherence: Coherence, movable: Iterable[int] = ()) -> None:
         draft = coherence.draft
@@ -236,7 +237,9 @@ class TaskRecording(Recording):
                 bounds[call.task][1] = node
             else:
                 bounds[call.task], self.seconds[node] = [node, node], known[2]
-                known[3].append(places[call.task])
+                known[3].extend(() if call.members else (places[call.task],))  # a fused call's time is no task's cost
+        self.fused = {call.task: tuple([each.task for each in call.members]) for call in calls if call.members}
+        bounds |= {task: bounds[last] for last, group in self.fused.items() for task in group}
         self.kernel_nodes[[places[task] for task in bounds]] = list(bounds.values())
 
     def first_instance(self, variable: Iterable[int] = ()) -> Instance:

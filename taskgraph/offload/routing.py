@@ -13,6 +13,7 @@ import numpy as np
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
+from taskgraph.offload.fusing import groups_on_devices
 from taskgraph.offload.gating import gated_tasks, loaders
 from taskgraph.offload.holds import Hold
 from taskgraph.offload.segments import Segment, Segments
@@ -57,6 +58,9 @@ class Routing:
         self.ranks = _ranks(plan, self.sites, {} if assignment is None else assignment.order)
         if plan.locks or [options for options in plan.table.options.values() if options.needs is not None]:
             fixed = {task: site for task, site in fixed.items() if not plan.contends(task)}
+        self.groups = groups_on_devices(plan, fixed)  # type: ignore[arg-type]
+        for group in set(self.groups.values()):  # so that they follow each other in their segment
+            self.ranks |= dict.fromkeys(group, min([self.ranks[task] for task in group]))
         if self.uses_queues:
             self.segments = Segments(plan, fixed, self.ranks)  # type: ignore[arg-type]
         self.whole: tuple[Segment, Device] | None = None  # if all of the plan is one segment

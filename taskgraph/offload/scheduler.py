@@ -213,7 +213,13 @@ class Scheduler:
                 self._give_up(cursor, cursor.run.errors.pop(task, None))
             elif self._has_contents(cursor, self._line_up):
                 op = execution.plan.op_tasks[task]
-                bound = op.bind(execution.arguments(task))
+                try:
+                    bound = op.bind(execution.arguments(task))
+                except Exception:
+                    if op.plain is None or self._host not in cursor.candidates:
+                        raise
+                    self._assign(cursor, self._host)  # where one of NumPy's functions takes any arguments
+                    return True
                 ready = Ready(
                     execution, execution.routing.choices, task, op, *bound, cursor.candidates, cursor.rank, cursor
                 )

@@ -62,5 +62,7 @@ def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue)
     executors = [site.executor for site in allowed if isinstance(site, Device)]
     if op is None:
         kind = executors[0].describe().kind
-        raise GraphError(f"a plain function runs only on the CPU, not on {kind!r}; make it an operator with @tg.op")
+        raise GraphError(
+            f"a plain function runs only on the CPU, not on {kind!r}; make it an operator, with @tg.fuse or @tg.op"
+        )
     raise GraphError(no_implementation(op, executors))

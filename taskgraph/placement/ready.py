@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.graph.op import Op
@@ -33,7 +34,7 @@ class Ready(NamedTuple):
 
     def arrays(self, reads: bool) -> Sequence[NDArray[Any]]:
         """Those that it reads, or those that it writes."""
-        uses = zip(self.arguments, self.op.accesses, strict=True)
+        uses = (use for use in zip(self.arguments, self.op.accesses, strict=True) if isinstance(use[0], np.ndarray))
         return [array for array, access in uses if access is not None and (access.reads if reads else access.writes)]
 
 

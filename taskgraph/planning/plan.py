@@ -211,6 +211,11 @@ class Plan:
         return {self._first_tasks[call]: fn for call, fn in enumerate(functions) if type(fn) is Op}
 
     @cached_property
+    def scalar_tasks(self) -> frozenset[int]:
+        """NumPy's functions that may run on a device, where a result with no axes is made as a 0-d array."""
+        return frozenset(task for task, op in self.op_tasks.items() if op.gives_scalars)
+
+    @cached_property
     def pinned_tasks(self) -> dict[int, tuple[str, ...]]:
         """Those with an `on=`, and its value."""
         firsts = self._first_tasks

@@ -10,7 +10,7 @@ import contextlib
 import struct as binary
 from array import array
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping, Sequence
 from ctypes import addressof
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ from taskgraph.graph.recording import writes_what_it_reads
 from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
+from taskgraph.runtime.deferring import Deferred
 from taskgraph.runtime.history import Entry
 
 if TYPE_CHECKING:
@@ -181,10 +182,14 @@ class Execution:
     def has_ended(self, task: int) -> bool:
         return self.progress[task] < RUNNING
 
-    def value(self, task: int) -> Any:
+    def value(self, task: int, as_it_is: bool = False) -> Any:
         if self.program.has_scalars and (form := _SCALAR_FORMATS.get(self.program.kinds[task])):
             return binary.unpack_from(form, self._scalars, 8 * task)[0]
-        return self.values[task] if self.values else None
+        value = self.values[task] if self.values else None
+        if type(value) is Deferred and not as_it_is:
+            value.compute(self.pool.host)
+            return value.value
+        return value
 
     def set_value(self, task: int, value: Any) -> None:
         self.values[task] = value
@@ -193,7 +198,7 @@ class Execution:
         plan = self.plan
         call, constants = plan.call_of[task], plan.table.constants
         return [
-            constants[~operand] if operand < 0 else self.value(operand)
+            constants[~operand] if operand < 0 else self.value(operand, True)
             for operand in plan.operands[plan.operand_bounds[call] : plan.operand_bounds[call + 1]]
         ]
 
@@ -238,6 +243,22 @@ class Execution:
 
     def add_spans(self, spans: Iterable[Span]) -> None:
         self.submission.spans.append(spans)
+
+    def note_fused(self, groups: Iterable[tuple[int, ...]]) -> None:
+        """Each group's tasks ran as one kernel. Without a trace, only `explain` asks, about the submitted graph."""
+        if self.tracing or (self.continuation is None and not self.submission.passes):
+            self.submission.fused.append((self.first_task, groups))
+
+    def unwrap_scalars(self, tasks: Iterable[int], valid: Sequence[NDArray[Any]] | None = None) -> None:
+        """Gives NumPy's functions among these tasks their scalars, once their results are on the host."""
+
+        def unwrapped(x: Any) -> Any:
+            is_due = type(x) is np.ndarray and not x.ndim and (valid is None or any(x is each for each in valid))
+            return x[()] if is_due else x
+
+        for task in self.plan.scalar_tasks.intersection(tasks):
+            value = self.values[task]
+            self.values[task] = tuple(map(unwrapped, value)) if type(value) is tuple else unwrapped(value)
 
     def copy_ended(self, task: int, device: str, kind: str, ns: int, nbytes: int) -> None:
         if self.pool.announcer is not None:
@@ -414,6 +435,8 @@ class Execution:
     def _leave(self) -> Execution | None:
         """Returns the parent, if that has now ended too."""
         submission, continuation = self.submission, self.continuation
+        if self.on_devices and self.plan.scalar_tasks:
+            self.unwrap_scalars(self.plan.scalar_tasks)
         self._close_pass()
         if self.tracing and continuation is None:
             submission.history.end()

@@ -7,7 +7,9 @@ from taskgraph.core import state
 from taskgraph.errors import RaceError
 from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
+from taskgraph.planning.fusion import composes
 from taskgraph.runtime.continuation import continue_as
+from taskgraph.runtime.deferring import LEAST_BUILT_IN_SIZE, Deferred, deferrable
 from taskgraph.runtime.execution import Execution
 
 _PARKED = object()
@@ -52,7 +54,20 @@ def _call(execution: Execution, task: int) -> Any:
     call = plan.call_of[task]
     function = (execution.program.callers or plan.table.functions)[call]
     if type(function) is Op:
-        arguments, value = function.bind(execution.arguments(task))
+        given = execution.arguments(task)
+        if function.plain is not None:
+            return function.plain(*given)
+        if composes(function):
+            bound = Deferred(task, function, given)
+            if _may_defer(execution, bound):
+                return bound
+            if bound.earlier:
+                if group := bound.compute(execution.pool.host):
+                    execution.note_fused([group])
+                return bound.value
+            arguments, value = bound.arguments, bound.value
+        else:
+            arguments, value = function.bind(given)
         kernel = execution.pool.host.kernel(function, arguments)
         if execution.routing is None or not execution.is_timed:
             kernel(*arguments)
@@ -61,6 +76,19 @@ def _call(execution: Execution, task: int) -> Any:
         return value
     first = plan.first_of_group[call]
     return function(*execution.operands(task)) if first < 0 else function(task - first, *execution.operands(task))
+
+
+def _may_defer(execution: Execution, bound: Deferred) -> bool:
+    plan, task = execution.plan, bound.task
+    if not plan.consumers[task] or (bound.op.builtin and bound.value.size < LEAST_BUILT_IN_SIZE):
+        return False
+    if execution.submission.checker is not None or execution.pool.cluster is not None:
+        return False
+    tasks = plan.cache.get(execution.program)
+    if tasks is None:
+        offloaded = () if execution.routing is None else execution.routing.choices.candidates
+        tasks = plan.cache[execution.program] = deferrable(plan, offloaded)
+    return task in tasks and execution.uses[task] == plan.consumers[task] and bound.is_plain
 
 
 def _on_failure(execution: Execution, task: int, error: BaseException) -> None:

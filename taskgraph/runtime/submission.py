@@ -86,6 +86,7 @@ class Submission:
         self.errors: list[Exception] = []
         self.spoiled: list[str] = []  # the data that failed tasks were writing
         self.spans: list[Iterable[Span]] = []  # of the devices
+        self.fused: list[tuple[int, Iterable[tuple[int, ...]]]] = []  # groups of tasks, with their `first_task`
         self.device_use: dict[str, DeviceUse] = {}  # by device name; complete once the run has ended
         self.events: list[tuple[Table, Iterable[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()

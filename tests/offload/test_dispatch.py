@@ -91,7 +91,7 @@ class Watched(NPUExecutor):
         (tg.ops.relu, ("tpu", "cpu"), "no kind of device called 'tpu'"),
         (tg.ops.relu, "fpga", "no 'fpga'; it has cpu:0, npu:0"),
         (tg.ops.relu, "npu:1", "no 'npu:1'"),
-        (np.abs, "npu", "plain function runs only on the CPU"),
+        (np.sort, "npu", "plain function runs only on the CPU"),
         (copier(kinds=()), "npu", "copy has no implementation for 'npu'"),
     ],
 )

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,13 +21,14 @@ from taskgraph.runtime.remote.dataflow import can_copy_back
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """An operator that a worker can't import goes by value, as a function would."""
-        if type(value) is Op and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
-            return _rebuild_op, (value.__wrapped__, value._rule, value._implementations)  # type: ignore[attr-defined]
+        if type(value) is Op and (value.__module__ == "__main__" or "<" in value.__qualname__ or value.plain):
+            make = value.step.remake if value.step else partial(Op, value.__wrapped__, value._rule)  # type: ignore[attr-defined]
+            return _rebuild_op, (make, value._implementations)
         return super().reducer_override(value)
 
 
-def _rebuild_op(function: Any, rule: Any, implementations: dict[str, tuple[Any, ...]]) -> Op:
-    op = Op(function, rule)
+def _rebuild_op(make: Callable[[], Op], implementations: dict[str, tuple[Any, ...]]) -> Op:
+    op = make()
     op._implementations = implementations
     return op
 
