@@ -7,6 +7,7 @@ wait. Arrays are on the device already for both, and every result is compared wi
 import importlib
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -138,7 +139,7 @@ def opencl(bench: Bench) -> None:
                     "taskgraph": _in_taskgraph(rt, case.step, arrays, "gpu", passes),
                     "OpenCL C by hand": by_hand.kernels(case, passes),
                 }
-                if case.in_arrays is not None:
+                if case.in_arrays is not None and _library("mako") is not None:  # which its reductions need
                     work["pyopencl.array"] = by_hand.arrays(case, passes)
                 with rt.resident(*arrays):
                     contenders = {name: _checked(each, expected) for name, each in work.items()}
@@ -215,8 +216,10 @@ def fdtd(bench: Bench) -> None:
             example.step_h(ez, hx, hy)
             example.step_e(hx, hy, ez)
         for setup in found:
+            with warnings.catch_warnings(action="ignore"):  # pyopencl warns of any chatter from a compiler
+                solver = twin.Solver(setup.device)
             with tg.Runtime(setup.executor()) as rt:
-                sides = {"taskgraph": partial(example.simulate, rt), "pyopencl": twin.Solver(setup.device).simulate}
+                sides = {"taskgraph": partial(example.simulate, rt), "pyopencl": solver.simulate}
                 contenders = {name: _solving(each, start, steps, expected) for name, each in sides.items()}
                 label = f"{setup.label}, {side}x{side}"
                 result = bench.compare(label, contenders, count=steps, unit="step")

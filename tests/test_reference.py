@@ -48,6 +48,7 @@ INTERNAL = {
     Schedule: {"copies", "slots"},
     tg.RunError: {"derive"},
     device.Access: {"reads", "writes"},
+    device.Operator: {"step"},
     executors.ClusterExecutor: {"fetch", "outage", "submit"},
     dma.Workload: {"of"},
     npu.Kernel: {"name"},

@@ -156,7 +156,7 @@ def _kind(value: Any) -> Any:
 
 def _fit(program: Program, stage: Callable[[Layouts], Launch], arguments: Sequence[Any]) -> Fit:
     function, sizes, grid, group = stage({p: _layout(arguments[p], array) for p, array in program.arrays.items()})
-    numbers = [np.int64(sizes[name]).tobytes() for name in function.sizes]
+    numbers = opencl.packed_sizes([sizes[name] for name in function.sizes])
     for (formula, dtype), part in (each.value for each in function.numbers):
         numbers.append(host_parts(formula(arguments), dtype)[part].tobytes())
     positions = [pointer.position for pointer in function.arguments if pointer.position is not None]

@@ -32,6 +32,7 @@ _TYPES = {np.dtype(code): name for code, name in (("?", "int"), ("f4", "float"),
     for kind in "iu"
     for width, name in ((1, "char"), (2, "short"), (4, "int"), (8, "long"))
 }
+_SIZES = 8  # in one parameter: a driver pays for each parameter at each launch
 _SUFFIXES = {I32: "", U32: "u", I64: "L", U64: "UL", BOOL: ""}
 
 _HELPERS = {
@@ -70,9 +71,22 @@ def source(functions: Sequence[Function], for_cpu: bool) -> str:
         pieces.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
     if any(dtype.itemsize == 8 for dtype in atomics):
         pieces.append("#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable")
+    # With these, a vector is read or written in one instruction at any address. PoCL's vloadn and vstoren take several.
+    loads = (each for function in functions for each in function.leaves("load") if each.lanes > 1 and _is_global(each))
+    for kind, size in dict.fromkeys((_type(each.dtype, each.lanes), each.dtype.itemsize) for each in loads):
+        pieces.append(f"typedef {kind} any_{kind} __attribute__((aligned({size})));")
     pieces = ["\n".join(pieces), *(_ADDERS[dtype] for dtype in atomics if dtype in _ADDERS)]
     pieces += dict.fromkeys(_HELPERS[expr.value] for function in functions for expr in function.leaves("loop"))
     return "\n\n".join([*pieces, *(_KernelPrinter(function, for_cpu).text() for function in functions)]) + "\n"
+
+
+def packed_sizes(sizes: Sequence[int]) -> list[bytes]:
+    padded = np.array([*sizes, *[0] * (-len(sizes) % _SIZES)], np.int64)
+    return [row.tobytes() for row in padded.reshape(-1, _SIZES)]
+
+
+def _is_global(load: Expr) -> bool:
+    return load.value.position is not None
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
@@ -111,7 +125,7 @@ def _with_half_loads(expr: Expr) -> Expr | None:
     if expr.op != "widen":
         return None
     (bits,) = expr.args
-    if bits.op == "load" and bits.value.position is not None:
+    if bits.op == "load" and _is_global(bits):
         return node("load", F32, *bits.args, value=bits.value, lanes=bits.lanes)
     return widen(bits)
 
@@ -153,7 +167,7 @@ class _KernelPrinter(Printer):
             f"__global {'const ' * (pointer not in function.written)}{_type(pointer.stored)} *{pointer.name}"
             for pointer in function.arguments
         ]
-        parameters += [f"long {name}" for name in function.sizes]
+        parameters += [f"long{_SIZES} sizes{index}" for index in range(-(-len(function.sizes) // _SIZES))]
         parameters += [f"{'uchar' if x.dtype == BOOL else _type(x.dtype)} {name}" for x, name in self.numbers.items()]
         hint = " __attribute__((vec_type_hint(float16)))" * (not _suits_vectoriser(function, self._for_cpu))
         self.line(f"__kernel{hint} void {function.name}(")
@@ -161,6 +175,8 @@ class _KernelPrinter(Printer):
         self.lines += [f"        {line}".replace("\0", " ") for line in textwrap.wrap(listed, 108)]
         self.line(") {")
         with self.indented():
+            for index, name in enumerate(function.sizes):
+                self.line(f"const long {name} = sizes{index // _SIZES}.s{index % _SIZES:x};")
             for pointer in function.owned:
                 length = pointer.length * pointer.width
                 self.line(f"{'__local ' * pointer.shared}{_type(pointer.stored)} {pointer.name}[{length}];")
@@ -187,7 +203,11 @@ class _KernelPrinter(Printer):
             case "load" if lanes == 1:
                 return f"{expr.value.name}[{bare(args[0])}]"
             case "load":
-                return f"vload{lanes}(0, {expr.value.name} + {args[0]})"
+                return (
+                    f"(*(__global const any_{kind} *)({expr.value.name} + {args[0]}))"
+                    if _is_global(expr)
+                    else f"vload{lanes}(0, {expr.value.name} + {args[0]})"
+                )
             case "lane":
                 return f"(-{args[0]}.s{expr.value:x})" if dtype == BOOL else f"{args[0]}.s{expr.value:x}"
             case "pack":
@@ -227,6 +247,10 @@ class _KernelPrinter(Printer):
             self.line(f"{place} = {text};")
         elif target.lanes == 1:
             self.line(f"{target.value.name}[{place}] = {text};")
+        elif _is_global(target):
+            self.line(
+                f"*(__global any_{_type(target.dtype, target.lanes)} *)({target.value.name} + ({place})) = {text};"
+            )
         else:
             self.line(f"vstore{target.lanes}({text}, 0, {target.value.name} + ({place}));")
 

@@ -43,6 +43,7 @@ from taskgraph.steps.statements import (
 )
 
 CPU_SHARE = 1 << 14  # elements for one work-item of a CPU: enough to hide the driver's cost of starting it
+_SHORT = 100  # nodes; a longer formula isn't worth compiling twice
 ZERO = constant(0)
 
 Pairs = list[tuple[Expr, Expr]]
@@ -190,10 +191,28 @@ class Nest:
 
         if self._target is None or self._lanes == 1:
             return loop(start, stop, self._swept if self._target is None else None, 1, start)
+        if not self.group.axes and len(walk(self.group.values())) < _SHORT:
+            last = Place(
+                [stop - self._lanes if at == self._swept else x for at, x in enumerate(indices)],
+                self._swept,
+                self._lanes,
+            )
+            vectors = self._ending_with(
+                assign(*body(last)), loop(start, stop - self._lanes, self._swept, self._lanes, start)
+            )
+            return [
+                If(self._size("fast").ne(0) & (stop - start >= self._lanes), vectors, loop(start, stop, None, 1, start))
+            ]
         rest = self._names("rest")
         whole = assign((rest, start + ((stop - start) & -self._lanes)))
         fast = If(self._size("fast").ne(0), [whole, *loop(start, rest, self._swept, self._lanes, start)])
         return [assign((rest, start)), fast, *loop(rest, stop, None, 1, start)]
+
+    def _ending_with(self, last: Set, loop: Block) -> Block:
+        """A run's last vector overlaps the one before it, which spares a scalar loop. It is worked out first, from
+        elements that haven't been updated, and stored last."""
+        held = [self._names("last", value.dtype, value.lanes) for value in last.values]
+        return [Set(held, last.values), *loop, Set(last.targets, held)]
 
     def _hoist(self, statement: Set, counter: Expr) -> tuple[Block, Set]:
         """Works out before a loop what doesn't change in it. A compiler can't tell that a store leaves it alone."""

@@ -8,6 +8,7 @@ so the printers never meet one.
 Nodes are interned. Equal expressions are the same object, which makes common subexpressions free to find.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -22,6 +23,7 @@ F16, F32, F64 = (np.dtype(code) for code in ("f2", "f4", "f8"))
 
 COMPARISONS = ("<", "<=", "==", "!=")
 _interned: "WeakValueDictionary[Hashable, Expr]" = WeakValueDictionary()
+_interning = threading.Lock()
 
 
 class Expr:
@@ -121,7 +123,8 @@ def node(op: str, dtype: DType, *args: Expr, value: Any = None, lanes: int = 0) 
     key = op, dtype, args, value.tobytes() if op == "constant" else value, lanes  # bytes tell 0.0 from -0.0
     found = _interned.get(key)
     if found is None:
-        found = _interned[key] = Expr(op, dtype, args, value, lanes)
+        with _interning:  # workers trace at the same time, and a node must have no twin
+            found = _interned.setdefault(key, Expr(op, dtype, args, value, lanes))
     return found
 
 
