@@ -9,7 +9,7 @@ import pyopencl as cl
 from executors.opencl.device import Device
 from executors.opencl.kernel import Kernel
 from executors.opencl.launch import Binding, Entry, Launch, Library
-from taskgraph.device import DeviceArray, DeviceView, Operator, steps
+from taskgraph.device import DeviceArray, DeviceView, Generated, Operator, Stage, Step, Target
 
 # In PoCL 3.1, one large or negative lane of a vector spoils these functions' results for the others.
 _WRONG_IN_POCL = frozenset({"cos", "fmod", "pow", "sin", "tan"})
@@ -21,7 +21,7 @@ class GeneratedLaunch(Launch):
 
     needs_alignment = False
 
-    def __init__(self, library: Library, op: Operator, code: steps.Generated, options: str, stage: steps.Stage) -> None:
+    def __init__(self, library: Library, op: Operator, code: Generated, options: str, stage: Stage) -> None:
         self.parameters = op.parameters
         self.takes_views = code.takes_views
         self._entries = {
@@ -51,14 +51,14 @@ class Stages(NamedTuple):
     takes_views: bool
 
 
-def prepare(library: Library, device: Device, op: Operator, step: steps.Step, arguments: Sequence[Any]) -> Any:
+def prepare(library: Library, device: Device, op: Operator, step: Step, arguments: Sequence[Any]) -> Any:
     """A kernel that needs many registers may allow only smaller groups than its device does."""
     handle = device.handle
     exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
     long_atomics = "cl_khr_int64_base_atomics" in handle.extensions.split()
     wrong = _WRONG_IN_POCL if "portable computing language" in handle.platform.name.lower() else frozenset()
-    target = steps.Target(device.emulated, device.has_double, long_atomics, min(handle.max_work_group_size, 256), wrong)
+    target = Target(device.emulated, device.has_double, long_atomics, min(handle.max_work_group_size, 256), wrong)
     code = step.for_opencl(target, arguments)
     launches = [GeneratedLaunch(library, op, code, options, stage) for stage in code.stages]
     largest = min(

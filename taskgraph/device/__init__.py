@@ -4,7 +4,6 @@ from taskgraph.access import Access
 from taskgraph.callables import signature as signature
 from taskgraph.compiling import jit as jit
 from taskgraph.device import commands as commands
-from taskgraph.device import steps as steps
 from taskgraph.device.aliasing import unaliased
 from taskgraph.device.cluster import Cluster as Cluster
 from taskgraph.device.cluster import RemoteCall as RemoteCall
@@ -21,6 +20,10 @@ from taskgraph.device.executor import (
 )
 from taskgraph.device.executor import DeviceView as DeviceView
 from taskgraph.device.operator import Operator, Parameter
+from taskgraph.device.steps import Generated as Generated
+from taskgraph.device.steps import Stage as Stage
+from taskgraph.device.steps import Step as Step
+from taskgraph.device.steps import Target as Target
 
 __all__ = [
     "Access",

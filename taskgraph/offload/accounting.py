@@ -95,8 +95,8 @@ class Accounts:
             use.copies[kind] += count
             use.copied_bytes[kind] += nbytes
         if recording.fused:
-            done = recording.fused.values()
-            execution.note_fused([x for x in done if execution.progress[x[-1]] == DONE] if batch.halted else done)
+            groups = recording.fused.values()
+            execution.note_fused([x for x in groups if execution.progress[x[-1]] == DONE] if batch.halted else groups)
         if recording.evictions:
             use = _use(execution, recording.device)
             use.evictions += recording.evictions

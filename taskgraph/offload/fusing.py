@@ -25,7 +25,7 @@ def fused_call(execution: Execution, binder: Binder, group: Group) -> Call | Non
     """None if the tasks must run apart. Raises what binding one of them raises."""
     from taskgraph.steps.composing import compose  # a program that fuses nothing does without the tracer
 
-    calls = []
+    calls: list[Call] = []
     for task in group:
         is_wanted = task == execution.wanted or execution.uses[task] > execution.plan.consumers[task]
         if (is_wanted and task != group[-1]) or (calls and contents_needed(execution, task)):

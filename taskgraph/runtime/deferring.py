@@ -24,6 +24,7 @@ class Deferred:
     """A bound call, and those before it that it needs. `value` is its output, which is unwritten."""
 
     __slots__ = ("arguments", "earlier", "op", "task", "value")
+    value: Any
 
     def __init__(self, task: int, op: Op, given: Sequence[Any]) -> None:
         self.task, self.op = task, op

@@ -11,7 +11,7 @@ from importlib import import_module
 from inspect import unwrap
 from typing import Any
 
-from taskgraph.device import Operator, steps
+from taskgraph.device import Operator, Step
 
 WORTHWHILE = 4096  # elements; below this, NumPy has finished before the layout has been checked
 
@@ -26,13 +26,13 @@ def fastest(op: Operator) -> Callable[..., Any]:
 
 
 @cache
-def _fastest(name: str, reference: Callable[..., Any], step: steps.Step | None) -> Callable[..., Any]:
+def _fastest(name: str, reference: Callable[..., Any], step: Step | None) -> Callable[..., Any]:
     if step is None or name in _BY_HAND:
         return partial(import_module(f"{__name__}.{name}").run, unwrap(reference))
     return partial(_generated, unwrap(reference), step, "e" if name in _SLOW_ONLY_IN_FLOAT16 else "efdFD")
 
 
-def _generated(reference: Callable[..., Any], step: steps.Step, dtypes: str, *arguments: Any) -> None:
+def _generated(reference: Callable[..., Any], step: Step, dtypes: str, *arguments: Any) -> None:
     first, out = arguments[0], arguments[-1]
     gains = max(first.size, out.size) >= WORTHWHILE and (first.dtype.char in dtypes or out.dtype.char in dtypes)
     (step.for_host(arguments) if gains else reference)(*arguments)
