@@ -6,7 +6,6 @@ is what overlap gained. Everything is written to a folder that was empty, so no 
 """
 
 import argparse
-import inspect
 import itertools
 import math
 import tempfile
@@ -22,7 +21,7 @@ from rich.progress import Progress
 import taskgraph as tg
 from taskgraph.cli.demo import summary
 from taskgraph.cli.demo.images import agree, find_images, result_names
-from taskgraph.cli.demo.pipeline import Item, build_graph, enhance, process_with_numpy
+from taskgraph.cli.demo.pipeline import Item, build_graph, process_with_numpy
 from taskgraph.cli.demo.samples import make_samples
 from taskgraph.cli.inventory import Device, find_devices, left_out
 from taskgraph.cli.terminal import CommandError, complain, progress_bars, say
@@ -45,13 +44,11 @@ def run(options: argparse.Namespace) -> int:
     sources = _sources(options.folder) if options.folder else []
     output = _claim(options.output)
     sources = sources or make_samples(output / "input")
-    devices = [device for device in find_devices() if device.runs(tg.ops.denoise, enhance)]
+    devices = [device for device in find_devices() if device.runs(tg.ops.denoise, tg.ops.enhance)]
     say(f"{summary.images(len(sources))} from {sources[0].parent}, on {', '.join(map(summary.title, devices))}")
     if note := left_out(devices):
         say(note, "yellow")
-    say("Each device's kernel for the second filter is generated from this:")
-    for line in inspect.getsource(enhance).splitlines():
-        say(f"    {line}", "dim")
+    summary.show_step(tg.ops.enhance)
 
     results = output / "images"
     with tempfile.TemporaryDirectory(prefix=".check-", dir=output) as scratch, progress_bars() as progress:
@@ -148,7 +145,7 @@ def _window(shapes: Shapes, devices: Sequence[Device]) -> int:
 def _warm_up(runtime: tg.Runtime, shapes: Shapes, progress: Progress) -> None:
     """Builds every kernel before anything is timed. Some drivers compile again for each size of image."""
     calls = {(tg.ops.denoise, item.denoise_on, shape) for item, shape in shapes.items()}
-    calls |= {(enhance, item.enhance_on, shape) for item, shape in shapes.items()}
+    calls |= {(tg.ops.enhance, item.enhance_on, shape) for item, shape in shapes.items()}
     for op, device, shape in progress.track(calls, description="Compiling"):
         g = tg.Graph("warm-up")
         g.add(op, np.zeros(shape, np.float32), on=device)

@@ -3,25 +3,16 @@
     load ─▶ decode ─▶ denoise ─▶ enhance ─▶ encode ─▶ store
                └──────── transparency ────────┘
 
-`enhance` is a step: it is written once, here, and each device's kernel is generated from it.
 The graph says nothing about copies. It only limits how many images are under way, which bounds its memory.
 """
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 import taskgraph as tg
 from taskgraph.cli.demo.images import decode, encode, load, store
 from taskgraph.cli.terminal import printable
-
-
-@tg.fuse
-def enhance(image: tg.In) -> Any:
-    level = np.clip(image, 0, 1)
-    return level * (0.5 + level * (1.5 - level))
 
 
 class Item(NamedTuple):
@@ -34,7 +25,7 @@ class Item(NamedTuple):
 def process_with_numpy(item: Item, folder: Path) -> tuple[int, ...]:
     """Takes one image through the operators' references, on this thread. Returns the shape of its pixels."""
     pixels, extras = decode(load(item.source))
-    store(encode(enhance(tg.ops.denoise(pixels)), extras), folder / item.result)
+    store(encode(tg.ops.enhance(tg.ops.denoise(pixels)), extras), folder / item.result)
     return pixels.shape
 
 
@@ -56,7 +47,7 @@ def build_graph(
         data = g.add(load, item.source, name=f"load {name}", after=[stored[i - window]] if i >= window else ())
         decoded = g.add(decode, data, name=f"decode {name}")
         clean = g.add(tg.ops.denoise, decoded[0], name=f"denoise {name}", on=item.denoise_on)
-        vivid = g.add(enhance, clean, name=f"enhance {name}", on=item.enhance_on)
+        vivid = g.add(tg.ops.enhance, clean, name=f"enhance {name}", on=item.enhance_on)
         png = g.add(encode, vivid, decoded[1], name=f"encode {name}")
         stored.append(g.add(store_and_tell, png, folder / item.result, name=f"store {name}"))
     return g

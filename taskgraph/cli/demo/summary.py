@@ -1,9 +1,11 @@
 """The demo's figures. Any that comes from a model, or from OpenCL running on the CPU, says so."""
 
+import inspect
 from collections.abc import Sequence
 
 from taskgraph.cli.inventory import Device
 from taskgraph.cli.terminal import say, show_table, size
+from taskgraph.device import Operator
 from taskgraph.device.span import Span
 
 
@@ -13,6 +15,13 @@ def images(count: int) -> str:
 
 def title(device: Device) -> str:
     return device.label if device.nature == "real" else f"{device.label} ({device.nature})"
+
+
+def show_step(op: Operator) -> None:
+    body = inspect.getsource(inspect.unwrap(op.reference)).rpartition('"""\n')[2]  # what follows the docstring
+    say(f"{op.name} is a step written once. As with @tg.fuse, its numba and OpenCL kernels are generated from this:")
+    for line in body.splitlines():
+        say(line, "dim")
 
 
 def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
