@@ -22,6 +22,10 @@ from taskgraph.device.executor import DeviceView as DeviceView
 from taskgraph.device.operator import Operator, Parameter
 from taskgraph.device.processes import Processes as Processes
 from taskgraph.device.processes import Segment as Segment
+from taskgraph.device.steps import Generated as Generated
+from taskgraph.device.steps import Stage as Stage
+from taskgraph.device.steps import Step as Step
+from taskgraph.device.steps import Target as Target
 
 __all__ = [
     "Access",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ from taskgraph.graph.table import Borrowed, function_name
 from taskgraph.graph.task import Owner, Task, index_in
 
 _READ = Access.READ  # the only access that is false, which is quicker to ask than `writes`
+_HOSTS = frozenset(
+    {"asyncio", "cluster", "cluster:0", "cpu", "cpu:0", "process", "process:0"}
+)  # they call any function
 
 
 def parse_call(
@@ -50,6 +54,11 @@ def parse_call(
     keywords: tuple[str, ...] = ()
     aliases: tuple[int | None, ...] = ()
     borrowed: Borrowed = ()
+    if options.on is not None and _is_numpys(fn) and not indexed and not _HOSTS.issuperset(options.on):
+        from taskgraph.steps.numpy_calls import as_operator
+
+        if (found := as_operator(fn, args, kwargs or {})) is not None:
+            (fn, args), kwargs = found, None
     if isinstance(fn, Op):
         if options.on == AWAITED:
             raise GraphError(f"the operator {fn.name!r} can't be awaited; on='asyncio' is for `async def` functions")
@@ -102,6 +111,10 @@ def _arrays(operands: Sequence[Operand]) -> Iterator[tuple[NDArray[Any], Access]
     for value, access, keys in operands:
         if isinstance(value, np.ndarray):
             yield data_at(value, keys[0].key)[0] if keys and type(keys[0]) is At else value, access
+
+
+def _is_numpys(fn: Any) -> bool:
+    return type(fn) in functions.NUMPY_FUNCTIONS or (type(fn) is BuiltinFunctionType and type(fn.__self__) is np.ufunc)
 
 
 def _flatten_for_op(

@@ -48,6 +48,7 @@ def run(options: argparse.Namespace) -> int:
     say(f"{summary.images(len(sources))} from {sources[0].parent}, on {', '.join(map(summary.title, devices))}")
     if note := left_out(devices):
         say(note, "yellow")
+    summary.show_step(tg.ops.enhance)
 
     results = output / "images"
     with tempfile.TemporaryDirectory(prefix=".check-", dir=output) as scratch, progress_bars() as progress:

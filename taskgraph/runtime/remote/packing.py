@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from taskgraph.graph.arguments import pick
 from taskgraph.graph.op import Op
 from taskgraph.graph.operands import arrays_in
 from taskgraph.graph.regions import Region, address_of
+from taskgraph.graph.temporaries import pick_for_writing
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -32,21 +34,21 @@ def resolved_operands(execution: "Execution", task: int) -> tuple[list[Any], lis
     table = execution.plan.table
     positions = table.positions(execution.plan.call_of[task])
     operands = zip(positions, execution.operands(task), strict=True)
-    return [pick(x, table.keys.get(at, ())) for at, x in operands], [
-        table.marks.get(at, Access.READ) for at in positions
-    ]
+    picked = [(pick_for_writing if at in table.marks else pick)(x, table.keys.get(at, ())) for at, x in operands]
+    return picked, [table.marks.get(at, Access.READ) for at in positions]
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """An operator that a worker can't import goes by value, as a function would."""
-        if type(value) is Op and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
-            return _rebuild_op, (value.__wrapped__, value._rule, value._implementations)  # type: ignore[attr-defined]
+        if type(value) is Op and (value.__module__ == "__main__" or "<" in value.__qualname__ or value.plain):
+            make = value.step.remake if value.step else partial(Op, value.__wrapped__, value._rule)  # type: ignore[attr-defined]
+            return _rebuild_op, (make, value._implementations)
         return super().reducer_override(value)
 
 
-def _rebuild_op(function: Any, rule: Any, implementations: dict[str, tuple[Any, ...]]) -> Op:
-    op = Op(function, rule)
+def _rebuild_op(make: Callable[[], Op], implementations: dict[str, tuple[Any, ...]]) -> Op:
+    op = make()
     op._implementations = implementations
     return op
 
