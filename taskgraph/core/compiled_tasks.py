@@ -1,32 +1,30 @@
-"""Running `@njit` tasks with no GIL. A worker keeps one readied successor for itself and lets the rest be stolen."""
+"""Running `@njit` tasks with no GIL. A worker keeps one readied successor for itself and lets the rest be stolen.
 
-from collections.abc import Callable
-from typing import Any
-
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+A run whose `python_is_stolen` sends its Python tasks the same way.
+"""
 
 from taskgraph.core.atomics import RELAXED, RELEASE
 from taskgraph.core.callbacks import enter_python, leave_python, notify, report_end, report_failure
-from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send
+from taskgraph.core.compiled_call import call_compiled
+from taskgraph.core.cpython import FREE_THREADED
+from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, worker_roots_end
 from taskgraph.core.deque import EMPTY, pop, push
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work
-from taskgraph.core.layout import Array
 from taskgraph.core.parking import wake_one
-from taskgraph.core.pointers import BYTES, WORD
+from taskgraph.core.python_tasks import run_stolen_task
 from taskgraph.core.queue import is_waiting
 from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready, record_start
 from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
-    COMPILED,
     DONE,
     FAILED,
     JOIN,
-    MAX_COMPILED_OPERANDS,
+    LANE_JOIN,
+    PYTHON,
     ROOTS,
     RUNNING,
+    TO_LANE,
     TO_WORKERS,
     Pool,
     Run,
@@ -35,54 +33,20 @@ from taskgraph.core.state import (
     run_of,
     task_of,
 )
-from taskgraph.core.system import stack_words
 
-TRAMPOLINE = ir.FunctionType(WORD, [WORD, BYTES])  # (the function's address, its arguments) -> 0, or 1 if it raised
 ROOT_BATCH = 256
 SLICE = 64  # tasks between looks at what else is waiting
 
 
-@intrinsic
-def _jump(typingctx: Any, trampoline: Any, function: Any, words: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.call(builder.inttoptr(args[0], TRAMPOLINE.as_pointer()), args[1:])
-
-    return types.int64(trampoline, function, words), emit
-
-
-jump: Callable[[int, int, Array[int]], int] = _jump
-
-
-@inlined
-def call_compiled(run: Run, task: int) -> bool:
-    """Returns False if the function raised; the exception is then this thread's current one."""
-    program = run.program
-    call = program.call_of[task]
-    words = stack_words(MAX_COMPILED_OPERANDS)
-    count = 0
-    if program.first_of_group[call] >= 0:
-        words[0] = task - program.first_of_group[call]
-        count = 1
-    position, end = program.operand_bounds[call], program.operand_bounds[call + 1]
-    while position < end:
-        operand = program.operands[position]
-        words[count] = run.scalars[operand] if operand >= 0 else program.constant_words[~operand]
-        count += 1
-        position += 1
-    if jump(program.trampolines[call], program.machine_code[call], words) != 0:
-        return False
-    if program.kinds[task] != COMPILED:
-        run.scalars[task] = words[0]
-    return True
-
-
 @inlined
 def _execute(pool: Pool, worker: Worker, run: Run, task: int) -> int:
-    """Returns the state that the task ends in."""
+    """Returns the state that the task ends in; or RUNNING, if someone else will finish it."""
+    if FREE_THREADED and run.program.kinds[task] >= PYTHON:
+        return run_stolen_task(pool, worker, run, task)
     state = begin_task(run, task)
     if state != RUNNING:
         return state
-    if run.program.kinds[task] == JOIN:
+    if run.program.kinds[task] == JOIN or (FREE_THREADED and run.program.kinds[task] == LANE_JOIN):
         return DONE
     start_ns = record_start(pool, worker, run, task, False) if is_observed(pool, run) else 0
     state = DONE
@@ -109,8 +73,9 @@ def _ready_successors(pool: Pool, worker: Worker, run: Run, task: int, outcome: 
             continue
         if is_wanted(pool, TASK_READY):
             record_ready(pool, worker, run, successor)
-        if program.routes[successor] != TO_WORKERS:
-            send(pool, program.routes[successor], item_of(run, successor))
+        route = program.routes[successor]
+        if route != TO_WORKERS and not (FREE_THREADED and route == TO_LANE and run.python_is_stolen != 0):
+            send(pool, route, item_of(run, successor))
             continue
         if kept != EMPTY:
             push(worker.deque, kept)
@@ -127,11 +92,11 @@ def _claim_roots(pool: Pool, worker: Worker, run: Run) -> int:
     program = run.program
     first = run.next_worker_root
     end = first + ROOT_BATCH
-    if end < program.worker_roots_end:
+    if end < worker_roots_end(run):
         run.next_worker_root = end
         push(worker.deque, item_of(run, ROOTS))
     else:
-        end = program.worker_roots_end
+        end = worker_roots_end(run)
     for position in range(end - 1, first, -1):
         push(worker.deque, item_of(run, program.roots[position]))
     if end - first > 1:
@@ -145,6 +110,14 @@ def _others_are_waiting(pool: Pool, worker: Worker) -> bool:
     return unattended or is_waiting(pool.inbox) or worker.retired.load(RELAXED) != 0
 
 
+@inlined
+def _is_outranked(pool: Pool, worker: Worker, run: Run) -> bool:
+    """Python tasks are slow enough to look after each, as the lane does, and the lane's own go before them."""
+    if not FREE_THREADED or run.python_is_stolen == 0:
+        return False
+    return lane_has_work(pool.lane) or worker.retired.load(RELAXED) != 0
+
+
 @compiled
 def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
     """Runs `item`, and goes on with this worker's own tasks of the same run."""
@@ -155,6 +128,10 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
             item = _claim_roots(pool, worker, run)
         task = task_of(item)
         outcome = _execute(pool, worker, run, task)
+        if FREE_THREADED and outcome == RUNNING:
+            if finished == 0:  # so nothing keeps the run from being gone
+                return
+            break
         run.progress[task].store(outcome, RELEASE)
         if is_watched(run, task):
             enter_python(pool, worker)
@@ -166,7 +143,8 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
             item = pop(worker.deque)
             if item == EMPTY:
                 break
-        if item >> 32 != run.slot or (finished % SLICE == 0 and _others_are_waiting(pool, worker)):
+        is_over = item >> 32 != run.slot or _is_outranked(pool, worker, run)
+        if is_over or (finished % SLICE == 0 and _others_are_waiting(pool, worker)):
             push(worker.deque, item)
             wake_one(pool.idlers)
             break

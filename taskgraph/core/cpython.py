@@ -1,4 +1,11 @@
-"""The part of CPython's C API that workers use. An object is its address. All but `take_gil` need the GIL."""
+"""The part of CPython's C API that workers use. An object is its address. All but `take_gil` need the GIL.
+
+On a free-threaded build "the GIL" is the thread's attached state. Python may be called only with that, but it keeps
+no other thread out, so whatever the GIL guards has a second guard there, under `if FREE_THREADED`. The compiler drops
+those branches from an ordinary build. An extension may switch the GIL on at any time, so they must be right either way.
+"""
+
+import sysconfig
 
 from taskgraph.core.foreign import c_function
 from taskgraph.core.jit import compiled, inlined
@@ -8,16 +15,17 @@ from taskgraph.core.system import stack_words
 
 Object = int
 NULL = 0
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+_HEADER_BYTES = object.__basicsize__
 
 
-class _ObjectHeader(Struct):
-    references: int
+class _EndOfHeader(Struct):
     type: Object
 
 
 @inlined
 def type_of(value: Object) -> Object:
-    return view(_ObjectHeader, value).type
+    return view(_EndOfHeader, value + _HEADER_BYTES - 8).type
 
 
 @c_function("PyEval_SaveThread")
@@ -42,9 +50,9 @@ def decref(value: Object) -> None:
 def call(function: Object, arguments: Array[Object], count: int, keywords: Object) -> Object: ...
 
 
-@c_function("PyList_GetItem")
+@c_function("PyList_GetItemRef" if FREE_THREADED else "PyList_GetItem")
 def list_item(items: Object, index: int) -> Object:
-    """Returns a borrowed reference."""
+    """Returns a borrowed reference; or a new one if FREE_THREADED, where another thread may be resizing the list."""
 
 
 @c_function("PyList_SetItem")

@@ -5,6 +5,7 @@ is one way for a run to end: its `remaining` count reaches 0.
 """
 
 from taskgraph.core.atomics import ACQ_REL, ACQUIRE, RELAXED, SEQ_CST, fence
+from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.parking import unpark, wake_one
 from taskgraph.core.queue import put
@@ -20,6 +21,12 @@ from taskgraph.core.state import (
     Pool,
     Run,
 )
+
+
+@inlined
+def worker_roots_end(run: Run) -> int:
+    """The roots before this position are spread by work stealing."""
+    return run.program.lane_roots_end if FREE_THREADED and run.python_is_stolen != 0 else run.program.worker_roots_end
 
 
 @inlined

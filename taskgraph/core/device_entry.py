@@ -10,7 +10,14 @@ from taskgraph.core.layout import Array, Int32, Struct
 from taskgraph.core.parking import Parker
 from taskgraph.core.pointers import address_of, view
 from taskgraph.core.python_tasks import release_operands
-from taskgraph.core.recording import announce, is_wanted, key_of, make_room, must_wait, record_ready_with_gil
+from taskgraph.core.recording import (
+    announce,
+    is_wanted,
+    key_of,
+    record_ready_with_gil,
+    release_shared_ring,
+    wait_for_shared_ring,
+)
 from taskgraph.core.ring import COMPUTE_FINISHED, TASK_READY, TASK_STARTED, next_slot
 from taskgraph.core.scq import EMPTY
 from taskgraph.core.state import DONE, POISONED, PYTHON, RUNNING, TO_LANE, TO_QUEUE, Pool, Run, item_of
@@ -75,14 +82,14 @@ def is_ready(run: Run, roster: Roster) -> int:
 
 @compiled
 def _record(pool: Pool, type: int, source: int, run: Run, task: int, duration_ns: int) -> None:
-    if must_wait(pool, pool.shared_ring):
-        make_room(pool, pool.shared_ring)
+    wait_for_shared_ring(pool)
     event = next_slot(pool.shared_ring)
     event.type, event.source, event.run, event.task = type, source, key_of(run), task
     event.time_ns = now_ns()
     event.start_ns = event.time_ns - duration_ns
     event.payload_0, event.payload_1, event.payload_2 = 0, 0, 0
     announce(pool, pool.shared_ring)
+    release_shared_ring(pool)
 
 
 @compiled

@@ -2,9 +2,10 @@
 
 from taskgraph.core import cpython, deque, parking, queue, ring, worker
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST
-from taskgraph.core.dependencies import send, wake_for_lane
+from taskgraph.core.cpython import FREE_THREADED
+from taskgraph.core.dependencies import send, wake_for_lane, worker_roots_end
 from taskgraph.core.jit import compiled, entry
-from taskgraph.core.lane import lane_has_work, publish_backlog, push_ready
+from taskgraph.core.lane import is_parallel, lane_has_work, publish_backlog, push_ready
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
 from taskgraph.core.state import (
@@ -20,7 +21,7 @@ from taskgraph.core.state import (
     Worker,
     item_of,
 )
-from taskgraph.core.system import allocate, free, now_ns, yield_processor
+from taskgraph.core.system import allocate, free, free_lock, new_lock, now_ns, yield_processor
 
 MAX_WORKERS = 4096
 MAX_DEVICE_QUEUES = 250
@@ -40,11 +41,13 @@ def open_pool(pool: Pool) -> None:
     pool.lane.inbox = queue.new_queue(QUEUE_CAPACITY)
     pool.lane.arrivals = queue.new_queue(QUEUE_CAPACITY)
     pool.lane.current_roots = deque.EMPTY
+    if FREE_THREADED:
+        pool.lane.lock, pool.shared_ring_lock = new_lock(), new_lock()
 
 
 @entry
 def add_worker(pool: Pool, ring_capacity: int) -> int:
-    """Returns its address, or 0 if there is no room. The GIL keeps two threads from adding at once."""
+    """Returns its address, or 0 if there is no room. For one thread at a time."""
     if pool.idlers.count.load(RELAXED) == MAX_WORKERS:
         return 0
     new = view(Worker, allocate(size_of(Worker)))
@@ -88,6 +91,9 @@ def free_pool(pool: Pool) -> None:
     queue.free_queue(pool.inbox)
     queue.free_queue(pool.lane.inbox)
     queue.free_queue(pool.lane.arrivals)
+    if FREE_THREADED:
+        free_lock(pool.lane.lock)
+        free_lock(pool.shared_ring_lock)
     free(address_of(pool.lane.stack))
     free(address_of(pool.lane.heap))
     free(address_of(pool.lane))
@@ -108,18 +114,22 @@ DRIVEN = 3  # as QUEUED, but the caller will serve the devices' queues itself, s
 def _publish_roots(pool: Pool, run: Run, manner: int) -> None:
     program = run.program
     pool.runs[run.slot] = run
-    run.next_lane_root = program.worker_roots_end
+    if FREE_THREADED:
+        run.python_is_stolen = int(
+            is_parallel(pool.lane) and manner != FIRST and program.ranked == 0 and run.depth == 0
+        )
+    run.next_lane_root = stolen_roots = worker_roots_end(run)
     for position in range(program.lane_roots_end, program.roots_end):
         root = program.roots[position]
         queue.put(pool.device_queues[program.routes[root] - TO_QUEUE], item_of(run, root))
     if program.roots_end > program.lane_roots_end and manner != DRIVEN:
         parking.unpark(pool.doorbell)
-    if program.worker_roots_end > 0:
+    if stolen_roots > 0:
         all_asleep = pool.idlers.searching.load(RELAXED) <= 0
         send(pool, TO_WORKERS, item_of(run, ROOTS))
-        if all_asleep and program.worker_roots_end > 1:  # waking is slow, so the second doesn't wait for the first
+        if all_asleep and stolen_roots > 1:  # waking is slow, so the second doesn't wait for the first
             parking.wake_first_sleeper(pool.idlers)
-    if program.lane_roots_end == program.worker_roots_end:
+    if program.lane_roots_end == stolen_roots:
         return
     if manner == FIRST:
         push_ready(pool.lane, run, ROOTS)
@@ -131,9 +141,8 @@ def _publish_roots(pool: Pool, run: Run, manner: int) -> None:
 @entry
 def start(pool: Pool, run: Run, manner: int) -> None:
     """Does nothing the second time, so a caller that was interrupted can just call it again."""
-    if run.started != 0:
+    if run.started.exchange(1, SEQ_CST) != 0:
         return
-    run.started = 1
     if manner != AWAITED:
         _publish_roots(pool, run, manner)
         return

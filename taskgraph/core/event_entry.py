@@ -7,7 +7,17 @@ from taskgraph.core.jit import c_callback, compiled, entry, inlined
 from taskgraph.core.layout import Array, Byte, Inline, Int32, Struct
 from taskgraph.core.merge import Merge, has_events, merge_events
 from taskgraph.core.pointers import address_of, view
-from taskgraph.core.recording import announce, make_room, must_wait, wake_readers, will_run, write_ready
+from taskgraph.core.recording import (
+    announce,
+    claim_shared_ring,
+    make_room,
+    must_wait,
+    release_shared_ring,
+    wait_for_shared_ring,
+    wake_readers,
+    will_run,
+    write_ready,
+)
 from taskgraph.core.ring import (
     COPY_DONE,
     NO_DEVICE,
@@ -16,7 +26,6 @@ from taskgraph.core.ring import (
     Event,
     Ring,
     _copy,
-    is_full,
     new_ring,
     next_slot,
 )
@@ -97,9 +106,10 @@ def _write_user_event(
 @entry
 def record_user(pool: Pool, type: int, size: int, a: int, b: int, c: int) -> bool:
     """False if the ring is full."""
-    if is_full(pool.shared_ring):
+    if not claim_shared_ring(pool):
         return False
     _write_user_event(pool, pool.shared_ring, _this_worker(pool), now_ns(), type, size, a, b, c)
+    release_shared_ring(pool)
     return True
 
 
@@ -107,12 +117,16 @@ def record_user(pool: Pool, type: int, size: int, a: int, b: int, c: int) -> boo
 def _record_slowly(pool: Pool, worker: int, type: int, a: int, b: int, c: int) -> None:
     """The caller may have the GIL already, or be a thread that Python has never seen."""
     gil = _ensure_gil()
-    if worker != 0:
-        view(Worker, worker).stamp_ticks = 0
-    ring = pool.shared_ring if worker == 0 else view(Worker, worker).ring
-    if must_wait(pool, ring):
-        make_room(pool, ring)
-    _write_user_event(pool, ring, worker, now_ns(), type, INLINE_BYTES, a, b, c)
+    if worker == 0:
+        wait_for_shared_ring(pool)
+        _write_user_event(pool, pool.shared_ring, 0, now_ns(), type, INLINE_BYTES, a, b, c)
+        release_shared_ring(pool)
+    else:
+        me = view(Worker, worker)
+        me.stamp_ticks = 0
+        if must_wait(pool, me.ring):
+            make_room(pool, me.ring)
+        _write_user_event(pool, me.ring, worker, now_ns(), type, INLINE_BYTES, a, b, c)
     _restore_gil(gil)
 
 
@@ -132,7 +146,7 @@ def record_natively(address: int, type: int, a: int, b: int, c: int) -> None:
 @entry
 def record(pool: Pool, type: int, source: int, run: int, task: int, size: int, a: int, b: int, c: int) -> bool:
     """False if the ring is full. `size` is a duration, for the types that have one."""
-    if is_full(pool.shared_ring):
+    if not claim_shared_ring(pool):
         return False
     event = next_slot(pool.shared_ring)
     event.type, event.source, event.run, event.task = type, source, run, task
@@ -140,6 +154,7 @@ def record(pool: Pool, type: int, source: int, run: int, task: int, size: int, a
     event.start_ns = event.time_ns - size if type <= COPY_DONE else size
     event.payload_0, event.payload_1, event.payload_2 = a, b, c
     announce(pool, pool.shared_ring)
+    release_shared_ring(pool)
     return True
 
 
@@ -147,10 +162,11 @@ def record(pool: Pool, type: int, source: int, run: int, task: int, size: int, a
 def record_roots(pool: Pool, run: Run, position: int) -> int:
     """Announces the roots from `position` on. Returns where to go on once the ring has room again, or -1."""
     while position < run.program.roots_end:
-        if is_full(pool.shared_ring):
+        if not claim_shared_ring(pool):
             return position
         if will_run(run, run.program.roots[position]):
             write_ready(pool, pool.shared_ring, run, run.program.roots[position])
+        release_shared_ring(pool)
         position += 1
     return -1
 

@@ -6,7 +6,6 @@ cached, each until any file of the core changes.
 
 import contextlib
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -23,8 +22,8 @@ from taskgraph.core.pointers import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-if sys.maxsize < 2**32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
-    raise ImportError("taskgraph needs a 64-bit CPython with the GIL")
+if sys.maxsize < 2**32:
+    raise ImportError("taskgraph needs a 64-bit CPython")
 
 _OPTIONS: dict[str, Any] = {
     "nopython": True,

@@ -6,8 +6,10 @@ outranks other tasks. Now and then the lane serves whoever is behind, so that on
 """
 
 from taskgraph.core.atomics import RELAXED, SEQ_CST, fence
+from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.heap import pop_ranked, push_ranked
 from taskgraph.core.jit import compiled, inlined
+from taskgraph.core.locks import lock, unlock
 from taskgraph.core.pointers import address_of
 from taskgraph.core.queue import is_waiting, put, take
 from taskgraph.core.scq import EMPTY
@@ -21,7 +23,26 @@ def lane_has_work(lane: Lane) -> bool:
 
 
 @inlined
+def is_parallel(lane: Lane) -> bool:
+    return FREE_THREADED and lane.is_parallel.load(RELAXED) != 0
+
+
+@inlined
 def publish_backlog(lane: Lane) -> None:
+    """Call before giving up the GIL. If FREE_THREADED, each change has been published under the lock instead."""
+    if not FREE_THREADED:
+        _publish_backlog(lane)
+
+
+@inlined
+def _unlock(lane: Lane) -> None:
+    if FREE_THREADED:
+        _publish_backlog(lane)
+    unlock(lane.lock)
+
+
+@inlined
+def _publish_backlog(lane: Lane) -> None:
     backlog = int(lane.stack_size > 0 or lane.heap_size > 0 or lane.current_roots != EMPTY)
     if backlog != lane.backlog.load(RELAXED):  # rare, so most tasks pay for no fence
         lane.backlog.store(backlog, RELAXED)
@@ -31,6 +52,13 @@ def publish_backlog(lane: Lane) -> None:
 @inlined
 def push_ready(lane: Lane, run: Run, task: int) -> None:
     """`task` may be ROOTS."""
+    lock(lane.lock)
+    _push_ready(lane, run, task)
+    _unlock(lane)
+
+
+@inlined
+def _push_ready(lane: Lane, run: Run, task: int) -> None:
     if run.program.ranked != 0:
         _push_by_rank(lane, run, task)
         return
@@ -66,6 +94,14 @@ def _tiebreak(run: Run, task: int, usual: int) -> int:
 @inlined
 def next_ready(pool: Pool, fair_turn: bool) -> int:
     """An item for one task, or EMPTY."""
+    lock(pool.lane.lock)
+    item = _next_ready(pool, fair_turn)
+    _unlock(pool.lane)
+    return item
+
+
+@inlined
+def _next_ready(pool: Pool, fair_turn: bool) -> int:
     lane = pool.lane
     if lane.stack_size > 0 and lane.heap_size == 0 and not fair_turn:
         item = lane.stack[lane.stack_size - 1]
@@ -83,7 +119,7 @@ def _choose(pool: Pool, fair_turn: bool) -> int:
         if item == EMPTY:
             break
         run = run_of(pool, item)
-        push_ready(lane, run, task_of(item))
+        _push_ready(lane, run, task_of(item))
         if run.program.ranked == 0:
             break  # one at a time keeps them in order
     if fair_turn and item == EMPTY:

@@ -1,4 +1,4 @@
-"""Calling one task of the lane, and finishing it. Everything here needs the GIL."""
+"""Calling one Python task, and finishing a task of the lane. All but `run_stolen_task` need the GIL."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,13 @@ from numba import types
 from numba.extending import intrinsic
 
 from taskgraph.core import cpython
-from taskgraph.core.atomics import RELEASE
+from taskgraph.core.atomics import ACQ_REL, RELAXED, RELEASE
 from taskgraph.core.callbacks import call_hook, notify, report_end, report_failure
-from taskgraph.core.compiled_tasks import call_compiled
-from taskgraph.core.cpython import NULL, Object
-from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send
+from taskgraph.core.compiled_call import call_compiled
+from taskgraph.core.cpython import FREE_THREADED, NULL, Object
+from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, wake_for_lane
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.lane import push_ready
+from taskgraph.core.lane import lane_has_work, push_ready
 from taskgraph.core.pointers import address_of
 from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready_with_gil, record_start
 from taskgraph.core.ring import TASK_READY
@@ -61,6 +61,23 @@ def run_lane_task(pool: Pool, worker: Worker, run: Run, task: int) -> None:
         report_end(pool, run)
 
 
+@compiled
+def run_stolen_task(pool: Pool, worker: Worker, run: Run, task: int) -> int:
+    """A Python task from a deque. Returns its state, as `_run_python` does. The caller readies its successors."""
+    cpython.take_gil(worker.thread_state)
+    outcome = begin_task(run, task)
+    if outcome == RUNNING:
+        outcome = _run_python(pool, worker, run, task, run.program.kinds[task])
+    if outcome != RUNNING:
+        release_operands(pool, run, run.program.call_of[task])
+    # An object that another thread has dropped is freed only when the thread that made it next enters Python code.
+    notify(pool.hooks.offer_gil, pool.hooks.none, 0, pool.hooks.none)
+    worker.thread_state = cpython.release_gil()
+    if lane_has_work(pool.lane):  # the task may have put it there
+        wake_for_lane(pool)
+    return outcome
+
+
 @inlined
 def _run_python(pool: Pool, worker: Worker, run: Run, task: int, kind: int) -> int:
     """Returns the task's state. If that is RUNNING, someone else will finish it, and the run may already be gone."""
@@ -98,7 +115,7 @@ def _run_python(pool: Pool, worker: Worker, run: Run, task: int, kind: int) -> i
 
 @inlined
 def _call_function(pool: Pool, worker: Worker, run: Run, task: int) -> Object:
-    """The arguments are borrowed: a value isn't dropped until its consumers have finished."""
+    """The arguments are borrowed, unless FREE_THREADED: a value isn't dropped until its consumers have finished."""
     program = run.program
     call = program.call_of[task]
     position, end = program.operand_bounds[call], program.operand_bounds[call + 1]
@@ -113,31 +130,39 @@ def _call_function(pool: Pool, worker: Worker, run: Run, task: int) -> Object:
         operand = program.operands[position]
         if operand < 0:
             arguments[count] = cpython.list_item(run.constants, ~operand)
+        elif COMPILED_INT <= program.kinds[operand] <= COMPILED_BOOL:
+            arguments[count] = _boxed(pool, run, operand)
         else:
-            if COMPILED_INT <= program.kinds[operand] <= COMPILED_BOOL:
-                _box(pool, run, operand)
             arguments[count] = cpython.list_item(run.values, operand)
         count += 1
         position += 1
-    result = cpython.call(cpython.list_item(run.functions, call), arguments, count, NULL)
-    if index != NULL:
+    function = cpython.list_item(run.functions, call)
+    result = cpython.call(function, arguments, count, NULL)
+    if FREE_THREADED:
+        cpython.decref(function)
+        for argument in range(count):
+            cpython.decref(arguments[argument])
+    elif index != NULL:
         cpython.decref(index)
     return result
 
 
 @compiled
-def _box(pool: Pool, run: Run, task: int) -> None:
-    """Makes a Python object of a compiled task's result, once: another worker may be borrowing it."""
-    if cpython.list_item(run.values, task) != pool.hooks.none:
-        return
+def _boxed(pool: Pool, run: Run, task: int) -> Object:
+    """A compiled task's result as a Python object, with a reference like that of `list_item`."""
+    if FREE_THREADED:
+        return _new_number(run, task)
+    if cpython.list_item(run.values, task) == pool.hooks.none:  # only once: another worker may be borrowing it
+        cpython.set_list_item(run.values, task, _new_number(run, task))
+    return cpython.list_item(run.values, task)
+
+
+@inlined
+def _new_number(run: Run, task: int) -> Object:
     kind, word = run.program.kinds[task], run.scalars[task]
     if kind == COMPILED_INT:
-        value = cpython.new_int(word)
-    elif kind == COMPILED_FLOAT:
-        value = cpython.new_float(as_float(word))
-    else:
-        value = cpython.new_bool(word)
-    cpython.set_list_item(run.values, task, value)
+        return cpython.new_int(word)
+    return cpython.new_float(as_float(word)) if kind == COMPILED_FLOAT else cpython.new_bool(word)
 
 
 @compiled
@@ -185,8 +210,16 @@ def release_operands(pool: Pool, run: Run, call: int) -> None:
     while position < end:
         operand = program.operands[position]
         position += 1
-        if operand >= 0:
-            run.uses[operand] -= 1
-            if run.uses[operand] == 0:
-                cpython.incref(pool.hooks.none)
-                cpython.set_list_item(run.values, operand, pool.hooks.none)
+        if operand >= 0 and _is_last_use(run, operand):
+            cpython.incref(pool.hooks.none)
+            cpython.set_list_item(run.values, operand, pool.hooks.none)
+
+
+@inlined
+def _is_last_use(run: Run, task: int) -> bool:
+    uses = run.uses[task]
+    if FREE_THREADED:
+        return uses.fetch_add(-1, ACQ_REL) == 1
+    left = uses.load(RELAXED) - 1
+    uses.store(left, RELAXED)
+    return left == 0

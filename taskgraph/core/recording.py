@@ -10,6 +10,7 @@ may miss that, so it goes on looking for a moment, and never sleeps for long.
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, prefetch_for_write
 from taskgraph.core.callbacks import enter_python, leave_python, notify
 from taskgraph.core.jit import compiled, inlined
+from taskgraph.core.locks import lock, unlock
 from taskgraph.core.parking import unpark
 from taskgraph.core.pointers import address_of
 from taskgraph.core.ring import (
@@ -57,6 +58,30 @@ def make_room(pool: Pool, ring: Ring) -> None:
         notify(pool.relieve, pool.hooks.none, 0, pool.hooks.none)
         if not is_full(ring):
             return
+
+
+@inlined
+def claim_shared_ring(pool: Pool) -> bool:
+    """Needs the GIL. False if the ring is full. Otherwise stamp and write one event, then `release_shared_ring`."""
+    lock(pool.shared_ring_lock)
+    if not is_full(pool.shared_ring):
+        return True
+    unlock(pool.shared_ring_lock)
+    return False
+
+
+@compiled
+def wait_for_shared_ring(pool: Pool) -> None:
+    """Claims it, however long that takes."""
+    if pool.congested.load(RELAXED) != 0:
+        make_room(pool, pool.shared_ring)
+    while not claim_shared_ring(pool):
+        make_room(pool, pool.shared_ring)
+
+
+@inlined
+def release_shared_ring(pool: Pool) -> None:
+    unlock(pool.shared_ring_lock)
 
 
 @compiled
@@ -158,6 +183,6 @@ def record_ready(pool: Pool, worker: Worker, run: Run, task: int) -> None:
 @compiled
 def record_ready_with_gil(pool: Pool, run: Run, task: int) -> None:
     if will_run(run, task):
-        if must_wait(pool, pool.shared_ring):
-            make_room(pool, pool.shared_ring)
+        wait_for_shared_ring(pool)
         write_ready(pool, pool.shared_ring, run, task)
+        release_shared_ring(pool)

@@ -2,6 +2,9 @@
 
 Tasks run on one of two sides. *Compiled* tasks need no GIL, and are spread by work stealing. All others go through
 the *lane*, whose ready tasks are guarded by the GIL itself. Queues hold *items*: a run's slot and a task, in one word.
+
+With the GIL off, Python tasks are spread by work stealing too. The lane then keeps only those whose order matters
+(ranked runs, continuations and nested runs) and those that a thread other than a worker made ready.
 """
 
 from taskgraph.core.cpython import Object
@@ -78,7 +81,7 @@ class Run(Struct):
     program: Program
     owner: Object  # the first argument of every hook
     progress: Array[Atomic32]
-    uses: Array[Int32]  # consumers yet to finish, plus one if the value is kept. Guarded by the GIL
+    uses: Array[Atomic32]  # consumers yet to finish, plus one if the value is kept
     values: Object  # a list
     scalars: Array[int]  # the results of compiled tasks
     context: Object  # each Python task runs in a copy
@@ -92,7 +95,8 @@ class Run(Struct):
     shuffle_seed: int  # if not 0, ties in a ranked run are broken at random
     is_watched: Atomic  # whether `watched` has been set, which may happen at any time
     watched: Array[Byte]  # by task: whether a future waits for it
-    started: int
+    python_is_stolen: int  # whether the workers keep its Python tasks in their deques. Set as it starts
+    started: Atomic
     ended: Atomic
     remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
     next_worker_root: int  # each belongs to the holder of that side's ROOTS item
@@ -114,7 +118,10 @@ class Lane(Struct):
     watched: Atomic  # whether a sleeper will wake by itself to look for a stall
     started: Isolated  # counts tasks, so that a stall shows
 
-    # Guarded by the GIL.
+    is_parallel: Isolated  # whether the GIL is off, so that any number of workers may as well serve it
+
+    # Guarded by the GIL, or by `lock` if FREE_THREADED.
+    lock: int
     stack: Array[int]
     stack_size: int
     stack_capacity: int
@@ -150,6 +157,7 @@ class Worker(Struct):
     argument_capacity: int
     current_owner: Object  # of the Python task that it is running
     current_task: int
+    turns: int  # counts its looks for work, if FREE_THREADED
     retired: Isolated
     observed_run: int  # as in an event, while it runs a task that was observed when it started; else 0
     observed_task: int
@@ -175,6 +183,7 @@ class Pool(Struct):
     relieve: Object  # called like a hook
     thread_key: int  # under which each worker's thread keeps its Worker
     shared_ring: Ring  # written under the GIL. It and the parkers exist once `rt.events` has been used
+    shared_ring_lock: int  # and under this, if FREE_THREADED
     reader_parkers: Array[Parker]  # by seat
     sleeping_readers: Isolated  # a bit for each seat
     stirs: Isolated

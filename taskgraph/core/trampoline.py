@@ -23,7 +23,7 @@ from numba.core.registry import cpu_target
 
 from taskgraph.compiling import jit
 from taskgraph.core import state
-from taskgraph.core.compiled_tasks import TRAMPOLINE
+from taskgraph.core.compiled_call import TRAMPOLINE
 from taskgraph.core.pointers import BYTES, WORD
 
 # Narrower results would change on their way through Python (a float32 becomes a float), so they aren't forwarded.

@@ -3,19 +3,22 @@
 Two threads that trade the GIL are slower than one, so the lane normally has one holder, which keeps the GIL from task
 to task. Another worker joins only when the lane stalls, which is how a task that released the GIL shows. It leaves
 again after a streak of short tasks in company. Until then one sleeper watches the lane, waking now and then to look.
+
+With the GIL off there is nothing to trade, and any worker that finds work in the lane joins it at once.
 """
 
 from taskgraph.core import cpython
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, pause
 from taskgraph.core.callbacks import leave_python, notify
 from taskgraph.core.compiled_tasks import SLICE, run_compiled_tasks
+from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.deque import EMPTY, has_items, pop, steal
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.lane import lane_has_work, next_ready, publish_backlog
+from taskgraph.core.lane import is_parallel, lane_has_work, next_ready, publish_backlog
 from taskgraph.core.parking import get_up, park, prepare_to_sleep, start_searching, stop_searching, wake_one
 from taskgraph.core.python_tasks import run_lane_task
 from taskgraph.core.queue import is_waiting, take
-from taskgraph.core.state import Pool, Worker, run_of, task_of
+from taskgraph.core.state import Lane, Pool, Worker, run_of, task_of
 from taskgraph.core.system import FOREVER, now_ns, yield_processor
 
 # What a search finds, other than an item.
@@ -49,9 +52,14 @@ def work(pool: Pool, worker: Worker) -> None:
 @inlined
 def _find_work(pool: Pool, worker: Worker, lane_first: bool) -> int:
     if worker.retired.load(ACQUIRE) == 0:
-        if lane_first and lane_has_work(pool.lane) and pool.lane.holders.compare_exchange(0, 1, SEQ_CST):
+        if lane_first and lane_has_work(pool.lane) and _joins(pool.lane):
             return LANE
-        item = take(pool.inbox)
+        item = EMPTY
+        if FREE_THREADED:  # a loop or an executor can keep the inbox from ever being empty
+            worker.turns += 1
+            item = pop(worker.deque) if worker.turns % 2 == 0 else EMPTY
+        if item == EMPTY:
+            item = take(pool.inbox)
         if item == EMPTY:
             item = pop(worker.deque)
         if item != EMPTY:
@@ -67,6 +75,15 @@ def _find_work(pool: Pool, worker: Worker, lane_first: bool) -> int:
     return found
 
 
+@inlined
+def _joins(lane: Lane) -> bool:
+    """Becomes a holder, unless the lane has one that this worker would only trade the GIL with."""
+    if is_parallel(lane):
+        lane.holders.fetch_add(1, SEQ_CST)
+        return True
+    return lane.holders.compare_exchange(0, 1, SEQ_CST)
+
+
 @compiled
 def _spin(pool: Pool, worker: Worker) -> int:
     lane = pool.lane
@@ -80,7 +97,7 @@ def _spin(pool: Pool, worker: Worker) -> int:
             return item
         if not lane_has_work(lane):
             last_moved = now
-        elif lane.holders.load(RELAXED) == 0 and lane.holders.compare_exchange(0, 1, SEQ_CST):
+        elif (is_parallel(lane) or lane.holders.load(RELAXED) == 0) and _joins(lane):
             return LANE
         elif lane.started.load(RELAXED) != last_started:
             last_started, last_moved = lane.started.load(RELAXED), now
@@ -119,7 +136,7 @@ def _sleep(pool: Pool, worker: Worker) -> None:
     if not _compiled_work_is_waiting(pool):
         if not lane_has_work(lane):
             park(worker.parker, FOREVER)
-        elif lane.holders.load(SEQ_CST) > 0:
+        elif lane.holders.load(SEQ_CST) > 0 and not is_parallel(lane):
             watching = lane.watched.compare_exchange(0, 1, SEQ_CST)
             park(worker.parker, WATCH_MICROSECONDS if watching else FOREVER)
     get_up(pool.idlers, worker.parker)
@@ -149,7 +166,7 @@ def _serve_lane(pool: Pool, worker: Worker) -> None:
         publish_backlog(lane)
         _keep_lane_watched(pool)
 
-        shared = lane.holders.load(RELAXED) > 1
+        shared = lane.holders.load(RELAXED) > 1 and not is_parallel(lane)
         start_ns = now_ns() if shared else 0
         run_lane_task(pool, worker, run_of(pool, item), task_of(item))
         if shared and now_ns() - start_ns < SHORT_NS:

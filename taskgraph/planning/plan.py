@@ -234,7 +234,7 @@ class Plan:
     @cached_property
     def cache(self) -> WeakKeyDictionary[Any, Any]:
         """For what others work out from the plan, under a key that they own."""
-        return WeakKeyDictionary()
+        return vars(self).setdefault("cache", WeakKeyDictionary())  # type: ignore[no-any-return]  # two threads may be here
 
     @cached_property
     def _reversed(self) -> tuple[NDArray[Any], NDArray[np.int32]]:

@@ -22,5 +22,8 @@ def watch() -> None:
 
 def is_running_here() -> bool:
     """Only after `watch`."""
-    phase = list(_latest)[-1]
+    try:
+        phase = list(_latest)[-1]
+    except RuntimeError:  # with no GIL, a collection on another thread has just reordered it
+        return False
     return phase == "start" and getattr(_latest_here, "start", None) is _latest["start"]

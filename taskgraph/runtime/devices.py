@@ -59,9 +59,10 @@ class _Routings:
         numbers, (last, touched) = [hold.number for hold in holds], self._resident
         if numbers != last:
             if self._captured is None:
-                self._captured = {Region.of(x) for x in plan.table.constants if isinstance(x, np.ndarray)}
+                captured = {Region.of(x) for x in plan.table.constants if isinstance(x, np.ndarray)}
                 for call in plan.table.keys and range(plan.call_count):  # views of operators' values
-                    self._captured |= {Region.of(x) for x, _ in plan.uses.of_call(call) if isinstance(x, np.ndarray)}
+                    captured |= {Region.of(x) for x, _ in plan.uses.of_call(call) if isinstance(x, np.ndarray)}
+                self._captured = captured  # only when it is whole, since another thread may be submitting
             touched = frozenset([found for hold in holds for own in self._captured for found in hold.overlapping(own)])
             self._resident = numbers, touched
         return touched

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterator
@@ -94,6 +95,7 @@ class WorkerPool:
 
         self.workers: list[int] = []  # their addresses
         self._unused_workers: list[int] = []
+        self._adding_worker = threading.Lock()
         self._running: dict[threading.Thread, int] = {}
         self._queues = 0  # for devices
         self._struct.thread_key = thread_key.KEY
@@ -162,6 +164,10 @@ class WorkerPool:
         finally:
             self._retire(thread)
 
+    def note_gil(self) -> None:
+        """On a free-threaded build, before a run. Importing an extension may have switched the GIL on."""
+        state.Lane.C.from_address(self._struct.lane).is_parallel = not sys._is_gil_enabled()  # type: ignore[attr-defined,unused-ignore]
+
     def limit_library_threads(self) -> None:
         """When the first run takes off."""
         if self._library_threads is None:
@@ -194,7 +200,8 @@ class WorkerPool:
             worker = self._unused_workers.pop()
             state.Worker.C.from_address(worker).retired = 0
         except IndexError:
-            worker = entry.add_worker(self.address, self._ring_size)
+            with self._adding_worker:
+                worker = entry.add_worker(self.address, self._ring_size)
             if worker == 0:
                 raise RuntimeError(
                     f"a runtime has at most {entry.MAX_WORKERS} threads, counting tasks that wait for other runs; "

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
+from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.device import Cluster, Executor, HostExecutor, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
@@ -330,6 +331,8 @@ class Runtime:
             if plan.has_writes:
                 submission.footprint = checked_footprints(plan, inputs)
 
+        if FREE_THREADED:
+            self._pool.note_gil()
         execution = Execution(submission, plan, prepared, callers[0][0].struct.depth + 1 if callers else 0)
         try:
             if submission.loop is not None and plan.size:

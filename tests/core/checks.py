@@ -18,6 +18,7 @@ class Check:
     freezes: int = 0
     samples: int = 0
     buffered: bool = False  # whether threads have store buffers
+    build: str = "gil"  # of CPython; see `Core`
 
     def search(self, core):
         """Returns how many schedules it tried."""
@@ -29,10 +30,10 @@ class Check:
         return count + sample(scenario, self.samples * 20**deeper)
 
     def holds(self):
-        print(self.search(Core()), "schedules")
+        print(self.search(Core(build=self.build)), "schedules")
 
     def catches(self, module, old, new, symptom):
-        core = Core((module, old, new))
+        core = Core((module, old, new), self.build)
         with pytest.raises(Failure) as caught:
             self.search(core)
         assert re.search(symptom, str(caught.value.cause)), caught.value

@@ -56,9 +56,13 @@ class ModelRun:
 
 
 class ModelPool:
-    """Tasks in `meeting` block until all of them have started, so each needs a worker, and a missed one deadlocks."""
+    """Tasks in `meeting` block until all of them have started, so each needs a worker, and a missed one deadlocks.
 
-    def __init__(self, core, execution, workers, meeting="", asleep=True):
+    Another thread finishes each task in `leaving`, as it would one that went to an event loop or a process.
+    """
+
+    def __init__(self, core, execution, workers, meeting="", asleep=True, leaving=""):
+        self.leaving = set(leaving)
         self.core, self.execution, self.machine = core, execution, core.machine
         self.meeting, self.present = set(meeting), set()
         self.runs, self.threads, self.workers = [], [], []
@@ -70,12 +74,13 @@ class ModelPool:
         core.compiled_tasks.SLICE = core.worker.SLICE = core.worker.OFFER_PERIOD = core.worker.SHORT_STREAK = 2
         core.compiled_tasks.call_compiled = self._call_compiled
         core.python_tasks._run_python = self._call_python
-        core.callbacks.notify = core.worker.notify = lambda hook, owner, task, value: hook(owner)
+        core.callbacks.notify = core.worker.notify = core.python_tasks.notify = lambda hook, owner, *rest: hook(owner)
         core.compiled_tasks.report_failure = lambda pool, run, task: None
 
         hooks = heap.new(state.Hooks, on_end=self._on_end, offer_gil=self._offer_gil)
         self.struct = heap.new(state.Pool, hooks=hooks, runs=[None] * 8)
         entry.open_pool(self.struct)
+        self.struct.lane.is_parallel.value = int(core.build == "free")
         for _ in range(workers):
             self.add_worker()
         if asleep:
@@ -97,9 +102,12 @@ class ModelPool:
         self.runs.append(ModelRun(self, graph, len(self.runs), set(failing)))
         return self.runs[-1]
 
-    def submit(self, run, awaited=False):
+    def submit(self, run, awaited=False, first=False):
+        entry = self.core.entry
         self.machine.take_gil()
-        self.core.entry.start(self.struct, run.struct, self.core.entry.AWAITED if awaited else self.core.entry.QUEUED)
+        entry.start(self.struct, run.struct, entry.FIRST if first else entry.AWAITED if awaited else entry.QUEUED)
+        if first:
+            entry.announce(self.struct)
         run.let_go()
         self.machine.release_gil()
 
@@ -125,7 +133,7 @@ class ModelPool:
     def _call(self, run, task, has_gil):
         name = run.names[task]
         assert all(a in run.finished for a, b in run.edges if b == name), f"{name} started too early"
-        assert has_gil == (self.machine.gil_holder is self.execution.running), "wrong about the GIL"
+        assert has_gil == (self.execution.running in self.machine.attached), "wrong about the GIL"
         run.started.append(name)
         if name in self.meeting:
             self.present.add(name)
@@ -141,7 +149,20 @@ class ModelPool:
         return self._call(run.owner, task, False)
 
     def _call_python(self, pool, worker, run, task, kind):
-        return self.core.state.DONE if self._call(run.owner, task, True) else self.core.state.FAILED
+        owner, state = run.owner, self.core.state
+        if not self._call(owner, task, True):
+            return state.FAILED
+        if owner.names[task] not in self.leaving:
+            return state.DONE
+        self.threads.append(self.execution.spawn(f"finisher of {owner.names[task]}", lambda: self._finish(run, task)))
+        return state.RUNNING
+
+    def _finish(self, run, task):
+        self.machine.take_gil()
+        if self.core.entry.finish(self.struct, run, task, self.core.state.DONE):
+            self._on_end(run.owner)
+        self.core.entry.announce(self.struct)
+        self.machine.release_gil()
 
     def _on_end(self, run):
         run.ends += 1

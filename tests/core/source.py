@@ -15,10 +15,11 @@ FOLDER = Path(layout.__file__).parent
 class Machine:
     """Memory, locks, the GIL and clocks, for one execution."""
 
-    def __init__(self, execution, buffered):
+    def __init__(self, execution, buffered, has_gil):
         self.execution, self.buffered = execution, buffered
         self.heap = Heap(execution, buffered)
-        self.gil_holder = None
+        self.has_gil = has_gil  # without one, any number of threads can be attached
+        self.attached = set()
         self.tick_ns = 30_000  # by each reading of the clock: a spin is two rounds, and the second can see a stall
         self._clocks = {}
         self._held = set()
@@ -48,13 +49,13 @@ class Machine:
         self._held.remove(lock)
 
     def take_gil(self, thread_state=0):
-        self.execution.wait(lambda: self.gil_holder is None)
-        self.gil_holder = self.execution.running
+        self.execution.wait(lambda: not (self.has_gil and self.attached))
+        self.attached.add(self.execution.running)
 
     def release_gil(self):
         self.execution.drain_stores()
-        assert self.gil_holder is self.execution.running, "released a GIL that it didn't hold"
-        self.gil_holder = None
+        assert self.execution.running in self.attached, "released a GIL that it didn't hold"
+        self.attached.remove(self.execution.running)
         return 0
 
 
@@ -72,10 +73,13 @@ def _nothing(*args):
 
 
 class Core:
-    """`core.deque` is taskgraph/core/deque.py, and so on. `edit` is (module, old text, new text), to seed a bug."""
+    """`core.deque` is taskgraph/core/deque.py, and so on. `edit` is (module, old text, new text), to seed a bug.
 
-    def __init__(self, edit=None):
-        self.machine = None
+    `build` is "gil"; "free", for a free-threaded CPython; or "free with gil", for one whose GIL has been switched on.
+    """
+
+    def __init__(self, edit=None, build="gil"):
+        self.machine, self.build = None, build
         self._texts = {}
         if edit:
             name, old, new = edit
@@ -107,7 +111,9 @@ class Core:
             yield_processor=_nothing,
             **self._of_machine("new_lock", "acquire_lock", "release_lock", "now_ns"),
         )
-        self.cpython = SimpleNamespace(Object=int, NULL=0, **self._of_machine("take_gil", "release_gil"))
+        self.cpython = SimpleNamespace(
+            Object=int, NULL=0, FREE_THREADED=build != "gil", **self._of_machine("take_gil", "release_gil")
+        )
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -120,7 +126,7 @@ class Core:
 
     def bind(self, scenario, buffered):
         def on_new_machine(execution):
-            self.machine = Machine(execution, buffered)
+            self.machine = Machine(execution, buffered, has_gil=self.build != "free")
             scenario(self, execution)
 
         return on_new_machine

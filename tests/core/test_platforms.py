@@ -5,21 +5,6 @@ from llvmlite import binding
 from tests.helpers import script
 
 
-def test_a_python_without_the_gil_is_refused_where_there_are_no_abi_flags():
-    source = """
-        import sys, sysconfig
-        import numba
-
-        sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
-        vars(sys).pop("abiflags", None)
-        try:
-            import taskgraph.core.jit
-        except ImportError as error:
-            print(error)
-    """
-    assert script(source) == "taskgraph needs a 64-bit CPython with the GIL\n"
-
-
 def test_instructions_are_chosen_for_the_process_and_not_for_the_host():
     """Windows on ARM tells an emulated x64 Python that the machine is ARM64. LLVM aborts on the other's instruction."""
     is_x86 = binding.get_process_triple().startswith("x86_64")

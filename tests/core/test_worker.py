@@ -8,14 +8,16 @@ from tests.core.scheduler import Failure
 from tests.core.source import Core
 
 
-def scenario(workers, *graphs, meeting="", failing="", asleep=True, in_turn=False, tick_ns=30_000):
+def scenario(
+    workers, *graphs, meeting="", failing="", asleep=True, in_turn=False, tick_ns=30_000, leaving="", first=False
+):
     def run(core, execution):
         core.machine.tick_ns = tick_ns
-        pool = ModelPool(core, execution, workers, meeting, asleep)
+        pool = ModelPool(core, execution, workers, meeting, asleep, leaving)
         runs = [pool.prepare(graph, failing) for graph in graphs]
         execution.explore()
         for each in runs:
-            pool.submit(each, awaited=in_turn)
+            pool.submit(each, awaited=in_turn, first=first)
             if in_turn:
                 pool.wait(each)
         pool.wait(*runs)
@@ -43,13 +45,13 @@ def late_arrival(first, second):
     return run
 
 
-def retiring(graph):
+def retiring(graph, meeting="", workers=2, first=False):
     """The worker that was woken for a run is retired at any step. What it leaves must go to the other."""
 
     def run(core, execution):
-        pool = ModelPool(core, execution, 2)
+        pool = ModelPool(core, execution, workers, meeting)
         work = pool.prepare(graph)
-        pool.submit(work)
+        pool.submit(work, first=first)
         execution.explore()
         retirer = execution.spawn("retirer", lambda: core.entry.retire(pool.workers[0]))
         execution.wait(lambda: work.ends and retirer.dead and pool.threads[0].dead)
