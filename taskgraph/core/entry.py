@@ -115,9 +115,8 @@ def _publish_roots(pool: Pool, run: Run, manner: int) -> None:
     program = run.program
     pool.runs[run.slot] = run
     if FREE_THREADED:
-        run.python_is_stolen = int(
-            is_parallel(pool.lane) and manner != FIRST and program.ranked == 0 and run.depth == 0
-        )
+        is_ordered = manner == FIRST or run.depth != 0 or program.ranked != 0
+        run.python_is_stolen = int(is_parallel(pool.lane) and not is_ordered)
     run.next_lane_root = stolen_roots = worker_roots_end(run)
     for position in range(program.lane_roots_end, program.roots_end):
         root = program.roots[position]

@@ -117,7 +117,7 @@ class WorkerPool:
     def _start_regulars(self) -> None:
         open_pools.add(self)
         for _ in range(self.threads):
-            self._regulars.append(self._start_thread())
+            self._regulars.append(self._start(self._new_thread()))
 
     def close(self, join: bool = True) -> None:
         """Once no run is in flight."""
@@ -156,13 +156,26 @@ class WorkerPool:
         self._free_slots.append(slot)
 
     @contextlib.contextmanager
-    def stand_in(self) -> Iterator[None]:
-        """Adds a worker while one of ours is blocked, so that what it waits for can run."""
-        thread = self._start_thread()
+    def stand_in(self, when_over: Callable[[Callable[..., None]], object] | None = None) -> Iterator[None]:
+        """Adds a worker while one of ours is blocked, so that what it waits for can run.
+
+        `when_over` takes a callback for the end of the wait. The stand-in is then retired without waiting for the blocked
+        thread to wake. Meanwhile it would start tasks that block in turn, and each new thread makes waking slower.
+        """
+        thread = self._new_thread()
+        once = [thread]  # a second retirement could reach the next thread to use that worker
+
+        def retire(*_: object) -> None:
+            with contextlib.suppress(IndexError):
+                self._retire(once.pop())
+
+        if when_over is not None:
+            when_over(retire)
+        self._start(thread)
         try:
             yield
         finally:
-            self._retire(thread)
+            retire()
 
     def note_gil(self) -> None:
         """On a free-threaded build, before a run. Importing an extension may have switched the GIL on."""
@@ -188,14 +201,14 @@ class WorkerPool:
     def _replace_workers(self) -> None:
         """Only a thread can set its own limit, and a worker does so as it starts."""
         for index, thread in enumerate(self._regulars):
-            self._regulars[index] = self._start_thread()
+            self._regulars[index] = self._start(self._new_thread())
             self._retire(thread)
 
     def _retire(self, thread: threading.Thread) -> None:
         if (worker := self._running.get(thread)) is not None:
             entry.retire(worker)
 
-    def _start_thread(self) -> threading.Thread:
+    def _new_thread(self) -> threading.Thread:
         try:
             worker = self._unused_workers.pop()
             state.Worker.C.from_address(worker).retired = 0
@@ -213,6 +226,9 @@ class WorkerPool:
             target=self._work, args=(struct,), name=f"taskgraph worker {struct.index}", daemon=True
         )
         self._running[thread] = worker
+        return thread
+
+    def _start(self, thread: threading.Thread) -> threading.Thread:
         try:
             thread.start()
         except RuntimeError:

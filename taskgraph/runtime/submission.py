@@ -184,13 +184,13 @@ class Submission:
                 return
         callback()
 
-    def blocking(self) -> contextlib.AbstractContextManager[None]:
+    def blocking(self, when_over: Callable[..., None] | None = None) -> contextlib.AbstractContextManager[None]:
         """For a thread that is about to wait for this. Refuses a wait that could never end."""
         if self.pool.process != os.getpid():
             raise RuntimeError("this run belongs to the process that forked this one")
         if any(execution.submission is self for execution, _ in current_tasks()):
             raise RuntimeError("a task can't wait for the run that it is part of")
-        return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in()
+        return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in(when_over)
 
     def check_event_loops(self) -> None:
         """For a thread that waits for this. Refuses to block an event loop that the run needs."""
@@ -204,7 +204,7 @@ class Submission:
         """Returns whether it has ended."""
         if self.ended or (timeout is not None and timeout <= 0):
             return self.ended
-        blocking = self.blocking()
+        blocking = self.blocking(self.when_ended)
         ending = threading.Lock()
         ending.acquire()
         self.when_ended(ending.release)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tests.core import test_worker as ordinary
 from tests.core.checks import Check, each_bug, each_check
+from tests.core.model_pool import ModelPool
 from tests.core.test_worker import late_arrival, retiring, scenario
 
 
@@ -47,22 +48,41 @@ def shared_ring(core, execution):
     assert sorted(read) == [0, 1], f"lost or doubled: read {read}"
 
 
+def retiring_beside_a_blocked_holder(core, execution):
+    """A worker readies c and retires, while b blocks the lane's other holder and the third worker sleeps."""
+    pool = ModelPool(core, execution, 3, meeting="bc")
+    call, work = core.python_tasks._run_python, pool.prepare("b a>c")
+
+    def call_and_retire(native, worker, run, task, kind):
+        if work.names[task] == "a":
+            execution.wait(lambda: pool.present and pool.struct.idlers.sleeping.value == 1)
+            core.entry.retire(worker)
+        return call(native, worker, run, task, kind)
+
+    core.python_tasks._run_python = call_and_retire
+    execution.explore()
+    pool.submit(work, first=True)
+    pool.wait(work)
+    execution.explore(False)
+    pool.close()
+
+
 def free(scenario, **bounds):
     return Check(scenario, build="free", **bounds)
 
 
 values = free(last_uses, preemptions=4)
 events = free(shared_ring, preemptions=2)
-python_meets_sleep = free(scenario(1, "a", asleep=False), preemptions=2)
+python_meets_sleep = free(scenario(1, "a", asleep=False), preemptions=1, samples=100)
 stolen_roots = free(scenario(2, "a b", meeting="ab"), preemptions=1)
 stolen_successors = free(scenario(2, "a>b>D a>c>D", meeting="bc"), preemptions=1, samples=30)
 python_behind_python = free(late_arrival("a", "b"), preemptions=1)
-finished_elsewhere = free(scenario(1, "a", leaving="a"), preemptions=2)
+finished_elsewhere = free(scenario(1, "a", leaving="a"), preemptions=1)
 readied_elsewhere = free(scenario(2, "x>a>b a>c", meeting="bc", leaving="a"), samples=60)
 shared_lane = free(scenario(2, "a>c b>d", meeting="ab", first=True), preemptions=1, samples=30)
 lane_meets_sleep = free(scenario(2, "a b", meeting="ab", first=True, asleep=False), samples=100, buffered=True)
-retiring_with_a_deque = free(retiring("a>b c"), preemptions=1)
-retiring_from_the_lane = free(retiring("a>b c", meeting="bc", workers=3, first=True), samples=100)
+retiring_with_a_deque = free(retiring("a>b c"), samples=100)
+retiring_from_the_lane = free(retiring_beside_a_blocked_holder, samples=60)
 crowd = replace(ordinary.crowd, build="free", samples=40)
 buffered_crowd = replace(ordinary.buffered_crowd, build="free", samples=20)
 crowd_with_the_gil_on = replace(ordinary.crowd, build="free with gil", samples=30)

@@ -45,13 +45,13 @@ def late_arrival(first, second):
     return run
 
 
-def retiring(graph, meeting="", workers=2, first=False):
+def retiring(graph):
     """The worker that was woken for a run is retired at any step. What it leaves must go to the other."""
 
     def run(core, execution):
-        pool = ModelPool(core, execution, workers, meeting)
+        pool = ModelPool(core, execution, 2)
         work = pool.prepare(graph)
-        pool.submit(work, first=first)
+        pool.submit(work)
         execution.explore()
         retirer = execution.spawn("retirer", lambda: core.entry.retire(pool.workers[0]))
         execution.wait(lambda: work.ends and retirer.dead and pool.threads[0].dead)

@@ -73,7 +73,7 @@ class RuntimeFuture(Future[T]):
             return super().exception(timeout)
 
     def _blocking(self) -> contextlib.AbstractContextManager[None]:
-        return _AT_ONCE if this_thread.pool is None else this_thread.pool.stand_in()
+        return _AT_ONCE if this_thread.pool is None else this_thread.pool.stand_in(self.add_done_callback)
 
 
 class Arguments:

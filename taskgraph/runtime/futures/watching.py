@@ -42,7 +42,7 @@ class _RunFuture(RuntimeFuture[Any]):
         if submission is not None and not submission.ended:
             submission.check_event_loops()
             if not self._of_task:
-                return submission.blocking()
+                return submission.blocking(self.add_done_callback)
         return super()._blocking()
 
     def settle(self, value: Callable[[], Any]) -> None:
