@@ -5,7 +5,7 @@ from taskgraph.core.atomics import RELEASE, SEQ_CST
 from taskgraph.core.cpython import NULL, Object
 from taskgraph.core.dependencies import wake_for_lane
 from taskgraph.core.jit import compiled
-from taskgraph.core.lane import is_parallel, lane_has_work, publish_backlog
+from taskgraph.core.lane import lane_has_work, publish_backlog
 from taskgraph.core.state import Pool, Run, Worker
 from taskgraph.core.system import stack_words
 
@@ -20,8 +20,7 @@ def enter_python(pool: Pool, worker: Worker) -> None:
 def leave_python(pool: Pool, worker: Worker) -> None:
     publish_backlog(pool.lane)
     worker.thread_state = cpython.release_gil()
-    was_last = pool.lane.holders.fetch_add(-1, SEQ_CST) == 1
-    if (was_last or is_parallel(pool.lane)) and lane_has_work(pool.lane):  # a parallel lane has no watcher
+    if pool.lane.holders.fetch_add(-1, SEQ_CST) == 1 and lane_has_work(pool.lane):
         wake_for_lane(pool)
 
 

@@ -112,7 +112,7 @@ def _others_are_waiting(pool: Pool, worker: Worker) -> bool:
 
 @inlined
 def _is_outranked(pool: Pool, worker: Worker, run: Run) -> bool:
-    """Python tasks are slow enough to look after each, as the lane does, and the lane's own go before them."""
+    """The lane's tasks go before stolen Python tasks, which are slow enough that a look after each costs nothing."""
     if not FREE_THREADED or run.python_is_stolen == 0:
         return False
     return lane_has_work(pool.lane) or worker.retired.load(RELAXED) != 0

@@ -113,12 +113,11 @@ class RankedItem(Struct):
 class Lane(Struct):
     inbox: Queue  # tasks readied without the GIL
     arrivals: Queue  # the ROOTS items of runs
+    is_parallel: Atomic  # whether the GIL is off, so that any number of workers may as well serve it
     backlog: Isolated  # whether the fields below hold work, for threads without the GIL
     holders: Atomic  # workers that hold the GIL, wait for it, or are in a task that released it
     watched: Atomic  # whether a sleeper will wake by itself to look for a stall
     started: Isolated  # counts tasks, so that a stall shows
-
-    is_parallel: Isolated  # whether the GIL is off, so that any number of workers may as well serve it
 
     # Guarded by the GIL, or by `lock` if FREE_THREADED.
     lock: int

@@ -159,8 +159,8 @@ class WorkerPool:
     def stand_in(self, when_over: Callable[[Callable[..., None]], object] | None = None) -> Iterator[None]:
         """Adds a worker while one of ours is blocked, so that what it waits for can run.
 
-        `when_over` takes a callback for the end of the wait. The stand-in is then retired without waiting for the blocked
-        thread to wake. Meanwhile it would start tasks that block in turn, and each new thread makes waking slower.
+        `when_over` takes a callback for the end of the wait. The stand-in is then retired before the blocked thread
+        has woken. Otherwise it would start tasks that block in turn, and each new thread makes waking slower.
         """
         thread = self._new_thread()
         once = [thread]  # a second retirement could reach the next thread to use that worker

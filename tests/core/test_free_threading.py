@@ -108,7 +108,13 @@ DAMAGE = "lost|doubled|deadlock|livelock|freed|bounds|too early|null pointer"
     takes_without_the_lock=(shared_lane, "lane", TAKING, "".join(reversed(TAKING.splitlines(True))), DAMAGE),
     pushes_without_the_lock=(shared_lane, "lane", PUSHING, "".join(reversed(PUSHING.splitlines(True))), DAMAGE),
     touches_a_run_that_may_be_gone=(finished_elsewhere, "compiled_tasks", "if finished == 0:", "if False:", DAMAGE),
-    leaves_the_lane_unannounced=(retiring_from_the_lane, "callbacks", " or is_parallel(pool.lane)", "", "deadlock"),
+    hides_the_backlog=(
+        retiring_from_the_lane,
+        "lane",
+        "    if FREE_THREADED:\n        _publish_backlog(lane)\n",
+        "",
+        DAMAGE,
+    ),
 )
 def test_a_seeded_bug_is_caught(case, bug):
     case.catches(*bug)
