@@ -54,6 +54,7 @@ class Routing:
         self.has_cpu_tasks = bool(on_cpu) or len(fixed) < len(self.sites)
         writers = {task for task, uses in accesses.items() if any(access.writes for _, access in uses)}
         self.sees_all_writes = self.uses_queues and writers.issubset(gated)  # every CPU task that writes is gated
+        self.sees_all_writes &= not plan.is_pipelined  # other runs' tasks write while this one is in flight
         self.ranks = _ranks(plan, self.sites, {} if assignment is None else assignment.order)
         if plan.locks or [options for options in plan.table.options.values() if options.needs is not None]:
             fixed = {task: site for task, site in fixed.items() if not plan.contends(task)}

@@ -168,7 +168,7 @@ class Run:
             raise LookupError(
                 f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
-        if plan.consumers[index]:
+        if plan.consumers[index] or submission.overwritten:
             self._check_kept(index)
         if submission.lost_data and index in plan.op_tasks:
             raise LookupError(
@@ -181,6 +181,11 @@ class Run:
         if not plan.is_kept(index) and index != self._execution.wanted:
             raise LookupError(
                 f"the value of task {plan.name(index)!r} was freed after its last use; add the task with keep=True"
+            )
+        if index in self._submission.overwritten:
+            raise LookupError(
+                f"the value of task {plan.name(index)!r} is an array that every item of this pipelined stream writes; "
+                "add a task that copies it, or let the operator make its own output"
             )
 
     @overload

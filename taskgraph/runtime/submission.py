@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -71,6 +71,9 @@ class Submission:
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
+    turns: Any = None  # its place among pipelined runs, if it is one or one came after it
+    waited_for: Any = ()  # the footprints of a run that it waited for as a whole, for advice
+    overwritten: Container[int] = ()  # the tasks whose values are state that a pipelined stream goes on writing
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
     is_owed = False  # by an executor, for a call that it has accepted
     event_loop: Any = None  # that was running on the thread that submitted it
@@ -131,6 +134,8 @@ class Submission:
         runtime._resources.dismiss(self)
         if self.pool.awaiter is not None:
             self.pool.awaiter.stop(self)
+        if self.turns is not None:
+            self.turns.dismiss()
 
     def add_failure(self, execution: Execution, task: int, error: BaseException, device: str) -> None:
         self.add_raised(error)

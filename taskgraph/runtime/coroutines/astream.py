@@ -39,7 +39,9 @@ async def _runs(
     async def read() -> Exception | None:
         """Returns the source's error, which must wait for the earlier results."""
         try:
-            while await places.acquire() and (inputs := await anext(source, _END)) is not _END:
+            if window.is_pipelined:  # this and `close` move its state, and may wait for runs that need the loop
+                await to_the_end(asyncio.to_thread(window.open), window.cancel)
+            while await places.acquire() and not window.is_closed and (inputs := await anext(source, _END)) is not _END:
                 window.submit(inputs, event_loop=loop)
         except Exception as error:
             return error
@@ -50,13 +52,15 @@ async def _runs(
         while not all(run.done() for run in window.runs):
             await changed.wait()
             changed.clear()
+        if window.is_pipelined:
+            await asyncio.to_thread(window.close)
 
     window.wake = wake
     reader = loop.create_task(read(), name="taskgraph source")
     reader.add_done_callback(lambda _: changed.set())
     try:
         with bar as advance:
-            while window.runs or not reader.done():
+            while window.runs or not (reader.done() or window.is_closed):
                 if (run := window.take()) is None:
                     await changed.wait()
                     changed.clear()
@@ -64,11 +68,11 @@ async def _runs(
                     advance()
                     yield run
                     places.release()
-        if (error := reader.result()) is not None:
+        if reader.done() and (error := reader.result()) is not None:
             raise error
     finally:
         reader.cancel()
-        if window.cancel() or not reader.done():
+        if window.cancel() or window.is_pipelined or not reader.done():
             await to_the_end(wind_down(), window.cancel)
 
 

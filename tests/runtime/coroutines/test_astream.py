@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import queue
 
+import numpy as np
 import pytest
 
 import taskgraph as tg
@@ -105,6 +106,28 @@ def test_leaving_cancels_the_runs_in_flight():
             return run.inputs
 
     assert streamed(consume, lambda x: asyncio.sleep(1000 * x)) == {"x": 0}
+
+
+def test_pipelined_items_overlap_and_their_state_comes_home():
+    total, seen, barrier, g = np.zeros(1, np.float32), [], asyncio.Barrier(2), tg.Graph()
+
+    async def meet(x):
+        await barrier.wait()
+        return np.full(1, x, np.float32)
+
+    async def note(seen, x):
+        seen.append(await asyncio.sleep(0, x[0]))
+
+    x = g.add(meet, g.input("x"), on="asyncio")
+    g.add(note, tg.update(seen), x, on="asyncio")
+    g.add(tg.ops.add, total, x, total, on="npu")
+
+    async def main():
+        async with asyncio.timeout(PATIENCE), tg.Runtime() as rt:
+            assert len([run async for run in rt.astream(g, slowly(items(range(6))), pipelined=True)]) == 6
+            assert seen == list(range(6)) and total == 15
+
+    asyncio.run(main())
 
 
 def test_bad_arguments_are_refused_at_once():
