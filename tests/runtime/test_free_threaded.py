@@ -72,8 +72,8 @@ def test_values_and_events_survive_many_workers_and_submitters(options):
         expected.append(mix(*[expected[i] for i in picks]))
     total, events = g.add(lambda *values: tg.Graph().add(sum, values), *tasks), []
     with cpu(4, events=tg.EventOptions(ring_size=16)) as rt, ThreadPoolExecutor(3) as submitters:
-        with rt.events.subscribe(events.append, tg.EventType.TASK_READY):
-            assert set(submitters.map(lambda _: rt.run(g)[total], range(12))) == {sum(expected)}
+        rt.events.subscribe(events.append, tg.EventType.TASK_READY)
+        assert set(submitters.map(lambda _: rt.run(g)[total], range(12))) == {sum(expected)}
     assert len(events) == 12 * (len(g) + 1)
 
 

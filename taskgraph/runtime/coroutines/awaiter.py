@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any
 
 from taskgraph.core import entry
+from taskgraph.core.state import RUNNING
 from taskgraph.device.span import Span
 from taskgraph.errors import Cancelled
 from taskgraph.graph.task import Item, Task
@@ -205,8 +206,7 @@ async def _attempt(awaited: _Awaited) -> Any:
 
 def _finish(execution: Execution, task: int, value: Any) -> None:
     if type(value) is Task or type(value) is Item:
-        if execution.plan.contends(task):  # a task that continues holds its marks, but not its resources
-            execution.submission.resources.release(execution, task, keep_locks=True)
+        execution.release_resources(task, RUNNING)
         continue_as(execution, task, value)
         entry.announce(execution.pool.address)
     else:

@@ -139,9 +139,9 @@ class _Watcher:
 
 
 def _is_at_home(execution: Execution, task: int) -> bool:
-    """An array that an operator wrote elsewhere may come back only as the run ends."""
+    """An array that an operator wrote elsewhere, or in a reduction, may be final only as the run ends."""
     plan, routing = execution.plan, execution.routing
-    if routing is not None and task in routing.sites:
+    if (routing is not None and task in routing.sites) or (plan.reductions and task in plan.op_tasks):
         return False
     return task not in plan.table.aliases or task not in getattr(execution, "decisions", ())
 
