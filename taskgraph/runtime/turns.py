@@ -130,7 +130,8 @@ class Turns:
         """Whether all a ready task's turns have come. If not, it is queued again when the first of those has."""
         with self._lock:
             for number in self._by_call.get(call, ()):
-                if (turn := self._turns[number]).after:
+                # Since a worker began the task, one failure may have both stopped its run and given it its turn.
+                if (turn := self._turns[number]).after or execution.stopped:
                     if execution.progress[task] == RUNNING:
                         execution.progress[task] = 0
                     if execution.stopped:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 import tracemalloc
 import warnings
 from functools import partial
@@ -17,6 +18,7 @@ from numpy.testing import assert_array_equal
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
 from taskgraph.observe.advice import advise
+from taskgraph.runtime.turns import Turns
 from tests.helpers import PATIENCE, Gate, cpu, inc, nothing, same, single, throw, value
 from tests.traffic import moved
 
@@ -230,6 +232,27 @@ def test_no_later_item_reaches_the_state_once_a_failure_has_ended_the_stream(sta
     with cpu(3) as rt, pytest.raises(tg.RunError):
         list(streamed(rt, stages(log, **{stage: fail_at_three})[0], source(), depth=8, **options))
     assert log == [0, 1, 2][: len(log) if "ordered" in options else 3]
+
+
+def test_a_task_that_had_begun_when_a_failure_gave_it_its_turn_does_not_run(monkeypatch):
+    def acquire_late(turns, execution, *task):
+        if execution.submission.inputs == second:
+            begun.set()
+            while any(turn.after for turn in turns._turns):
+                time.sleep(0.001)
+        return acquire(turns, execution, *task)
+
+    def fail_first(log, x):
+        if x == 0:
+            assert begun.wait(PATIENCE)
+            raise ValueError
+        return note(log, x)
+
+    log, begun, acquire, (first, second) = [], threading.Event(), Turns.acquire, inputs(range(2))
+    monkeypatch.setattr(Turns, "acquire", acquire_late)
+    with cpu(3) as rt, pytest.raises(tg.RunError):
+        list(streamed(rt, stages(log, middle=fail_first)[0], [first, second]))
+    assert log == []
 
 
 def test_with_keep_going_the_state_just_misses_the_failed_items():
