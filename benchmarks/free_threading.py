@@ -15,7 +15,7 @@ _WIDTH = 16
 def _mix(rounds: int, left: int, right: int) -> int:
     x = left + right
     for _ in range(rounds):
-        x = (x * 31 + 7) % 65521
+        x = (x * 31 + 7) % 251  # small constants are immortal, so the threads share no reference count
     return x
 
 
