@@ -117,7 +117,7 @@ def with_a_loop(model, frames):
 
 if __name__ == "__main__":
     model = ResNet18(sys.argv[1] if len(sys.argv) > 1 else hf_hub_download(MODEL, "model.safetensors"))
-    centres = np.linspace((70, 70), (120, 250), 16).astype(int)
+    centres = np.linspace((70, 70), (120, 250), 12).astype(int)
 
     results = []
     for method in with_a_loop, with_a_stream:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from ctypes import addressof
 from typing import Any
 
@@ -34,6 +34,8 @@ class Program:
     awaited: Container[int] = ()  # the tasks with on="asyncio"
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
     places: "array[int] | None" = None  # by task, if they start in an order that saves memory
+    process_roots: Sequence[int] = ()  # roots that the workers never see: they go straight to worker processes
+    process_calls: Any = None  # the cache of whoever sends those
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
@@ -71,9 +73,19 @@ class Program:
         if queue_of is not None:
             self._routes[: len(queue_of)] = array("B", queue_of.tobytes())
         linking.route(self.address, addressof(plan.links), plan.task_count, kind_of_call.buffer_info()[0])
+        if table.options and queue_of is None and plan.process_tasks:
+            self._set_aside_process_roots(plan)
         if struct.roots_end + 1024 < plan.size:
             del self._roots[struct.roots_end :]
             struct.roots = self._roots.buffer_info()[0]
+
+    def _set_aside_process_roots(self, plan: Plan) -> None:
+        struct, direct = self.struct, plan.direct_process_tasks()
+        lane_roots = self._roots[struct.worker_roots_end : struct.lane_roots_end]
+        self.process_roots = [task for task in lane_roots if task in direct]
+        others = array("i", [task for task in lane_roots if task not in direct])
+        struct.roots_end = struct.lane_roots_end = struct.worker_roots_end + len(others)
+        self._roots[struct.worker_roots_end : struct.roots_end] = others
 
     def _apply_options(self, plan: Plan, kind_of_call: "array[int]", managed: bool) -> None:
         options_by_call = plan.call_options()
@@ -85,6 +97,8 @@ class Program:
                 kind_of_call[call] = MANAGED
             if options.needs:
                 needs[tuple(options.needs.items())] = (plan.table.tasks_of(call)[0], options.needs)
+        for task in plan.process_tasks:
+            kind_of_call[plan.call_of[task]] = MANAGED
         self.needs = tuple(needs.values())
         self.awaited = {plan.table.tasks_of(call)[0] for call, each in options_by_call.items() if each.on == AWAITED}
         if managed:

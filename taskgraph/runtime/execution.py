@@ -56,9 +56,9 @@ class Execution:
     is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
     wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
     repeats = False  # another pass may follow
-    watcher: Any = None  # while futures wait for its tasks
     turns: Any = None  # `Turns`, in a pipelined run
     carried: Any = None  # the `Carried` state that it has yet to leave
+    watcher: Any = None  # while futures wait for its tasks
     _timings: Timings | None = None
     _has_entry = False  # in the history
     _scalars = _NO_SCALAR
@@ -125,7 +125,10 @@ class Execution:
             self.pool.announcer.began(self)
         if self.on_devices:
             manner = self.submission.devices.begin(self, manner)
-        entry.start(self.pool.address, self.address, manner)
+        if self.program.process_roots:
+            self.pool.processes.start(self, manner)
+        else:
+            entry.start(self.pool.address, self.address, manner)
 
     def entry(self) -> Entry:
         attempts, failures = (vars(self).setdefault(name, {}) for name in ("_attempts", "_failures"))
@@ -320,12 +323,12 @@ class Execution:
         if self.pool.announcer is not None:
             self.pool.announcer.failed(self, task, error, device)
 
-    def failure_of(self, task: int) -> BaseException | None:
-        return vars(self).get("_failures", {}).get(task)  # type: ignore[no-any-return]
-
     def note_error(self, error: Exception) -> None:
         self.failed = True
         self.submission.add_error(error)
+
+    def failure_of(self, task: int) -> BaseException | None:
+        return vars(self).get("_failures", {}).get(task)  # type: ignore[no-any-return]
 
     def complete(self, task: int, outcome: int) -> bool:
         """Ends a task that no worker is running. If that returns True, the caller must call `end`."""

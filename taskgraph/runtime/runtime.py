@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
 from taskgraph.core.cpython import FREE_THREADED
-from taskgraph.device import Cluster, Executor, HostExecutor, registry
+from taskgraph.device import Cluster, Executor, HostExecutor, Processes, registry
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
@@ -65,7 +65,7 @@ class Runtime:
 
     def __init__(
         self,
-        *executors: Executor | HostExecutor | Cluster,
+        *executors: Executor | HostExecutor | Cluster | Processes,
         policy: str | policies.Policy = "auto",
         trace: bool = False,
         check: bool | int = False,
@@ -77,7 +77,7 @@ class Runtime:
             raise TypeError(f"events must be a tg.EventOptions, not {events!r}")
         policies.check(policy)
         self._policy = policy
-        host, self._executors, cluster = _sorted_executors(executors)
+        host, self._executors, cluster, self._processes = _sorted_executors(executors)
         self._discover = not executors
         self._trace = bool(trace)
         self._checker = _checker(check) if check else None
@@ -92,9 +92,9 @@ class Runtime:
         self._finalizer.atexit = False  # `process` cancels the runs first
         self._pool.start()
         if cluster is not None:
-            from taskgraph.runtime.remote.driver import Driver
+            from taskgraph.runtime.remote.backends import link_cluster
 
-            self._pool.cluster = Driver(cluster)
+            link_cluster(self._pool, cluster)
         open_runtimes.add(self)
         if monitor or os.environ.get("TASKGRAPH_MONITOR") == "1":
             from taskgraph.observe.monitor.server import publish
@@ -159,9 +159,11 @@ class Runtime:
         The run makes `repeat` passes over the graph, or stops after the first in which the task `until` is true.
         A `pipelined` run waits for earlier runs only at the tasks that share written data with them.
         """
+        width = Width.EITHER if pipelined else None
         running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
-        loop, width = running_loop and running_loop(), Width.EITHER if pipelined else None
-        return self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until, width=width, event_loop=loop)
+        return self._submit(
+            graph, inputs, keep_going, Caller.LEAVES, repeat, until, (), running_loop and running_loop(), width
+        )
 
     def stream(
         self,
@@ -310,11 +312,11 @@ class Runtime:
         repeat: int | None = None,
         until: Task | Item | str | None = None,
         callers: Callers = (),
-        width: Width | None = None,
         event_loop: object = None,
+        width: Width | None = None,
     ) -> Run:
-        """`callers` is for a thread that submits on a task's behalf. `width` makes the run pipelined, and
-        `event_loop` awaits its coroutines."""
+        """`callers` is for a thread that submits on a task's behalf. `event_loop` awaits the run's coroutines.
+        `width` makes the run pipelined."""
         is_owed = caller == Caller.DETACHED
         if (this_thread.pool is not None or awaited_task.get()) and not is_owed:
             callers = current_tasks()
@@ -370,7 +372,7 @@ class Runtime:
         except (HoldsChanged, TooNarrow) as reason:
             self._abandon(submission, execution)
             width = Width.WIDE if isinstance(reason, TooNarrow) else width
-            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, width, event_loop)
+            return self._submit(graph, inputs, keep_going, caller, repeat, until, callers, event_loop, width)
         except BaseException:
             self._abandon(submission, execution)
             raise
@@ -422,6 +424,8 @@ class Runtime:
         if plan.may_leave_cpu or holds:
             if plan.cyclic:
                 raise plan.cycle_error()
+            if self._pool.processes is None and plan.process_tasks:
+                self._start_processes(plan)
             routing, is_timed = self._devices_on_demand().route(plan, holds, inputs)
         programs = plan.programs if routing is None else routing.programs
         managed = self._checker is not None or self._pool.cluster is not None
@@ -441,6 +445,12 @@ class Runtime:
             return []
         arrays = sharing.state_arrays(self._devices_on_demand().candidates(plan))
         return [array for array in arrays if not any(hold.live and hold.cover(Region.of(array)) for hold in holds)]
+
+    def _start_processes(self, plan: Plan) -> None:
+        from taskgraph.runtime.remote.backends import link_processes
+
+        with self._lock:
+            link_processes(self._pool, self._processes, self._discover, plan)
 
     def _devices_on_demand(self) -> Devices:
         if not self._devices:
@@ -466,10 +476,12 @@ def _checker(check: bool | int) -> Checker:
     return Checker(check)
 
 
-def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Executor], Cluster | None]:
+def _sorted_executors(
+    executors: Iterable[Any],
+) -> tuple[HostExecutor, list[Executor], Cluster | None, Processes | None]:
     hosts: list[HostExecutor] = []
     devices: list[Executor] = []
-    cluster = None
+    cluster = processes = None
     for executor in executors:
         if isinstance(executor, HostExecutor):
             hosts.append(executor)
@@ -477,6 +489,10 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
             if cluster is not None:
                 raise ValueError("a runtime has at most one cluster")
             cluster = executor
+        elif isinstance(executor, Processes):
+            if processes is not None:
+                raise ValueError("a runtime has one ProcessExecutor; give it more workers instead")
+            processes = executor
         elif not isinstance(executor, Executor):
             raise TypeError(f"Runtime takes executors, such as CPUExecutor(threads=4), not {executor!r}")
         elif any(executor is other for other in devices):
@@ -485,7 +501,7 @@ def _sorted_executors(executors: Iterable[Any]) -> tuple[HostExecutor, list[Exec
             devices.append(executor)
     if len(hosts) > 1:
         raise ValueError("a runtime has one CPU executor; give it more threads instead")
-    return hosts[0] if hosts else registry.load("cpu")(), devices, cluster
+    return hosts[0] if hosts else registry.load("cpu")(), devices, cluster, processes
 
 
 def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
@@ -493,8 +509,8 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
         if devices:
             devices.pop().close(join)
     finally:
-        if pool.cluster is not None:
-            pool.cluster.close(join)
+        if pool.driver is not None:
+            pool.driver.close(join)
         for service in pool.services.values():
             service.close(join)
         pool.close(join)

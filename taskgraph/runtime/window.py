@@ -59,15 +59,12 @@ class Window:
         self._residence = contextlib.ExitStack()
         self.ordered = ordered
         self.runs: dict[Run, None] = {}  # the oldest first
+        self.keeps_state = False  # on a device, for which `close` has to wait
         self.is_closed = False  # it takes no more items
         self.wake: Callable[[], object] | None = None  # called as each run ends, on any thread. Set it before `submit`
         self._runtime, self._graph, self._keep_going = runtime, graph, keep_going
         self._ended: deque[Run] = deque()  # in order of ending; only if not `ordered`
         self._lock = threading.RLock()
-
-    @property
-    def is_pipelined(self) -> bool:
-        return self._width is not None
 
     def open(self) -> None:
         """Call before `submit`. From now until `close`, a pipelined graph's state stays on its devices."""
@@ -75,6 +72,7 @@ class Window:
             sharing = Sharing.of(plan_of(self._graph), self._width)
             if state := self._runtime._state_arrays(sharing, ()):
                 self._residence.enter_context(self._runtime.resident(*state))
+                self.keeps_state = True
             if state or self.depth > 1:
                 self._overwritten |= sharing.values_in_state()
 

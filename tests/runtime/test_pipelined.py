@@ -1,5 +1,6 @@
 """Runs that wait for each other task by task."""
 
+import asyncio
 import contextlib
 import gc
 import itertools
@@ -357,6 +358,50 @@ def test_a_streams_state_stays_on_its_device(device, options):
         runs.append(run)
     assert_array_equal(history, expected[-1])
     assert (moved(runs, "h2d"), moved(runs, "d2h")) == (13 * 256, 12 * 256)
+
+
+def test_an_asynchronous_stream_keeps_its_state_on_the_device_too(device):
+    async def consume():
+        return [run async for run in rt.astream(g, inputs(frames), pipelined=True)]
+
+    rt, on = device
+    g, task, history, frames, expected = filtering(on, 12)
+    runs = asyncio.run(consume())
+    assert_array_equal([*(run[task] for run in runs), history], [*expected, expected[-1]])
+    assert moved(runs, "h2d") == 13 * 256
+
+
+def test_coroutines_take_turns_with_the_state():
+    async def noting(log, x):
+        await asyncio.sleep(0.002 * (x % 2))
+        log.append(x)
+
+    log, g = [], tg.Graph()
+    g.add(noting, tg.update(log), g.input("x"), on="asyncio")
+    with cpu() as rt:
+        list(streamed(rt, g, inputs(range(20))))
+    assert log == list(range(20))
+
+
+def test_blocking_the_loop_that_an_earlier_runs_turn_needs_is_refused():
+    async def main():
+        reached, opened, log, g = asyncio.Event(), asyncio.Event(), [], tg.Graph()
+
+        async def noting(log):
+            reached.set()
+            await opened.wait()
+
+        g.add(noting, tg.update(log), on="asyncio")
+        async with cpu() as rt:
+            rt.submit(g, pipelined=True)
+            await reached.wait()
+            later = rt.submit(single(note, tg.update(log), 1)[0], pipelined=True)
+            with pytest.raises(RuntimeError, match="await"):
+                later.wait()
+            opened.set()
+        return log
+
+    assert asyncio.run(main()) == [1]
 
 
 def test_state_comes_home_when_the_loop_is_left(device):
