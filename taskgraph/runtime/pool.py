@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -96,6 +97,7 @@ class WorkerPool:
 
         self.workers: list[int] = []  # their addresses
         self._unused_workers: list[int] = []
+        self._adding_worker = threading.Lock()
         self._running: dict[threading.Thread, int] = {}
         self._queues = 0  # for devices
         self._struct.thread_key = thread_key.KEY
@@ -117,7 +119,7 @@ class WorkerPool:
     def _start_regulars(self) -> None:
         open_pools.add(self)
         for _ in range(self.threads):
-            self._regulars.append(self._start_thread())
+            self._regulars.append(self._start(self._new_thread()))
 
     def close(self, join: bool = True) -> None:
         """Once no run is in flight."""
@@ -156,13 +158,30 @@ class WorkerPool:
         self._free_slots.append(slot)
 
     @contextlib.contextmanager
-    def stand_in(self) -> Iterator[None]:
-        """Adds a worker while one of ours is blocked, so that what it waits for can run."""
-        thread = self._start_thread()
+    def stand_in(self, when_over: Callable[[Callable[..., None]], object] | None = None) -> Iterator[None]:
+        """Adds a worker while one of ours is blocked, so that what it waits for can run.
+
+        `when_over` takes a callback for the end of the wait. The stand-in is then retired before the blocked thread
+        has woken. Otherwise it would start tasks that block in turn, and each new thread makes waking slower.
+        """
+        thread = self._new_thread()
+        once = [thread]  # a second retirement could reach the next thread to use that worker
+
+        def retire(*_: object) -> None:
+            with contextlib.suppress(IndexError):
+                self._retire(once.pop())
+
+        if when_over is not None:
+            when_over(retire)
+        self._start(thread)
         try:
             yield
         finally:
-            self._retire(thread)
+            retire()
+
+    def note_gil(self) -> None:
+        """On a free-threaded build, before a run. Importing an extension may have switched the GIL on."""
+        state.Lane.C.from_address(self._struct.lane).is_parallel = not sys._is_gil_enabled()  # type: ignore[attr-defined,unused-ignore]
 
     def limit_library_threads(self) -> None:
         """When the first run takes off."""
@@ -184,19 +203,20 @@ class WorkerPool:
     def _replace_workers(self) -> None:
         """Only a thread can set its own limit, and a worker does so as it starts."""
         for index, thread in enumerate(self._regulars):
-            self._regulars[index] = self._start_thread()
+            self._regulars[index] = self._start(self._new_thread())
             self._retire(thread)
 
     def _retire(self, thread: threading.Thread) -> None:
         if (worker := self._running.get(thread)) is not None:
             entry.retire(worker)
 
-    def _start_thread(self) -> threading.Thread:
+    def _new_thread(self) -> threading.Thread:
         try:
             worker = self._unused_workers.pop()
             state.Worker.C.from_address(worker).retired = 0
         except IndexError:
-            worker = entry.add_worker(self.address, self._ring_size)
+            with self._adding_worker:
+                worker = entry.add_worker(self.address, self._ring_size)
             if worker == 0:
                 raise RuntimeError(
                     f"a runtime has at most {entry.MAX_WORKERS} threads, counting tasks that wait for other runs; "
@@ -208,6 +228,9 @@ class WorkerPool:
             target=self._work, args=(struct,), name=f"taskgraph worker {struct.index}", daemon=True
         )
         self._running[thread] = worker
+        return thread
+
+    def _start(self, thread: threading.Thread) -> threading.Thread:
         try:
             thread.start()
         except RuntimeError:

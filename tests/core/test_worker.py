@@ -8,14 +8,16 @@ from tests.core.scheduler import Failure
 from tests.core.source import Core
 
 
-def scenario(workers, *graphs, meeting="", failing="", asleep=True, in_turn=False, tick_ns=30_000):
+def scenario(
+    workers, *graphs, meeting="", failing="", asleep=True, in_turn=False, tick_ns=30_000, leaving="", first=False
+):
     def run(core, execution):
         core.machine.tick_ns = tick_ns
-        pool = ModelPool(core, execution, workers, meeting, asleep)
+        pool = ModelPool(core, execution, workers, meeting, asleep, leaving)
         runs = [pool.prepare(graph, failing) for graph in graphs]
         execution.explore()
         for each in runs:
-            pool.submit(each, awaited=in_turn)
+            pool.submit(each, awaited=in_turn, first=first)
             if in_turn:
                 pool.wait(each)
         pool.wait(*runs)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import os
 import threading
 import time
 from collections import deque
@@ -108,6 +109,8 @@ class FuturesExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Leaves the runtime open."""
+        if self._runtime._pool.process != os.getpid():  # a forked child has none of its calls, and may find it locked
+            return
         with self._lock:
             self._is_shut = True
         if cancel_futures:

@@ -4,9 +4,11 @@ A run ends on whichever thread finishes its last task: a worker, a device's coor
 callbacks are the user's, and may block or wait for another run, so they must not be called there.
 """
 
+import contextvars
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from taskgraph.runtime.signals import shielded
 
@@ -16,7 +18,8 @@ class Notifier:
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # the collector may close a runtime anywhere
         self._is_open = True
-        self.thread = threading.Thread(target=self._serve, name="taskgraph futures", daemon=True)
+        serve = partial(contextvars.Context().run, self._serve)  # a free-threaded CPython would pass on the caller's
+        self.thread = threading.Thread(target=serve, name="taskgraph futures", daemon=True)
         shielded(self.thread.start)
 
     def post(self, work: Callable[[], None]) -> None:

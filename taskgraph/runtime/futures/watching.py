@@ -42,7 +42,7 @@ class _RunFuture(RuntimeFuture[Any]):
         if submission is not None and not submission.ended:
             submission.check_event_loops()
             if not self._of_task:
-                return submission.blocking()
+                return submission.blocking(self.add_done_callback)
         return super()._blocking()
 
     def settle(self, value: Callable[[], Any]) -> None:
@@ -139,9 +139,9 @@ class _Watcher:
 
 
 def _is_at_home(execution: Execution, task: int) -> bool:
-    """An array that an operator wrote elsewhere may come back only as the run ends."""
+    """An array that an operator wrote elsewhere, or in a reduction, may be final only as the run ends."""
     plan, routing = execution.plan, execution.routing
-    if routing is not None and task in routing.sites:
+    if (routing is not None and task in routing.sites) or (plan.reductions and task in plan.op_tasks):
         return False
     return task not in plan.table.aliases or task not in getattr(execution, "decisions", ())
 
