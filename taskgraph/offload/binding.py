@@ -132,6 +132,7 @@ class Binder:
                 _check_is_plain(op, position, argument)
             if given[position] is None:
                 origin = self._anchor(FRESH, task, (), argument), ()
+                self.repeatable &= source < 0  # another run may bring an array
             elif source >= 0:
                 keys = plan.table.keys.get(first + position, ()) if plan.table.keys else ()
                 origin = self._origin(call, position, source, keys, given[position] is argument)
@@ -184,9 +185,10 @@ class Binder:
             maker = self.calls[source]
             anchor, lead = next(maker.origins[at] for at in maker.op.value_positions if maker.arguments[at] is base)
             return anchor, lead + inner
-        if (source, id(base)) not in self._values:
-            self._values[source, id(base)] = self._anchor(VALUE, source, outer, base)
-        return self._values[source, id(base)], inner
+        place = source, repr(outer)  # not the array's identity: two items may be one array in this run only
+        if place not in self._values:
+            self._values[place] = self._anchor(VALUE, source, outer, base)
+        return self._values[place], inner
 
     def _anchor(self, kind: int, task: int, keys: Keys, array: NDArray[Any]) -> int:
         self.anchors.append(Anchor(kind, task, keys, array, address_of(array)))

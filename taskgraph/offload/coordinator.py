@@ -29,7 +29,7 @@ from taskgraph.offload.holds import Hold
 from taskgraph.offload.inline import play_once
 from taskgraph.offload.run import Execution, RunState, caused, describe, echo
 from taskgraph.offload.scheduler import Scheduler, dissolve
-from taskgraph.offload.transfers import READ, Failures, Request
+from taskgraph.offload.transfers import READ, WRITE, Failures, Request
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Host
 
@@ -100,6 +100,7 @@ class Coordinator:
         self._turns = 0  # times that the lock has been taken
         self._visits = 0  # turns by callers that may have left jobs in flight
         self._is_watching = False  # the coordinator's thread will wake by itself
+        self._needs_timer = False  # as of the last turn's end
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="taskgraph coordinator", daemon=True)
 
@@ -203,7 +204,7 @@ class Coordinator:
                     self.admits_callers = False
                     self.scheduler.close()
                     return
-                timeout = HOST_POLL_SECONDS if self.scheduler.needs_timer else POLL_SECONDS if issuer.jobs else None
+                timeout = HOST_POLL_SECONDS if self._needs_timer else POLL_SECONDS if issuer.jobs else None
                 self._is_watching = visits != self._visits
                 if self._is_watching:
                     timeout = min(timeout or WATCH_SECONDS, WATCH_SECONDS)
@@ -270,6 +271,7 @@ class Coordinator:
                 self._attend(True)
                 if not self._drive(is_caller):
                     return _UNFINISHED
+                self._needs_timer = self.scheduler.needs_timer
                 waiter = self._leave_to_caller(execution) if is_caller else self._brief_waiter()
                 if waiter is not None or is_caller or not self._attend(False) or not self.scheduler.issuer.poll():
                     return waiter
@@ -299,7 +301,7 @@ class Coordinator:
                 waiter = waiter or job.waiter()  # type: ignore[attr-defined]
             elif run is None or not run.execution.is_attended:
                 is_neglected = True
-        if is_neglected or scheduler.needs_timer or not self.admits_callers or self._closing:
+        if is_neglected or self._needs_timer or not self.admits_callers or self._closing:
             self._doorbell.ring()
         elif scheduler.issuer.jobs and not self._is_watching:
             self._is_watching = True
@@ -308,7 +310,7 @@ class Coordinator:
 
     def _brief_waiter(self) -> Any:
         jobs = self.scheduler.issuer.jobs
-        if not jobs or self.scheduler.needs_timer:
+        if not jobs or self._needs_timer:
             return None
         steps = [batch.steps[index] for batch, index in jobs.values()]
         if sum([step.seconds for step in steps]) > BRIEF_SECONDS or any(step.tape is None for step in steps):
@@ -381,7 +383,9 @@ class Coordinator:
             done()
 
         uses = [(array, READ) for array in run.execution.wanted_arrays()] if run.execution.wanted >= 0 else []
-        self.scheduler.transfers.request(Request(uses, fetched, run))
+        # A CPU task may return the same buffer in the next pass, refilled with nobody to see.
+        refillable = [(frame, WRITE) for root, frame in run.loaded if root() is not None]
+        self.scheduler.transfers.request(Request([*uses, *refillable], fetched, run))
 
     def _end(self, run: RunState) -> None:
         self.scheduler.residency.write_back(run, partial(self._forget, run))

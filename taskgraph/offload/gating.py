@@ -58,7 +58,7 @@ def gated_tasks(plan: Plan, accesses: Accesses, offloaded: Collection[int], hold
     """The CPU tasks, of those in `accesses`, that touch what a device may write, or write what a device may hold."""
     inputs = frozenset(plan.inputs.values())
     held, written = _Footprint(inputs, holds), _Footprint(inputs, holds)
-    held.any_value = bool(holds)  # a task may return a resident array that it wasn't given
+    held.any_value = True  # a value may be a view of an array that is resident, or that a loop's last pass uploaded
     for task in offloaded if accesses else ():
         for target, access in [*plan.accesses(task), (Part(task, ()), Access.WRITE)]:
             held.add(target)

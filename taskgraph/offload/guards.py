@@ -72,6 +72,7 @@ class ArgumentGuards:
             if number and anchor.kind in (VALUE, CONVERTED)
         ]
         self._rebinds = [_template(lowering.execution, call) for call in calls if call.rebinds]
+        self._first_task = lowering.tasks[0]  # only its 0-d arrays have been brought home
 
     def check(self, execution: Execution, arrays: list[Any], shifts: "array[int]", numbers: dict[int, Any]) -> bool:
         """Fills in the run's anchors, how far each has moved, and the arguments of the calls that take its numbers."""
@@ -107,6 +108,8 @@ class ArgumentGuards:
     def numbers(self, execution: Execution, numbers: dict[int, Any]) -> bool:
         for task, op, stand_ins, signature in self._rebinds:
             given = [argument_again(execution, task, at) if x is None else x for at, x in enumerate(stand_ins)]
+            if task != self._first_task and any(isinstance(given[at], np.ndarray) for at in op.number_positions):
+                return False
             numbers[task] = op.bind(given)[0]
             if signature_of(op, numbers[task]) != signature:
                 return False

@@ -6,6 +6,7 @@ gathered into a scratch buffer and scattered back, at the cost of its own bytes.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
@@ -68,6 +69,7 @@ class Lowering:
         """`watched` are resident views that the host is in the habit of fetching."""
         draft, last = self.draft, dict[int, int]()
         predecessors, joined, joins = self.execution.routing.segments.predecessors, list[int](), list[int]()
+        users = defaultdict[int, list[int]](list)  # by anchor: the nodes that complete the calls that take it
         for task in self.tasks:
             joined += [last[other] for other in predecessors[task] if other in last]
             joins += (task,)
@@ -78,8 +80,10 @@ class Lowering:
             for ended in joins:
                 last[ended] = end
                 self.ends += (end,)
+            for operand in self.calls[self.index].operands:
+                users[operand.view.anchor] += (end,)
             for anchor in self.lifetimes.deaths.get(self.index, ()):
-                self._let_go(anchor)
+                self._let_go(anchor, users[anchor])
             self.index += 1
             joined, joins = [], []
         for slot in self._deferred:
@@ -292,11 +296,13 @@ class Lowering:
         for node in self.draft.nodes[first:]:
             node.needed = False
 
-    def _let_go(self, anchor: int) -> None:
+    def _let_go(self, anchor: int, users: list[int]) -> None:
         for slot in self.coherence.replicas_of(anchor):
             if anchor in self.lifetimes.kept:
                 self._download_early(slot, slot.frame)
             if slot.replica is None:
+                if slot.dirty:  # a task that took only a copy of it may yet fail, and need it again
+                    slot.readers += users
                 slot.private = True
                 self.draft.free(slot)
 

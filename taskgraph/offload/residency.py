@@ -117,9 +117,9 @@ class Residency:
     def changed(self, array: NDArray[Any], answer: Answer) -> None:
         """The host's bytes win. A download of a replica that travels whole, or one in flight, would overwrite them."""
         self._directory.reap()
-        region = Region.of(array)
-        near = self._directory.overlapping(region)
-        at_risk = self._issuer.batches or any(replica.state[1] and replica.frame.region != region for replica in near)
+        frame = Frame.of(array)
+        near = self._directory.overlapping(frame.region)
+        at_risk = self._issuer.batches or any(other.state[1] and other.frame.layout != frame.layout for other in near)
         saved = array.copy() if near and at_risk else None
 
         def replaced(failures: Failures) -> None:
@@ -183,7 +183,13 @@ class Residency:
         if not any(replica.users.values()):
             self._directory.forget_shared(replica)
         if not (replica.users and replica.block):
-            self._directory.remove(replica)
+            # Another run may be downloading from it, and that run's gates must still find it.
+            batches = self._issuer.batches if replica.users else ()
+            heir = next((batch for batch in batches if replica in batch.replicas), None)
+            if heir is None:
+                self._directory.remove(replica)
+            else:
+                heir.dropped.append(replica)
 
     def _prune(self, hold: Hold) -> None:
         if len(self.kept[hold]) > 64 + 2 * len(self._directory.listed):

@@ -84,6 +84,7 @@ class RunState:
     def begin_pass(self) -> None:
         self.arrivals: dict[int, int] = {}  # by segment: how many of its first tasks have come
         self.begun: list[Segment] = []
+        self.loaded: list[tuple[Any, Any]] = []  # in a loop: CPU tasks' values on devices, as a weak root and a frame
         self.errors: dict[Any, BaseException] = {}  # by task, or by device and kernel, until a task fails with them
         self.dissolved: set[int] = set()  # segments whose tasks go one by one
         self.has_losses = False  # each task must be checked against resident results that were lost

@@ -7,6 +7,7 @@ retried or moved to another device.
 """
 
 import heapq
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from taskgraph.offload.binding import contents_needed
 from taskgraph.offload.builder import Builder, Post, Signature, Waiter
 from taskgraph.offload.cursor import Cursor
 from taskgraph.offload.directory import Directory
+from taskgraph.offload.frames import Frame, root_of
 from taskgraph.offload.inline import Played, play_passes
 from taskgraph.offload.issue import Issuer, finish_tasks
 from taskgraph.offload.reconfiguration import Reconfiguration
@@ -293,6 +295,11 @@ class Scheduler:
         device.running += len(recording.tasks)
         self.issuer.start(batch)
         self.residency.note(run, batch)
+        routing = run.execution.routing
+        for anchor in recording.guards.brought if run.execution.repeats and routing.has_cpu_tasks else ():
+            if not (anchor.resident or anchor.task in routing.inputs or anchor.task in routing.sites):
+                array = instance.arrays[anchor.number]
+                run.loaded.append((weakref.ref(root_of(array)), Frame.of(array)))
         if played is not None:
             batch.passes, batch.timed, batch.measured = played.passes + (played.failure is not None), False, False
             run.execution.count_passes(batch.passes - 1)

@@ -92,6 +92,8 @@ def _may_defer(execution: Execution, bound: Deferred) -> bool:
         return False
     if execution.submission.checker is not None or execution.pool.cluster is not None:
         return False
+    if execution.turns is not None:  # a later run could overwrite what the step has yet to read
+        return False
     tasks = plan.cache.get(execution.program)
     if tasks is None:
         offloaded = () if execution.routing is None else execution.routing.choices.candidates
