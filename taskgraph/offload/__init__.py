@@ -1,8 +1,14 @@
-"""The path from a ready task to a device, and back. `docs/architecture.md` follows one graph along it.
+"""The path from a ready task to a device, and back. `docs/architecture.md` follows one small graph along it.
 
-    routing ─▶ segments ─▶ binding ─▶ lower ─▶ a recording ─▶ a batch ─▶ the issue loop ─▶ the executor
-                                       │            │
-                                   directory ◀──────┘  replayed while its guards hold
+Deciding what to copy and launch costs far more than issuing it, so the decision is made once and replayed:
 
-Only the thread that holds the coordinator's lock touches the state here.
+    routing      once for a plan: which tasks come here, and which form a *segment* that can be decided together
+    scheduling   in each run: which segment goes next on each device, and what happens after a failure
+    lowering     the first time: a segment's tasks become a list of copies and launches
+    replay       that list is kept as a *recording*, with the guards under which it may be issued again
+    issuing      a *batch* issues one recording for one run
+    memory       what the devices hold, byte by byte
+
+Only the thread that holds the `coordinator`'s lock touches the state here. A new kind of copy goes in
+`lowering.coherence`. A new assumption made while lowering needs a guard in `replay.guards`.
 """

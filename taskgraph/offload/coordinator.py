@@ -25,11 +25,11 @@ from taskgraph.core import entry
 from taskgraph.core.doorbell import Doorbell
 from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
-from taskgraph.offload.holds import Hold
-from taskgraph.offload.inline import play_once
-from taskgraph.offload.run import Execution, RunState, caused, describe, echo
-from taskgraph.offload.scheduler import Scheduler, dissolve
-from taskgraph.offload.transfers import READ, WRITE, Failures, Request
+from taskgraph.offload.issuing.inline import play_once
+from taskgraph.offload.issuing.transfers import READ, WRITE, Failures, Request
+from taskgraph.offload.memory.holds import Hold
+from taskgraph.offload.run import Execution, RunState, copy_of, describe, device_error
+from taskgraph.offload.scheduling.scheduler import Scheduler, dissolve
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Host
 
@@ -133,11 +133,11 @@ class Coordinator:
         """Runs a graph that hasn't started from end to end, if it is a brief recording. Otherwise returns False."""
         return not self.scheduler.issuer.batches and self._visit(self._play, execution, is_streamed) is True
 
-    def is_home(self, array: NDArray[Any]) -> bool:
+    def is_on_host(self, array: NDArray[Any]) -> bool:
         """Whether a view is known to need no fetch. With no lock, an answer counts only if no turn overlapped it."""
         turns = self._turns
-        is_home = not (self._driver or self._messages) and self.scheduler.residency.is_home(array)
-        return is_home and not self._driver and turns == self._turns
+        is_on_host = not (self._driver or self._messages) and self.scheduler.residency.is_on_host(array)
+        return is_on_host and not self._driver and turns == self._turns
 
     def inherit(self, child: Execution, arrays: list[tuple[NDArray[Any], Access]]) -> None:
         self.post(lambda: self.scheduler.residency.inherit(self._run_of(child), arrays))
@@ -297,7 +297,7 @@ class Coordinator:
         for job, (batch, index) in scheduler.issuer.jobs.items():
             run = batch.run
             is_ours = execution is None if run is None else run.execution is execution
-            if is_ours and batch.steps[index].tape is not None:
+            if is_ours and batch.slices[index].tape is not None:
                 waiter = waiter or job.waiter()  # type: ignore[attr-defined]
             elif run is None or not run.execution.is_attended:
                 is_neglected = True
@@ -312,8 +312,8 @@ class Coordinator:
         jobs = self.scheduler.issuer.jobs
         if not jobs or self._needs_timer:
             return None
-        steps = [batch.steps[index] for batch, index in jobs.values()]
-        if sum([step.seconds for step in steps]) > BRIEF_SECONDS or any(step.tape is None for step in steps):
+        slices = [batch.slices[index] for batch, index in jobs.values()]
+        if sum([piece.seconds for piece in slices]) > BRIEF_SECONDS or any(piece.tape is None for piece in slices):
             return None
         return next(iter(jobs)).waiter()  # type: ignore[attr-defined]
 
@@ -335,7 +335,7 @@ class Coordinator:
             while arrivals:
                 execution, task = arrivals.popleft()
                 run = self._runs.get(execution) or self._run_of(execution)
-                run.in_hand.add(task)
+                run.owned.add(task)
                 lost = run.lost or (_lost_operand(run, task) if run.has_losses else None)
                 if lost is None:
                     scheduler.arrive(run, task)
@@ -375,7 +375,7 @@ class Coordinator:
     def _pause(self, run: RunState) -> None:
         def fetched(failures: Failures) -> None:
             for replica, error in failures.items():
-                run.execution.report(caused([f"{replica.loss}: {error}"], error))
+                run.execution.report(device_error([f"{replica.loss}: {error}"], error))
             self._placer.forget(run.execution)
             run.begin_pass()
             done, run.done = run.done, None
@@ -410,22 +410,22 @@ class Coordinator:
             done()
 
     def _start_afresh(self, error: BaseException) -> None:
-        """A device faulted, an executor broke its contract, or the books are wrong. Nothing on a device can be trusted,
+        """A device faulted, an executor broke its contract, or this code has a bug. Nothing on a device can be trusted,
         so the runs in flight fail, rather than hang, and the devices are opened again for the next."""
-        for step in (self._list_losses, self.scheduler.close, partial(self._placer.forget, None)):
+        for action in (self._list_losses, self.scheduler.close, partial(self._placer.forget, None)):
             with contextlib.suppress(BaseException):  # any of these may be what is broken
-                step()
+                action()
         self.scheduler = Scheduler(self._host, self._placer, self._doorbell, self.post)
-        lost = caused([f"all that the devices held was lost: {describe(error)}"], error)
+        lost = device_error([f"all that the devices held was lost: {describe(error)}"], error)
         while self._askers:
-            self._askers.pop().answer(echo(lost))
+            self._askers.pop().answer(copy_of(lost))
         for run in list(self._runs.values()):
             run.lost, run.batches = lost, 0
-            run.execution.report(echo(lost))
+            run.execution.report(copy_of(lost))
             for segment in run.begun:
                 if segment.number not in run.dissolved:
                     dissolve(run, segment)
-            for task in list(run.in_hand):
+            for task in list(run.owned):
                 self._abandon(run, task, lost)
             if run.done is not None:
                 with contextlib.suppress(Exception):
@@ -433,10 +433,10 @@ class Coordinator:
                 self._announce_end(run)
 
     def _list_losses(self) -> None:
-        """Of the modified replicas, and those whose downloads had yet to end."""
+        """Tells runs and `resident` blocks what is lost: the modified replicas, and those being downloaded."""
         scheduler = self.scheduler
         scheduler.directory.reap()
-        for replica in {*scheduler.directory.modified(), *scheduler.issuer.landing()}:
+        for replica in {*scheduler.directory.modified(), *scheduler.issuer.downloading()}:
             message = f"{replica.loss}, which was lost"
             holds: set[Hold] = {hold for run in self._runs.values() for hold in run.execution.holds}
             for run in replica.users:
@@ -447,13 +447,13 @@ class Coordinator:
 
     def _abandon(self, run: RunState, task: int, lost: BaseException) -> None:
         execution = run.execution
-        run.in_hand.remove(task)
+        run.owned.remove(task)
         if execution.has_ended(task):
             return
         if execution.should_skip(task) or task >= execution.plan.task_count or task in execution.routing.inputs:
             execution.release(task)
         else:
-            execution.fail(task, echo(lost), self._host.name)
+            execution.fail(task, copy_of(lost), self._host.name)
 
 
 def _wait(waiter: Any) -> None:

@@ -14,7 +14,7 @@ from taskgraph.graph.operands import bytes_of
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
-from taskgraph.offload.holds import Hold
+from taskgraph.offload.memory.holds import Hold
 from taskgraph.planning.plan import Plan
 
 Accesses: TypeAlias = Mapping[int, Sequence[tuple[Any, Access]]]  # by task, in order

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.device import DeviceError
 from taskgraph.device.use import DeviceUse
-from taskgraph.offload.holds import Hold
+from taskgraph.offload.memory.holds import Hold
 from taskgraph.offload.segments import Segment
 from taskgraph.placement.ready import Run
 
@@ -73,7 +73,7 @@ class RunState:
     def __init__(self, execution: Execution, number: int) -> None:
         self.execution = execution
         self.number = number
-        self.in_hand: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
+        self.owned: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
         self.by_host: set[int] = set()  # tasks for which a copy between devices has failed
         self.batches = 0  # in flight
         self.when_idle: Callable[[], None] | None = None
@@ -94,8 +94,8 @@ class RunState:
                 self.dissolved.update(range(len(self.execution.routing.segments.segments)))
 
 
-def echo(error: BaseException) -> DeviceError:
-    """The same failure for another task. Each task's exception gets a note of its own, so they can't share one."""
+def copy_of(error: BaseException) -> DeviceError:
+    """The same failure, for another task. Each task's exception gets a note of its own, so they can't share one."""
     repeated = DeviceError(describe(error, str) or describe(error))
     repeated.__cause__ = error
     return repeated
@@ -103,7 +103,7 @@ def echo(error: BaseException) -> DeviceError:
 
 def unshared(error: BaseException) -> BaseException:
     """An exception that no other task has failed with, as one has if both waited for the same build."""
-    return echo(error) if any(str(note).startswith("in task") for note in getattr(error, "__notes__", ())) else error
+    return copy_of(error) if any(str(note).startswith("in task") for note in getattr(error, "__notes__", ())) else error
 
 
 def describe(error: BaseException, form: Callable[[object], str] = repr) -> str:
@@ -114,7 +114,7 @@ def describe(error: BaseException, form: Callable[[object], str] = repr) -> str:
         return type(error).__name__
 
 
-def caused(messages: Sequence[str], cause: BaseException) -> DeviceError:
+def device_error(messages: Sequence[str], cause: BaseException) -> DeviceError:
     error = DeviceError("; ".join(messages))
     error.__cause__ = cause
     return error

@@ -55,7 +55,7 @@ class Segments:
         return self._alone[task]
 
     def before(self, segment: Segment, task: int) -> Segment:
-        """An input by itself, whose end queues none of the segment's tasks."""
+        """An input as a segment by itself. It has `segment`'s number, so its end queues none of that one's tasks."""
         return Segment([task], [0], segment.number, (self.number_of, self._position_of))
 
     def _partition(self, plan: Plan, devices: Mapping[int, Device]) -> list[list[int]]:

@@ -19,7 +19,7 @@ from taskgraph.runtime.footprint import Footprint
 class Carried:
     def __init__(self, arrays: Sequence[NDArray[Any]], lock: AbstractContextManager[Any]) -> None:
         """`lock` guards `runs` and `is_open`."""
-        from taskgraph.offload.holds import Hold
+        from taskgraph.offload.memory.holds import Hold
 
         self.hold = Hold(arrays, ())
         self.footprint = Footprint((array, True) for array in arrays)

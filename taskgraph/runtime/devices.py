@@ -20,7 +20,7 @@ from taskgraph.device import DeviceError, Executor
 from taskgraph.device.machine import Machine
 from taskgraph.graph.regions import Region
 from taskgraph.offload.coordinator import Coordinator, Question
-from taskgraph.offload.holds import Hold
+from taskgraph.offload.memory.holds import Hold
 from taskgraph.offload.routing import Routing
 from taskgraph.offload.run import Execution
 from taskgraph.placement.catalogue import Catalogue
@@ -160,7 +160,7 @@ class Devices:
                     subject.live = False  # which is otherwise for the coordinator to say
         if coordinator is None or self._pool.process != os.getpid():
             return
-        if question != "fetch" or not coordinator.is_home(subject):
+        if question != "fetch" or not coordinator.is_on_host(subject):
             coordinator.ask(question, subject)
 
     def release(self, hold: Hold, done: Callable[[Exception | None], None]) -> None:

@@ -24,7 +24,7 @@ from taskgraph.runtime.submission import Submission
 from taskgraph.runtime.turns import Turns
 
 if TYPE_CHECKING:
-    from taskgraph.offload.holds import Hold
+    from taskgraph.offload.memory.holds import Hold
 
 _MOST_COMPARED = 16  # runs, one by one, before an index is worth its upkeep
 

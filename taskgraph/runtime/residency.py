@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
-from taskgraph.offload.frames import has_gaps
-from taskgraph.offload.holds import Hold
+from taskgraph.offload.memory.frames import has_gaps
+from taskgraph.offload.memory.holds import Hold
 from taskgraph.runtime.footprint import Footprint
 from taskgraph.runtime.submission import current_tasks
 

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from taskgraph.device.machine import Machine
     from taskgraph.events.events import Events
     from taskgraph.graph.task import Item, Task
-    from taskgraph.offload.holds import Hold
+    from taskgraph.offload.memory.holds import Hold
     from taskgraph.runtime.checking.checker import Checker
     from taskgraph.runtime.devices import Devices
     from taskgraph.runtime.futures.executor import FuturesExecutor

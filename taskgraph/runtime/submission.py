@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from taskgraph.device.use import DeviceUse
     from taskgraph.events.timings import Events
     from taskgraph.graph.table import Table
-    from taskgraph.offload.holds import Hold
+    from taskgraph.offload.memory.holds import Hold
     from taskgraph.planning.plan import Plan
     from taskgraph.planning.program import Program
     from taskgraph.runtime.devices import Devices

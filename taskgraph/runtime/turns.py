@@ -32,7 +32,7 @@ from taskgraph.runtime.footprint import Footprint
 from taskgraph.runtime.sharing import Sharing
 
 if TYPE_CHECKING:
-    from taskgraph.offload.holds import Hold
+    from taskgraph.offload.memory.holds import Hold
 
 
 class Parker(Protocol):

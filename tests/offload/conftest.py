@@ -2,7 +2,7 @@ import pytest
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.offload.recording import Recordings
+from taskgraph.offload.replay.recording import Recordings
 
 
 @pytest.fixture(params=["npu", "gpu"])

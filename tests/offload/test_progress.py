@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import taskgraph as tg
 from executors import CPUExecutor, FPGAExecutor, NPUExecutor
 from taskgraph.device import DeviceError, Unsupported
-from taskgraph.offload.throttle import BACKLOG
+from taskgraph.offload.scheduling.throttle import BACKLOG
 from tests.helpers import PATIENCE, Gate, single, throw, value
 from tests.programs import Program, take_away
 

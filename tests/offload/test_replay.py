@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
-from taskgraph.offload.guards import ArgumentGuards, ReplicaGuard
+from taskgraph.offload.replay.guards import ArgumentGuards, ReplicaGuard
 from taskgraph.placement.choices import Choices
 from tests.helpers import PATIENCE
 from tests.programs import Program, _resolve

@@ -14,9 +14,9 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import NPUExecutor, opencl
-from taskgraph.offload import spans
-from taskgraph.offload.frames import HOST, Frame, rectangles
-from taskgraph.offload.issue import Issuer
+from taskgraph.offload.issuing.issuer import Issuer
+from taskgraph.offload.memory import ranges
+from taskgraph.offload.memory.frames import HOST, Frame, rectangles
 from tests.helpers import PATIENCE, single
 from tests.programs import Program
 from tests.sessions import Tiled
@@ -171,10 +171,14 @@ def test_spans_behave_as_sets():
     chooser = random.Random(0)
     for _ in range(3000):
         a, b = (tuple(sorted(chooser.sample(range(24), 2 * chooser.randrange(5)))) for _ in range(2))
-        for operation, expected in [(spans.union, "__or__"), (spans.subtract, "__sub__"), (spans.intersect, "__and__")]:
+        for operation, expected in [
+            (ranges.union, "__or__"),
+            (ranges.subtract, "__sub__"),
+            (ranges.intersect, "__and__"),
+        ]:
             result = operation(a, b)
             assert as_set(result) == getattr(as_set(a), expected)(as_set(b)) and list(result) == sorted(set(result))
-        assert not b or spans.covers(a, b) == (as_set(a) >= as_set(b))
+        assert not b or ranges.covers(a, b) == (as_set(a) >= as_set(b))
 
 
 def test_rectangles_move_exactly_the_bytes_that_two_views_share():
@@ -186,7 +190,7 @@ def test_rectangles_move_exactly_the_bytes_that_two_views_share():
 
     for _ in range(500):
         source, target = view(), view()
-        shared = spans.intersect(Frame.of(source).spans, Frame.of(target).spans)
+        shared = ranges.intersect(Frame.of(source).ranges, Frame.of(target).ranges)
         copied, pieces = (
             np.full(target.size, 255, np.uint8),
             rectangles(shared, *map(Frame.of, (source, target))) if shared else (),
@@ -197,7 +201,7 @@ def test_rectangles_move_exactly_the_bytes_that_two_views_share():
             np.ndarray(box[::-1], np.uint8, copied, to, (to_plane, to_row, 1))[...] = there
         assert_array_equal(copied, np.where(np.isin(target, source), target, 255).reshape(-1))
     inner = Frame.of(memory[1:-1, 1:-1, 1:-1])
-    assert len(rectangles(inner.spans, inner, HOST)) == 1
+    assert len(rectangles(inner.ranges, inner, HOST)) == 1
 
 
 def test_small_views_that_lie_together_cross_a_slow_link_together():

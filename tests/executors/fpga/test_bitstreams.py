@@ -10,7 +10,7 @@ import taskgraph as tg
 from executors import FPGAExecutor, fpga
 from executors.dma.engines import EngineJob
 from taskgraph.device import DeviceError
-from taskgraph.offload import reconfiguration
+from taskgraph.offload.scheduling import reconfiguration
 
 PATIENCE = 20
 

@@ -1,0 +1,1 @@
+"""Keeps lowered commands for later runs: the `recording`, the `guards` on its reuse, and its `slices`."""
