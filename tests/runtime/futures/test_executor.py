@@ -245,3 +245,14 @@ def test_exit_does_not_wait_for_queued_calls():
         print("leaving")
     """
     assert script(source) == "leaving\n"
+
+
+def test_calls_and_watched_tasks_may_run_in_processes():
+    gate, g = Gate(), tg.Graph()
+    kept = g.add(pow, 2, 5, on="process", keep=True)
+    g.add(gate, g.add(abs, kept, on="process"))
+    with tg.Runtime() as rt, rt.futures("process") as pool:
+        assert pool.submit(lambda x: x + 1, pool.submit(pow, 2, 3)).result(PATIENCE) == 9
+        assert isinstance(pool.submit(int, "x").exception(PATIENCE), ValueError)
+        assert pool.submit(abs, rt.submit(g).future(kept)).result(PATIENCE) == 32
+        gate.open()
