@@ -95,7 +95,11 @@ class OpenCLExecutor(Executor):
             raise self._device.loss() or DeviceError(f"{self._info.name} couldn't be opened: {error}") from error
         if self._any_thread:
             self._window_alignment = self._device.alignment
-            self._recorder = TapeRecorder.of(self._device, self._queues, self._info.shares_memory)
+            try:
+                self._recorder = TapeRecorder.of(self._device, self._queues, self._info.shares_memory)
+            except BaseException:
+                self.close()  # or the next attempt would find the executor in use
+                raise
 
     def close(self) -> None:
         if hasattr(self, "_queues"):

@@ -5,6 +5,7 @@ cached on disk. Every argument is an address or a count, since numba takes longe
 to set a kernel's argument.
 """
 
+import threading
 from array import array
 from functools import cache
 from typing import Any
@@ -205,12 +206,16 @@ enqueue = jit(_enqueue, nogil=True, _nrt=False)
 collect = jit(_collect, nogil=True, _nrt=False)
 
 
-@cache
+_compiling = threading.Lock()  # each device is opened on a thread of its own
+
+
 def compile_loops() -> bool:
     """Takes a second, the first time on a machine. False if numba is switched off."""
     if not hasattr(enqueue, "compile"):
         return False
-    for loop, count in ((enqueue, 9), (collect, 3), (run, 8)):
-        loop.compile((types.int64,) * count)
-        loop.disable_compile()
+    with _compiling:
+        for loop, count in ((enqueue, 9), (collect, 3), (run, 8)):
+            if not loop.signatures:
+                loop.compile((types.int64,) * count)
+                loop.disable_compile()
     return True

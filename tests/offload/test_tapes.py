@@ -12,7 +12,7 @@ import pytest
 import taskgraph as tg
 from executors import opencl
 from executors.opencl import player, tape
-from tests.helpers import PATIENCE
+from tests.helpers import PATIENCE, script
 
 
 @tg.op
@@ -127,3 +127,15 @@ def test_ctrl_c_ends_a_loop_that_the_caller_plays(gpu, until):
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         gpu.run(g, repeat=10**12, **options)
     assert x[0] >= 20 and (x == x[0]).all()
+
+
+def test_a_new_process_opens_two_devices_at_once(opencl):
+    finished = script("""
+        import numpy as np, taskgraph as tg
+        from executors import OpenCLExecutor
+        g = tg.Graph()
+        tasks = [g.add(tg.ops.relu, np.ones(4, np.float32), on=f"gpu:{i}") for i in range(2)]
+        with tg.Runtime(OpenCLExecutor(), OpenCLExecutor()) as rt:
+            print(sum(rt.run(g)[task].sum() for task in tasks))
+    """)
+    assert finished.stdout == "8.0\n", finished.stderr
