@@ -130,7 +130,7 @@ def test_ctrl_c_ends_a_loop_that_the_caller_plays(gpu, until):
 
 
 def test_a_new_process_opens_two_devices_at_once(opencl):
-    finished = script("""
+    printed = script("""
         import numpy as np, taskgraph as tg
         from executors import OpenCLExecutor
         g = tg.Graph()
@@ -138,4 +138,4 @@ def test_a_new_process_opens_two_devices_at_once(opencl):
         with tg.Runtime(OpenCLExecutor(), OpenCLExecutor()) as rt:
             print(sum(rt.run(g)[task].sum() for task in tasks))
     """)
-    assert finished.stdout == "8.0\n", finished.stderr
+    assert printed == "8.0\n"
