@@ -8,11 +8,15 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPETS = {page: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=lambda page: page.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=name_of)
 def test_the_snippets_run(page, request, tmp_path, monkeypatch):
     source = "\n".join(SNIPPETS[page])
     if re.search(r'opencl|OpenCL|"gpu', source):
@@ -43,9 +47,9 @@ def resolves(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_resolve(page):
     links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose(page)))
-    files = re.findall(r"`((?:examples|tests|benchmarks)/[\w/.]+)`", prose(page))
+    files = re.findall(r"`((?:examples|executors|tests|benchmarks)/[\w/.]+)`", prose(page))
     assert [link for link in links if not resolves(page, link)] == []
     assert [file for file in files if not (ROOT / file).exists()] == []

@@ -12,5 +12,5 @@ def test_the_first_program_prints_what_it_says(capsys):
 
 
 def test_the_table_lists_every_page_of_the_docs():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", README, re.MULTILINE)
-    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+    listed = re.findall(r"\]\((docs/.*?)\)", README.split("## Documentation")[1])
+    assert {ROOT / page for page in listed} == set((ROOT / "docs").rglob("*.md"))

@@ -27,7 +27,9 @@ from taskgraph.simulation.result import Simulation
 from tests.helpers import ROOT
 
 NAMES, VARIABLES = (ROOT / "docs" / "api.md").read_text("utf-8").split("## Environment variables")
-NPU_WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "npu.md").read_text("utf-8")))))
+NPU_WORDS = set(
+    re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/reference/npu.md").read_text("utf-8"))))
+)
 
 MODULES = [tg, tg.ops, device, testing, executors]
 MODULES += [import_module(f"executors.{package.name}") for package in pkgutil.iter_modules(executors.__path__)]

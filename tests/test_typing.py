@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.helpers import ROOT
-from tests.test_docs import SNIPPETS
+from tests.test_docs import SNIPPETS, name_of
 
 RESULTS = """
 from collections.abc import Coroutine
@@ -53,7 +53,8 @@ def programs(tmp_path_factory):
     (folder / "results.py").write_text(RESULTS.replace(": ...", ":\n    raise NotImplementedError"))
     for page, snippets in SNIPPETS.items():
         if snippets:
-            (folder / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(snippets), "utf-8")
+            module = re.sub(r"\W", "_", name_of(page))
+            (folder / f"page_{module}.py").write_text("\n".join(snippets), "utf-8")
     for example in (ROOT / "examples").glob("*.py"):
         shutil.copy(example, folder / f"example_{example.name}")
     return folder
