@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from taskgraph.formats.reading import load
     from taskgraph.observe.ranges import span
     from taskgraph.planning.policies import add_policy
+    from taskgraph.runtime.lifecycle import Run, Runtime, run
     from taskgraph.runtime.operators import execute, verify
-    from taskgraph.runtime.process import Run, Runtime, run
     from taskgraph.simulation import simulate
     from taskgraph.steps.operators import fuse, kernel
 
@@ -71,8 +71,8 @@ _LAZY = {
     "EventOptions": "events.options",
     "EventType": "events.event",
     "Machine": "device.machine",
-    "Run": "runtime.process",
-    "Runtime": "runtime.process",
+    "Run": "runtime.lifecycle",
+    "Runtime": "runtime.lifecycle",
     "add_policy": "planning.policies",
     "dask_get": "formats.dask",
     "execute": "runtime.operators",
@@ -81,7 +81,7 @@ _LAZY = {
     "kernel": "steps.operators",
     "load": "formats.reading",
     "record_event": "events.recorder",
-    "run": "runtime.process",
+    "run": "runtime.lifecycle",
     "simulate": "simulation",
     "span": "observe.ranges",
     "verify": "runtime.operators",

@@ -8,9 +8,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from taskgraph.core.jit import inlined
-from taskgraph.core.layout import Array
 from taskgraph.core.pointers import BYTES, WORD
 from taskgraph.core.state import COMPILED, MAX_COMPILED_OPERANDS, Run
+from taskgraph.core.structs import Array
 from taskgraph.core.system import stack_words
 
 TRAMPOLINE = ir.FunctionType(WORD, [WORD, BYTES])  # (the function's address, its arguments) -> 0, or 1 if it raised

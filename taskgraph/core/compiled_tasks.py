@@ -9,12 +9,12 @@ from taskgraph.core.compiled_call import call_compiled
 from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, worker_roots_end
 from taskgraph.core.deque import EMPTY, pop, push
+from taskgraph.core.event_writing import is_observed, is_wanted, record_finish, record_ready, record_start
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work
 from taskgraph.core.parking import wake_one
 from taskgraph.core.python_tasks import run_stolen_task
 from taskgraph.core.queue import is_waiting
-from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready, record_start
 from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
     DONE,

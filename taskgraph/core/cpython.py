@@ -9,8 +9,8 @@ import sysconfig
 
 from taskgraph.core.foreign import c_function
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Int32, Struct
 from taskgraph.core.pointers import address_of, view
+from taskgraph.core.structs import Array, Int32, Struct
 from taskgraph.core.system import stack_words
 
 Object = int

@@ -8,8 +8,8 @@ Only the owner may `push` and `pop`, at the bottom. Any thread may `steal`, from
 
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST, fence
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Atomic, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
+from taskgraph.core.structs import Array, Atomic, Isolated, Struct
 from taskgraph.core.system import allocate, free
 
 EMPTY = -1

@@ -4,13 +4,7 @@ from taskgraph.core import cpython, parking, queue
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE
 from taskgraph.core.dependencies import ends_run, is_last_predecessor, send
 from taskgraph.core.entry import QUEUE_CAPACITY
-from taskgraph.core.jit import c_callback, compiled, entry
-from taskgraph.core.lane import push_ready
-from taskgraph.core.layout import Array, Int32, Struct
-from taskgraph.core.parking import Parker
-from taskgraph.core.pointers import address_of, view
-from taskgraph.core.python_tasks import release_operands
-from taskgraph.core.recording import (
+from taskgraph.core.event_writing import (
     announce,
     is_wanted,
     key_of,
@@ -18,9 +12,15 @@ from taskgraph.core.recording import (
     release_shared_ring,
     wait_for_shared_ring,
 )
+from taskgraph.core.jit import c_callback, compiled, entry
+from taskgraph.core.lane import push_ready
+from taskgraph.core.parking import Parker
+from taskgraph.core.pointers import address_of, view
+from taskgraph.core.python_tasks import release_operands
 from taskgraph.core.ring import COMPUTE_FINISHED, TASK_READY, TASK_STARTED, next_slot
 from taskgraph.core.scq import EMPTY
 from taskgraph.core.state import DONE, POISONED, PYTHON, RUNNING, TO_LANE, TO_QUEUE, Pool, Run, item_of
+from taskgraph.core.structs import Array, Int32, Struct
 from taskgraph.core.system import now_ns
 
 ENDED, WOKE_LANE = 1, 2

@@ -6,7 +6,6 @@ from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.dependencies import send, wake_for_lane, worker_roots_end
 from taskgraph.core.jit import compiled, entry
 from taskgraph.core.lane import is_parallel, lane_has_work, publish_backlog, push_ready
-from taskgraph.core.layout import Array, Int32
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
 from taskgraph.core.state import (
@@ -22,6 +21,7 @@ from taskgraph.core.state import (
     Worker,
     item_of,
 )
+from taskgraph.core.structs import Array, Int32
 from taskgraph.core.system import allocate, free, free_lock, new_lock, now_ns, yield_processor
 
 MAX_WORKERS = 4096

@@ -2,12 +2,7 @@
 
 from taskgraph.core import cpython, parking
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST
-from taskgraph.core.foreign import c_function
-from taskgraph.core.jit import c_callback, compiled, entry, inlined
-from taskgraph.core.layout import Array, Byte, Inline, Int32, Struct
-from taskgraph.core.merge import Merge, has_events, merge_events
-from taskgraph.core.pointers import address_of, view
-from taskgraph.core.recording import (
+from taskgraph.core.event_writing import (
     announce,
     claim_shared_ring,
     make_room,
@@ -18,6 +13,10 @@ from taskgraph.core.recording import (
     will_run,
     write_ready,
 )
+from taskgraph.core.foreign import c_function
+from taskgraph.core.jit import c_callback, compiled, entry, inlined
+from taskgraph.core.merge import Merge, has_events, merge_events
+from taskgraph.core.pointers import address_of, view
 from taskgraph.core.ring import (
     COPY_DONE,
     NO_DEVICE,
@@ -30,6 +29,7 @@ from taskgraph.core.ring import (
     next_slot,
 )
 from taskgraph.core.state import READER_SEATS, Pool, Run, Worker
+from taskgraph.core.structs import Array, Byte, Inline, Int32, Struct
 from taskgraph.core.system import allocate, now_ns, ticks, yield_processor
 
 INLINE_BYTES = 24  # the three words of an event's payload

@@ -21,8 +21,8 @@ The aim is that of Dask's `order`. Python allocates every array, zeroed.
 """
 
 from taskgraph.core.jit import compiled, entry, inlined
-from taskgraph.core.layout import Array, Int32, Struct
 from taskgraph.core.linking import Links
+from taskgraph.core.structs import Array, Int32, Struct
 
 LEVELS = 64  # live values are also counted by their depth in the graph, modulo this
 _MOST_WORK = 1e100  # paths can double at every level

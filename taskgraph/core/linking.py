@@ -1,8 +1,8 @@
 """The loops of planning: edges into successor lists, and tasks into routes. Python allocates every array."""
 
 from taskgraph.core.jit import compiled, entry, inlined
-from taskgraph.core.layout import Array, Byte, Int32, Struct
 from taskgraph.core.state import LANE_JOIN, TO_LANE, TO_QUEUE, TO_WORKERS, Program
+from taskgraph.core.structs import Array, Byte, Int32, Struct
 
 
 class Links(Struct):

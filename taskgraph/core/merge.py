@@ -6,10 +6,10 @@ is published before its effect is stamped, so whenever an effect is taken its ca
 
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Inline, Struct
 from taskgraph.core.pointers import address_of
 from taskgraph.core.ring import Event, Ring, _copy, read_events
 from taskgraph.core.state import Pool
+from taskgraph.core.structs import Array, Inline, Struct
 from taskgraph.core.system import now_ns
 
 

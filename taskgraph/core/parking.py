@@ -13,8 +13,8 @@ The two fences make at least one side see the other. Go's and Tokio's schedulers
 
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, fence
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Atomic, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
+from taskgraph.core.structs import Array, Atomic, Isolated, Struct
 from taskgraph.core.system import FOREVER, acquire_lock, allocate, free, free_lock, new_lock, release_lock
 
 

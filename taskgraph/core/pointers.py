@@ -1,4 +1,4 @@
-"""Teaches numba the structs and arrays of `layout`. They are bare pointers, so using one counts no references."""
+"""Teaches numba the structs and arrays of `structs`. They are bare pointers, so using one counts no references."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from numba.core.typeconv import Conversion
 from numba.core.typing import templates
 from numba.extending import intrinsic, models, register_model, typeof_impl, unbox
 
-from taskgraph.core.layout import Array, Atomic, Byte, Inline, Int32, Struct, StructClass, bits
+from taskgraph.core.structs import Array, Atomic, Byte, Inline, Int32, Struct, StructClass, bits
 
 S = TypeVar("S", bound=Struct)
 

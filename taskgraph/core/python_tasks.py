@@ -13,10 +13,10 @@ from taskgraph.core.callbacks import call_hook, notify, report_end, report_failu
 from taskgraph.core.compiled_call import call_compiled
 from taskgraph.core.cpython import FREE_THREADED, NULL, Object
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, wake_for_lane
+from taskgraph.core.event_writing import is_observed, is_wanted, record_finish, record_ready_with_gil, record_start
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work, push_ready
 from taskgraph.core.pointers import address_of
-from taskgraph.core.recording import is_observed, is_wanted, record_finish, record_ready_with_gil, record_start
 from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
     COMPILED_BOOL,

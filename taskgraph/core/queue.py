@@ -7,9 +7,9 @@ queue, which makes reading one always safe; together they are at most four times
 
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Atomic, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.scq import EMPTY, IndexRing, dequeue, enqueue, has_indices, new_index_ring
+from taskgraph.core.structs import Array, Atomic, Isolated, Struct
 from taskgraph.core.system import allocate, free
 
 

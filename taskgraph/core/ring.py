@@ -7,8 +7,8 @@ event: an unread slot is never overwritten.
 
 from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import CACHE_LINE, Inline, Int32, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
+from taskgraph.core.structs import CACHE_LINE, Inline, Int32, Isolated, Struct
 from taskgraph.core.system import allocate
 
 # Types of event. Users' own come after these.

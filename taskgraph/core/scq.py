@@ -11,8 +11,8 @@ An entry is one word: the cycle, an "unsafe" bit, and the index plus one. So zer
 
 from taskgraph.core.atomics import RELAXED, SEQ_CST, pause
 from taskgraph.core.jit import compiled, inlined
-from taskgraph.core.layout import Array, Atomic, Isolated, Struct
 from taskgraph.core.pointers import address_of, size_of, view
+from taskgraph.core.structs import Array, Atomic, Isolated, Struct
 from taskgraph.core.system import allocate
 
 EMPTY = -1

@@ -10,10 +10,10 @@ With the GIL off, Python tasks are spread by work stealing too. The lane then ke
 from taskgraph.core.cpython import Object
 from taskgraph.core.deque import Deque
 from taskgraph.core.jit import inlined
-from taskgraph.core.layout import Array, Atomic, Atomic32, Byte, Inline, Int32, Isolated, Struct
 from taskgraph.core.parking import Idlers, Parker
 from taskgraph.core.queue import Queue
 from taskgraph.core.ring import Ring
+from taskgraph.core.structs import Array, Atomic, Atomic32, Byte, Inline, Int32, Isolated, Struct
 
 # Kinds of task. A join has no function; it only collects edges.
 JOIN = 0

@@ -7,7 +7,7 @@ fields of `Sweep`, and loads nothing; a large one runs it compiled. Python alloc
 import functools
 from collections.abc import Callable
 
-from taskgraph.core.layout import Array, Int32, Struct
+from taskgraph.core.structs import Array, Int32, Struct
 
 FEW = 4  # this many edges are cheaper than a join
 ACCUMULATE = 3  # as in Access

@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 
 from taskgraph.core.foreign import c_function
 from taskgraph.core.jit import compiled
-from taskgraph.core.layout import Array, Int32
 from taskgraph.core.pointers import BYTES, WORD, ArrayPointer
+from taskgraph.core.structs import Array, Int32
 
 FOREVER = -1  # as a timeout
 

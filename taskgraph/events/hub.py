@@ -30,7 +30,7 @@ from taskgraph.events.staging import STAGED, Staging
 from taskgraph.events.timings import EVENT
 from taskgraph.events.vocabulary import Filter, Vocabulary
 
-NAP_SECONDS = 0.05  # the longest sleep: Ctrl-C must get through, and `core.recording` may miss a sleeper
+NAP_SECONDS = 0.05  # the longest sleep: Ctrl-C must get through, and `core.event_writing` may miss a sleeper
 
 # The subscription whose handler is running. The tasks of a graph that a handler submits inherit it.
 handling: ContextVar[Any] = ContextVar("handling", default=None)

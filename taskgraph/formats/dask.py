@@ -17,7 +17,7 @@ from taskgraph.errors import RunError
 from taskgraph.formats import dask_seats
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.task import Task
-from taskgraph.runtime.process import Run, Runtime, default_runtime
+from taskgraph.runtime.lifecycle import Run, Runtime, default_runtime
 
 Nodes = Mapping[Hashable, Any]
 

@@ -26,12 +26,12 @@ from taskgraph.graph.arguments import (
 )
 from taskgraph.graph.containers import holder_of
 from taskgraph.graph.data import data_at
+from taskgraph.graph.insertion import Call, check_writable, writes_what_it_reads
 from taskgraph.graph.layout import Layout, Nest
 from taskgraph.graph.libraries import for_operator
 from taskgraph.graph.marks import DETAILS, At, DetailedMark, Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED, Options
-from taskgraph.graph.recording import Call, check_writable, writes_what_it_reads
 from taskgraph.graph.table import Borrowed, function_name
 from taskgraph.graph.task import Owner, Task, index_in
 

@@ -15,9 +15,9 @@ from taskgraph.callables import DEFERRING, MAKE_ITERATORS, is_lazy, layers, posi
 from taskgraph.errors import GraphError
 from taskgraph.graph.arguments import SCALARS, has_references
 from taskgraph.graph.containers import holder_of
+from taskgraph.graph.insertion import borrows
 from taskgraph.graph.marks import Mark, update, write
 from taskgraph.graph.op import Op
-from taskgraph.graph.recording import borrows
 from taskgraph.graph.table import MOST_PLAIN
 from taskgraph.graph.task import Item, Owner, Task
 

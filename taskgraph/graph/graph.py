@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from taskgraph.callables import DEFERRING
 from taskgraph.errors import GraphError
-from taskgraph.graph import recording
+from taskgraph.graph import insertion
 from taskgraph.graph.arguments import PLAIN, SCALARS
 from taskgraph.graph.calls import parse_call
 from taskgraph.graph.functions import is_simple
@@ -96,7 +96,7 @@ class Graph:
         if timeout is not None:
             options = with_timeout(options, timeout)
         call = parse_call(self, fn, args, kwargs, options)
-        return recording.record_task(self, call, _site(_getframe(2)), name, after)
+        return insertion.record_task(self, call, _site(_getframe(2)), name, after)
 
     # A function that returns a Task continues as it, and so has that Task's value.
     @overload
@@ -180,7 +180,7 @@ class Graph:
         if isinstance(fn, Op):
             raise GraphError(f"add_many passes each task its index, which the operator {fn.name!r} doesn't take")
         call = parse_call(self, fn, args, None, DEFAULTS, indexed=True)
-        return TaskGroup(self, recording.record_group(self, call, _site(_getframe(1)), count("n", n), edges))
+        return TaskGroup(self, insertion.record_group(self, call, _site(_getframe(1)), count("n", n), edges))
 
     def input(self, name: str) -> Task:
         """A Task whose value is given to each run, under this name."""
@@ -188,12 +188,12 @@ class Graph:
             raise GraphError(f"an input's name must be a string, not {name!r}")
         if name not in self._table.inputs:
             call = parse_call(self, given, (), None, DEFAULTS)
-            self._table.inputs[name] = recording.record_task(self, call, _site(_getframe(1)), name)._index
+            self._table.inputs[name] = insertion.record_task(self, call, _site(_getframe(1)), name)._index
         return task_of(self, self._table.inputs[name])
 
     def edge(self, before: Task, after: Task, nbytes: int = 0) -> None:
         """Makes `after` wait for `before`. `nbytes` is the data that passes between them, for planning."""
-        recording.record_edge(self, index_in(self, before), index_in(self, after), count("nbytes", nbytes))
+        insertion.record_edge(self, index_in(self, before), index_in(self, after), count("nbytes", nbytes))
 
     def include(self, other: "Graph", inputs: Mapping[Any, Any] | None = None) -> Mapping[Task, Task]:
         """Adds a copy of `other`, and returns a mapping from its tasks to the copies.
@@ -254,5 +254,5 @@ class Graph:
         return to_svg(self)
 
 
-def _site(frame: FrameType) -> recording.Site:
+def _site(frame: FrameType) -> insertion.Site:
     return frame.f_code, frame.f_lasti

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from taskgraph.errors import GraphError
-from taskgraph.graph import recording
+from taskgraph.graph import insertion
 from taskgraph.graph.calls import parse_call
 from taskgraph.graph.layout import operand_count
 from taskgraph.graph.options import DEFAULTS
@@ -39,9 +39,9 @@ class Copies(Mapping[Task, Task]):
         return len(self._indices)
 
 
-def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: recording.Site) -> Copies:
+def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: insertion.Site) -> Copies:
     source = other._table
-    recording.check_room(graph._table, len(source))
+    insertion.check_room(graph._table, len(source))
     bindings = _bindings(graph, other, inputs)
     groups = {group.call: group for group in source.groups}
     # Taken now, because a graph may include itself.
@@ -59,11 +59,11 @@ def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: recordi
         copy = binding or _copy_call(graph, source, call, copies)
         added_at = site if binding else (source.caller_code[call], source.caller_offset[call])
         if group := groups.get(call):
-            copies += recording.record_group(graph, copy, added_at, group.size, (group.before, group.after))
+            copies += insertion.record_group(graph, copy, added_at, group.size, (group.before, group.after))
         else:
-            copies.append(recording.record_task(graph, copy, added_at, _free_name(graph._table, source, task))._index)
+            copies.append(insertion.record_task(graph, copy, added_at, _free_name(graph._table, source, task))._index)
     for edge in edges:
-        recording.record_edge(graph, copies[edge[0]], copies[edge[1]], edge_bytes.pop(edge, 0))
+        insertion.record_edge(graph, copies[edge[0]], copies[edge[1]], edge_bytes.pop(edge, 0))
     if source.join_edges:
         joins = graph._table.join_count()
         ends = [end - joins if end < 0 else copies[end] for edge in source.join_edges for end in edge]
@@ -71,23 +71,23 @@ def include(graph: Owner, other: Owner, inputs: Mapping[Any, Any], site: recordi
     return Copies(other, graph, copies)
 
 
-def _bindings(graph: Owner, other: Owner, inputs: Mapping[Any, Any]) -> dict[int, Task | recording.Call]:
+def _bindings(graph: Owner, other: Owner, inputs: Mapping[Any, Any]) -> dict[int, Task | insertion.Call]:
     source = other._table
     by_name = {key.name if isinstance(key, Task) else key: value for key, value in inputs.items()}
     check_input_names(other.name, source.inputs, by_name)
     written = {source.operands[position] for position in source.marks}
-    bindings: dict[int, Task | recording.Call] = {}
+    bindings: dict[int, Task | insertion.Call] = {}
     for name, task in source.inputs.items():
         value = by_name[name]
         if isinstance(value, Task):
             bindings[task] = task_of(graph, index_in(graph, value))
             continue
         if task in written:
-            recording.check_writable(value, f"graph {other.name!r}, through its input {name!r},")
+            insertion.check_writable(value, f"graph {other.name!r}, through its input {name!r},")
         call = parse_call(graph, bound_input, (value,), None, DEFAULTS)
         # As an alias, marks on the input apply to the data that it was given.
         given = range(1 if call.layout is None else operand_count(call.layout.arguments[0]))
-        lent = [at for at in given if recording.borrows(graph._table, call.operands[at][0])]
+        lent = [at for at in given if insertion.borrows(graph._table, call.operands[at][0])]
         bindings[task] = call._replace(aliases=tuple(given), borrowed=tuple((at, None) for at in lent))
     return bindings
 
@@ -100,13 +100,13 @@ def check_input_names(graph_name: str, expected: Mapping[str, Any], given: Mappi
     raise GraphError(f"graph {graph_name!r} takes the inputs {list(expected)}: {'; '.join(problems)}")
 
 
-def _copy_call(graph: Owner, source: Table, call: int, copies: list[int]) -> recording.Call:
+def _copy_call(graph: Owner, source: Table, call: int, copies: list[int]) -> insertion.Call:
     positions = source.positions(call)
-    operands = [recording.operand_at(source, position, graph, copies) for position in positions]
+    operands = [insertion.operand_at(source, position, graph, copies) for position in positions]
     aliases = tuple(None if at is None else at - positions.start for at in source.aliases.get(len(copies), ()))
     borrowed = tuple((at - positions.start, access) for at, access in source.borrowed.get(len(copies), ()))
     options = source.options.get(call, DEFAULTS)
-    return recording.Call(source.functions[call], operands, source.layouts.get(call), options, aliases, borrowed)
+    return insertion.Call(source.functions[call], operands, source.layouts.get(call), options, aliases, borrowed)
 
 
 def _free_name(table: Table, source: Table, task: int) -> str | None:

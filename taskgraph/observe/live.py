@@ -11,11 +11,11 @@ from taskgraph.device import processes
 from taskgraph.device.span import Span
 from taskgraph.observe.record import DeviceRecord, Record, in_order, with_devices_of
 from taskgraph.observe.tasks import GraphRecord
+from taskgraph.runtime.admission.sharing import footprint_of_call
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.history import Entry
 from taskgraph.runtime.run import STATES
-from taskgraph.runtime.sharing import footprint_of_call
 from taskgraph.runtime.submission import Submission
+from taskgraph.runtime.trace_log import Entry
 
 HOST = "cpu:0"
 _LONGEST_ERROR = 1000
@@ -26,7 +26,7 @@ def worker_lane(worker: int) -> str:
 
 
 def record_of(submission: Submission, execution: Execution) -> Record:
-    history = submission.history if submission.tracing else None
+    history = submission.trace_log if submission.tracing else None
     entries = history.entries if history and history.entries else [execution.entry()]
     spans = (
         in_order(_with_fused(submission, entries, chain(_worker_spans(submission), *submission.spans)))

@@ -40,8 +40,8 @@ def _range(name: str) -> Iterator[None]:
 def _traced_task() -> tuple[list[Any], str, int] | None:
     if "taskgraph.runtime.runtime" not in sys.modules:  # so no task is running, and numba can stay unloaded
         return None
-    from taskgraph.runtime.pool import this_thread
     from taskgraph.runtime.submission import current_tasks
+    from taskgraph.runtime.workers.pool import this_thread
 
     tasks = current_tasks()
     if not tasks or not tasks[0][0].tracing or this_thread.worker is None:  # an awaited task has no worker's lane

@@ -23,7 +23,7 @@ from typing import Any, cast
 import numpy as np
 
 from taskgraph.access import Access
-from taskgraph.graph import recording
+from taskgraph.graph import insertion
 from taskgraph.graph.arguments import Operand
 from taskgraph.graph.marks import Reducer
 from taskgraph.graph.options import DEFAULTS
@@ -148,8 +148,8 @@ def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
     added: list[int] = []
 
     def add(function: Callable[..., Any], *operands: Operand, keep: bool = False) -> Task:
-        call = recording.Call(function, operands, None, _ON_CPU._replace(keep=keep, priority=priority))
-        task = recording.record_task(graph, call, site)
+        call = insertion.Call(function, operands, None, _ON_CPU._replace(keep=keep, priority=priority))
+        task = insertion.record_task(graph, call, site)
         added.append(task._index)
         return task
 
@@ -157,7 +157,7 @@ def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
         del table.details[position]
         if position in (outputs := table.aliases.get(task := table.tasks_of(call)[0], ())):
             reduction.values.append((task, outputs.index(position) if len(outputs) > 1 else None))
-    value, _, keys = recording.operand_at(table, first_position, graph)
+    value, _, keys = insertion.operand_at(table, first_position, graph)
     # As an update, so that nothing else uses the array until it is combined, and no device keeps a copy of it.
     target = value, _UPDATE, keys
     settings = (reduction.reducer, _READ, ()), (bool(reduction.values), _READ, ())

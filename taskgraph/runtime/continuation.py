@@ -17,17 +17,17 @@ from taskgraph.runtime import reductions
 from taskgraph.runtime.execution import Execution
 
 # A loop may run this far ahead of its earlier turns' other tasks, which hold their graphs' memory.
-_MOST_TURNS_IN_FLIGHT = 16
+_MOST_ITERATIONS_IN_FLIGHT = 16
 
 
 class Continuation:
-    __slots__ = ("children", "execution", "held", "outcome", "task", "value")
+    __slots__ = ("children", "deferred", "execution", "outcome", "task", "value")
 
     def __init__(self, execution: Execution, task: int) -> None:
         self.execution = execution
         self.task = task
         self.children = 0  # executions that haven't ended
-        self.held: Execution | None = None  # the next of them, while too many are still going
+        self.deferred: Execution | None = None  # the next of them, while too many are still going
         self.outcome = DONE
         self.value: Any = None
 
@@ -45,9 +45,9 @@ class Continuation:
             if outcome != DONE and self.outcome != FAILED:
                 self.outcome = outcome
             self.children -= 1
-            held, self.held = self.held, None
-            if held is not None:
-                held.start(entry.FIRST)
+            deferred, self.deferred = self.deferred, None
+            if deferred is not None:
+                deferred.start(entry.FIRST)
             if self.children:
                 return None
         if self.outcome == DONE:
@@ -75,7 +75,7 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
         child_plan = plan_of(graph)
         if child_plan.has_reducers:
             child_plan = reductions.plan_for(child_plan, execution.pool, submission.runtime._devices_on_demand)
-        holds = submission.runtime._flights.holds
+        holds = submission.runtime._active_runs.holds
         if submission.plan.is_pipelined:  # it may have a hold of its own
             holds += tuple(hold for hold in submission.holds if hold not in holds)
         prepared = submission.runtime._prepare(child_plan, submission.callers, holds, {})
@@ -96,8 +96,8 @@ def continue_as(execution: Execution, task: int, returned: Task | Item) -> None:
         submission.devices.inherit(child, execution.arrays(task))
     with submission.lock:
         continuation.children += 1
-        if continuation.children > _MOST_TURNS_IN_FLIGHT:
-            continuation.held = child
+        if continuation.children > _MOST_ITERATIONS_IN_FLIGHT:
+            continuation.deferred = child
         else:
             child.start(entry.FIRST)
     if is_tail and execution.complete(task, DONE):

@@ -30,8 +30,8 @@ from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Device, Host
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.policies import Policy
-from taskgraph.runtime.pool import WorkerPool
 from taskgraph.runtime.signals import shielded
+from taskgraph.runtime.workers.pool import WorkerPool
 
 _MOST_ROUTINGS = 8  # of one plan
 

@@ -24,13 +24,13 @@ from taskgraph.core.state import CANCELLED, COMPILED_BOOL, COMPILED_FLOAT, COMPI
 from taskgraph.events.timings import Timings
 from taskgraph.graph import operands
 from taskgraph.graph.arguments import pick
-from taskgraph.graph.recording import writes_what_it_reads
+from taskgraph.graph.insertion import writes_what_it_reads
 from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
 from taskgraph.planning.program import Program
-from taskgraph.runtime.deferring import Deferred
-from taskgraph.runtime.history import Entry
+from taskgraph.runtime.cpu_fusion import Deferred
 from taskgraph.runtime.reductions import settle
+from taskgraph.runtime.trace_log import Entry
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
@@ -57,8 +57,8 @@ class Execution:
     is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
     wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
     repeats = False  # another pass may follow
-    turns: Any = None  # `Turns`, in a pipelined run
-    carried: Any = None  # the `Carried` state that it has yet to leave
+    reservations: Any = None  # `Reservations`, in a pipelined run
+    resident_state: Any = None  # the `ResidentState` state that it has yet to leave
     watcher: Any = None  # while futures wait for its tasks
     _timings: Timings | None = None
     _has_entry = False  # in the history
@@ -121,9 +121,9 @@ class Execution:
     def start(self, manner: int = entry.QUEUED) -> None:
         if self.tracing and not self._has_entry:
             self._has_entry = True  # a start that Ctrl-C interrupts is made again
-            self.first_task = self.submission.history.begin(self.entry())
-        if self.pool.announcer is not None:
-            self.pool.announcer.began(self)
+            self.first_task = self.submission.trace_log.begin(self.entry())
+        if self.pool.emitter is not None:
+            self.pool.emitter.began(self)
         if self.on_devices:
             manner = self.submission.devices.begin(self, manner)
         if self.program.process_roots:
@@ -153,7 +153,7 @@ class Execution:
 
     @property
     def is_watched(self) -> bool:
-        return self.tracing or (self.pool.announcer is not None and self.pool.announcer.is_listening())
+        return self.tracing or (self.pool.emitter is not None and self.pool.emitter.is_listening())
 
     @property
     def passes_left(self) -> float:
@@ -243,9 +243,9 @@ class Execution:
 
     def observers(self, device: str) -> tuple[int, bool, bool]:
         """The device's number in events; whether anyone wants its times; and whether anyone wants its copies."""
-        if self.pool.announcer is None:
+        if self.pool.emitter is None:
             return 0, self.tracing, False
-        source, wants_times, wants_copies = self.pool.announcer.interest(device)
+        source, wants_times, wants_copies = self.pool.emitter.interest(device)
         return source, wants_times or self.tracing, wants_copies
 
     def add_spans(self, spans: Iterable[Span]) -> None:
@@ -268,8 +268,8 @@ class Execution:
             self.values[task] = tuple(map(unwrapped, value)) if type(value) is tuple else unwrapped(value)
 
     def copy_ended(self, task: int, device: str, kind: str, ns: int, nbytes: int) -> None:
-        if self.pool.announcer is not None:
-            self.pool.announcer.copied(self, task, device, kind, ns, nbytes)
+        if self.pool.emitter is not None:
+            self.pool.emitter.copied(self, task, device, kind, ns, nbytes)
 
     def note_spoiled(self, message: str) -> None:
         self.submission.spoiled.append(message)
@@ -277,17 +277,17 @@ class Execution:
     def release_resources(self, task: int, outcome: int = DONE) -> None:
         """`outcome` is RUNNING for a task that continues: it holds its marks until its graph ends."""
         if self.plan.locks or self.program.needs:
-            if self.turns is not None:
+            if self.reservations is not None:
                 if outcome == DONE and task < self.plan.task_count:
-                    self.turns.succeeded(self.plan.call_of[task])
+                    self.reservations.succeeded(self.plan.call_of[task])
                 if not self._takes_resources(task):
                     return
             self.submission.resources.release(self, task, keep_locks=outcome == RUNNING)
 
     def acquire(self, task: int) -> bool:
         """Takes the task's turns and resources. If it can't, the task is queued again once it can."""
-        if self.turns is not None:
-            if not self.turns.acquire(self, self.plan.call_of[task], task):
+        if self.reservations is not None:
+            if not self.reservations.acquire(self, self.plan.call_of[task], task):
                 return False
             if not self._takes_resources(task):
                 return True
@@ -332,8 +332,8 @@ class Execution:
         """A failure of no one task, after which a device's results can't be trusted."""
         self.failed = self.submission.lost_data = True
         self.submission.add_error(error)
-        if self.pool.announcer is not None:
-            self.pool.announcer.failed(self, -1, error, None)
+        if self.pool.emitter is not None:
+            self.pool.emitter.failed(self, -1, error, None)
 
     # Ending.
 
@@ -341,8 +341,8 @@ class Execution:
         self.failed = True
         vars(self).setdefault("_failures", {})[task] = error
         self.submission.add_failure(self, task, error, device)
-        if self.pool.announcer is not None:
-            self.pool.announcer.failed(self, task, error, device)
+        if self.pool.emitter is not None:
+            self.pool.emitter.failed(self, task, error, device)
 
     def note_error(self, error: Exception) -> None:
         self.failed = True
@@ -373,10 +373,10 @@ class Execution:
                 else:
                     execution._end_pass()
                 return
-            if execution.carried is not None:
-                carried, execution.carried = execution.carried, None
-                if carried.leave():
-                    execution.submission.devices.release(carried.hold, execution._state_came_home)
+            if execution.resident_state is not None:
+                resident_state, execution.resident_state = execution.resident_state, None
+                if resident_state.leave():
+                    execution.submission.devices.release(resident_state.hold, execution._state_came_home)
                     return
             if execution.on_devices:
                 execution.submission.devices.end(execution, execution._written_back)
@@ -424,7 +424,7 @@ class Execution:
             return
         self._close_pass()
         if self.tracing:
-            submission.history.keep(self.progress)
+            submission.trace_log.keep(self.progress)
             self._has_entry, self._timings = False, Timings(plan.task_count)
             struct.timings = self._timings.address
             del self._failures  # type: ignore[attr-defined]
@@ -479,9 +479,9 @@ class Execution:
             self.unwrap_scalars(self.plan.scalar_tasks)
         self._close_pass()
         if self.tracing and continuation is None:
-            submission.history.end()
-        if self.pool.announcer is not None:
-            self.pool.announcer.ended(self)
+            submission.trace_log.end()
+        if self.pool.emitter is not None:
+            self.pool.emitter.ended(self)
         self.pool.unregister(self.slot)
         if continuation is None:
             submission.end()

@@ -9,7 +9,7 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.task import Item, Task
 from taskgraph.planning.fusion import composes
 from taskgraph.runtime.continuation import continue_as
-from taskgraph.runtime.deferring import LEAST_BUILT_IN_SIZE, Deferred, deferrable
+from taskgraph.runtime.cpu_fusion import LEAST_BUILT_IN_SIZE, Deferred, deferrable
 from taskgraph.runtime.execution import Execution
 
 _PARKED = object()
@@ -44,8 +44,8 @@ def _goes_remote(execution: Execution, task: int) -> bool:
 
 
 def _call_with_retries(execution: Execution, task: int) -> Any:
-    if execution.pool.announcer is not None:
-        execution.pool.announcer.started(execution, task, "cpu:0")
+    if execution.pool.emitter is not None:
+        execution.pool.emitter.started(execution, task, "cpu:0")
     while True:
         try:
             checker = execution.submission.checker
@@ -92,7 +92,7 @@ def _may_defer(execution: Execution, bound: Deferred) -> bool:
         return False
     if execution.submission.checker is not None or execution.pool.cluster is not None:
         return False
-    if execution.turns is not None:  # a later run could overwrite what the step has yet to read
+    if execution.reservations is not None:  # a later run could overwrite what the step has yet to read
         return False
     tasks = plan.cache.get(execution.program)
     if tasks is None:

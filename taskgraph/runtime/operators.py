@@ -12,7 +12,7 @@ from taskgraph.device import Executor, Unsupported
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op, defined
-from taskgraph.runtime.process import run
+from taskgraph.runtime.lifecycle import run
 from taskgraph.runtime.verification.comparison import Expectation
 from taskgraph.runtime.verification.trials import trials
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.pool import WorkerPool
+from taskgraph.runtime.workers.pool import WorkerPool
 
 
 def plan_for(plan: Plan, pool: WorkerPool, devices: Callable[[], Any]) -> Plan:

@@ -17,7 +17,7 @@ from taskgraph.device import DeviceError
 from taskgraph.graph.regions import Region
 from taskgraph.offload.memory.frames import has_gaps
 from taskgraph.offload.memory.holds import Hold
-from taskgraph.runtime.footprint import Footprint
+from taskgraph.runtime.admission.footprint import Footprint
 from taskgraph.runtime.submission import current_tasks
 
 if TYPE_CHECKING:
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]:
-    hold, flights = Hold(_checked("resident", arrays), current_tasks()), runtime._flights
-    if flights.refusal is not None and not current_tasks():
-        raise RuntimeError(flights.refusal)
+    hold, active_runs = Hold(_checked("resident", arrays), current_tasks()), runtime._active_runs
+    if active_runs.refusal is not None and not current_tasks():
+        raise RuntimeError(active_runs.refusal)
     devices = runtime._devices_on_demand()
     try:
-        flights.change_holds(lambda holds: (*holds, hold))
+        active_runs.change_holds(lambda holds: (*holds, hold))
         yield
     finally:
         try:
@@ -40,7 +40,7 @@ def resident(runtime: Runtime, arrays: Sequence[NDArray[Any]]) -> Iterator[None]
             try:
                 devices.ask("release", hold)
             finally:  # only now, since a run that is not gated would read the stale host
-                flights.change_holds(lambda holds: tuple(other for other in holds if other is not hold))
+                active_runs.change_holds(lambda holds: tuple(other for other in holds if other is not hold))
         if hold.lost:
             raise DeviceError("; ".join(message for _, message in hold.lost))
 
@@ -49,7 +49,7 @@ def fetch(runtime: Runtime, array: NDArray[Any]) -> None:
     _wait_for_runs(runtime, _checked("fetch", [array]), writes=False)
     for devices in runtime._devices[:1]:
         devices.ask("fetch", array)
-    for hold in runtime._flights.holds:
+    for hold in runtime._active_runs.holds:
         for region, message in hold.lost:
             if region.overlaps(Region.of(array)):
                 raise DeviceError(message)
@@ -60,7 +60,7 @@ def changed(runtime: Runtime, array: NDArray[Any]) -> None:
     for devices in runtime._devices[:1]:
         devices.ask("changed", array)
     if not has_gaps(array.dtype):
-        for hold in runtime._flights.holds:
+        for hold in runtime._active_runs.holds:
             hold.lost = [loss for loss in hold.lost if not Region.of(array).covers(loss[0])]
 
 
@@ -73,6 +73,6 @@ def _checked(method: str, arrays: Sequence[Any]) -> Sequence[NDArray[Any]]:
 
 
 def _wait_for_runs(runtime: Runtime, arrays: Sequence[NDArray[Any]], writes: bool) -> None:
-    if runtime._flights.has_any() and not current_tasks():  # a task can't wait for runs that may be waiting for it
-        for submission in runtime._flights.using(Footprint((array, writes) for array in arrays)):
+    if runtime._active_runs.has_any() and not current_tasks():  # a task can't wait for runs that may be waiting for it
+        for submission in runtime._active_runs.using(Footprint((array, writes) for array in arrays)):
             submission.wait()

@@ -1,7 +1,7 @@
-"""Counted resources (`needs=`), turns to accumulate, which are resources of one unit within an execution, and `chunks`.
+"""What a task must hold while it runs: counted resources (`needs=`), the locks of `tg.accumulate`, and `chunk_locks`.
 
-A task takes all that it needs or nothing, so tasks can't deadlock over them. One that must wait is parked, off any
-thread, under a resource that it lacks. Whoever frees that resource grants it to the waiters and queues them again.
+A task takes all that it needs or nothing, so tasks can't deadlock over resources. A task that must wait is parked, off
+any thread, under a resource that it lacks. Whoever frees that resource grants it to the waiters and queues them again.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from taskgraph.core.state import RUNNING
 from taskgraph.errors import GraphError
 from taskgraph.graph.options import count
-from taskgraph.runtime import chunks
+from taskgraph.runtime import chunk_locks
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -26,7 +26,7 @@ Demand = dict[Hashable, int]
 Rank = tuple[int, float, int]  # no two waiters have the same
 
 
-class _Turn(NamedTuple):
+class _Lock(NamedTuple):
     execution: int
     lock: int
 
@@ -70,9 +70,9 @@ class Resources:
         plan = execution.plan
         options = plan.options(task)
         demand: Demand = {name: amount for name, amount in (options.needs or {}).items() if amount}
-        demand |= {_Turn(id(execution), lock): 1 for lock in plan.locks.get(plan.call_of[task], ())}
+        demand |= {_Lock(id(execution), lock): 1 for lock in plan.locks.get(plan.call_of[task], ())}
         if plan.table.details:
-            demand |= chunks.demand(plan.table, plan.call_of[task], execution.operands(task))
+            demand |= chunk_locks.demand(plan.table, plan.call_of[task], execution.operands(task))
         with self._lock:
             if task in self._held.get(execution, ()):
                 return True
@@ -98,7 +98,9 @@ class Resources:
             held = self._held.get(execution, {})
             demand = held.pop(task, {})
             if keep_locks:
-                held[task] = {key: demand.pop(key) for key in list(demand) if isinstance(key, _Turn | chunks.Chunk)}
+                held[task] = {
+                    key: demand.pop(key) for key in list(demand) if isinstance(key, _Lock | chunk_locks.Chunk)
+                }
             self._used -= Counter(demand)
             for key in demand:
                 self._serve(key)
@@ -144,7 +146,7 @@ class Resources:
             )
 
     def _capacity(self, key: Hashable) -> int:
-        return chunks.CAPACITY if type(key) is chunks.Chunk else self._capacities.get(key, 1)
+        return chunk_locks.CAPACITY if type(key) is chunk_locks.Chunk else self._capacities.get(key, 1)
 
     def _lacking(self, demand: Demand) -> Any:
         short = (key for key, amount in demand.items() if self._used[key] + amount > self._capacity(key))

@@ -23,21 +23,21 @@ from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
+from taskgraph.runtime.admission.active_runs import ActiveRuns, HoldsChanged
+from taskgraph.runtime.admission.footprint import checked_footprints
+from taskgraph.runtime.admission.reservations import TooNarrow
+from taskgraph.runtime.admission.sharing import Sharing, Width
 from taskgraph.runtime.coroutines.untaken import warn_of_untaken_coroutines
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.flights import Flights, HoldsChanged
-from taskgraph.runtime.footprint import checked_footprints
 from taskgraph.runtime.loop import loop_of
-from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.progress import label_of, run_with_bar
 from taskgraph.runtime.reductions import plan_for
 from taskgraph.runtime.resources import Resources
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.sharing import Sharing, Width
-from taskgraph.runtime.stream import stream
+from taskgraph.runtime.streaming.stream import stream
+from taskgraph.runtime.streaming.window import Window
 from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_task, current_tasks
-from taskgraph.runtime.turns import TooNarrow
-from taskgraph.runtime.window import Window
+from taskgraph.runtime.workers.pool import WorkerPool, this_thread
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -87,9 +87,9 @@ class Runtime:
         self._futures: weakref.WeakSet[FuturesExecutor] = weakref.WeakSet()  # each is kept alive by its calls
         self._event_options = events
         self._pool = WorkerPool(host, hooks.ADDRESS, events.ring_size)
-        self._flights = Flights(self._pool)
+        self._active_runs = ActiveRuns(self._pool)
         self._finalizer = weakref.finalize(self, _shut_down, self._pool, self._devices, join=False)
-        self._finalizer.atexit = False  # `process` cancels the runs first
+        self._finalizer.atexit = False  # `lifecycle` cancels the runs first
         self._pool.start()
         if cluster is not None:
             from taskgraph.runtime.remote.backends import link_cluster
@@ -107,19 +107,19 @@ class Runtime:
     def events(self) -> Events:
         """Subscriptions, readers, and events of your own."""
         pool = self._pool
-        if pool.announcer is None:
-            from taskgraph.runtime.announcer import Announcer
+        if pool.emitter is None:
+            from taskgraph.runtime.emitter import EventEmitter
 
             if pool.process != os.getpid():
                 raise RuntimeError(_FORKED)
             kinds = [executor.describe().kind for executor in self._executors]
             with self._lock:
-                if pool.announcer is None:
-                    pool.announcer = Announcer(pool, self._event_options, kinds)
+                if pool.emitter is None:
+                    pool.emitter = EventEmitter(pool, self._event_options, kinds)
                     if not self._finalizer.alive:
-                        pool.announcer.events._close(join=True)
-        assert pool.announcer is not None
-        return pool.announcer.events
+                        pool.emitter.events._close(join=True)
+        assert pool.emitter is not None
+        return pool.emitter.events
 
     @property
     def machine(self) -> Machine:
@@ -244,21 +244,21 @@ class Runtime:
             return
         if any(execution.pool is self._pool for execution, _ in current_tasks()):
             raise RuntimeError("a task can't close the runtime that it runs on")
-        announcer = self._pool.announcer
-        if announcer is not None:
-            announcer.events._prepare_to_close(cancel)
-        self._flights.refusal = "this runtime is closed"
+        emitter = self._pool.emitter
+        if emitter is not None:
+            emitter.events._prepare_to_close(cancel)
+        self._active_runs.refusal = "this runtime is closed"
         try:
             self._drain(cancel)
-            if announcer is not None:
-                announcer.events._settle(lambda: self._drain(cancel))
+            if emitter is not None:
+                emitter.events._settle(lambda: self._drain(cancel))
         except BaseException:  # Ctrl-C
-            if announcer is not None:
-                announcer.events._abandon()
+            if emitter is not None:
+                emitter.events._abandon()
             self._drain(cancel=True)
             raise
         finally:
-            if not self._flights.all() and self._finalizer.detach():
+            if not self._active_runs.all() and self._finalizer.detach():
                 open_runtimes.discard(self)
                 _shut_down(self._pool, self._devices, join=True)
 
@@ -284,15 +284,15 @@ class Runtime:
     def _cancel_all(self) -> None:
         for executor in self._busy_executors():
             executor._cancel_all()
-        for submission in reversed(self._flights.all()):  # newest first, so that none is unblocked
+        for submission in reversed(self._active_runs.all()):  # newest first, so that none is unblocked
             submission.cancel()
 
     def _drain(self, cancel: bool) -> None:
         # Tasks may submit calls and calls may start runs, so each kind is looked at after the other.
-        while self._flights.all() or self._busy_executors() or self._flights.all():
+        while self._active_runs.all() or self._busy_executors() or self._active_runs.all():
             if cancel:
                 self._cancel_all()
-            for submission in self._flights.all():
+            for submission in self._active_runs.all():
                 submission.wait()
             for executor in self._busy_executors():
                 executor._drain(cancel)
@@ -300,8 +300,8 @@ class Runtime:
     def _disown(self) -> None:
         """In a forked child, which has none of the threads, and may find any lock taken."""
         self._finalizer.detach()
-        self._flights = Flights(self._pool)
-        self._flights.refusal = _FORKED
+        self._active_runs = ActiveRuns(self._pool)
+        self._active_runs.refusal = _FORKED
 
     def _submit(
         self,
@@ -320,23 +320,27 @@ class Runtime:
         is_owed = caller == Caller.DETACHED
         if (this_thread.pool is not None or awaited_task.get()) and not is_owed:
             callers = current_tasks()
-        if self._flights.refusal is not None and not (callers or is_owed) and not self._flights.admits_handler():
-            raise RuntimeError(self._flights.refusal)
+        if (
+            self._active_runs.refusal is not None
+            and not (callers or is_owed)
+            and not self._active_runs.admits_handler()
+        ):
+            raise RuntimeError(self._active_runs.refusal)
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
         if inputs is not None and not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
         inputs = {} if inputs is None else dict(inputs)
-        holds, plan = self._flights.holds, plan_of(graph)
+        holds, plan = self._active_runs.holds, plan_of(graph)
         if plan.has_reducers:
             plan = plan_for(plan, self._pool, self._devices_on_demand)
-        sharing = carried = None
+        sharing = resident_state = None
         if width is not None and not callers:  # a task's run can't wait for others
             sharing = Sharing.of(plan, width)
             plan = sharing.plan
             if state := self._state_arrays(sharing, holds):
-                carried = self._flights.carrier(plan.table, state)
-                holds += (carried.hold,)
+                resident_state = self._active_runs.resident_state(plan.table, state)
+                holds += (resident_state.hold,)
         prepared = self._prepare(plan, callers, holds, inputs)
         submission = Submission(self, plan, inputs, keep_going, callers)
         if holds:
@@ -363,9 +367,9 @@ class Runtime:
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
             if sharing is not None:
-                self._flights.admit_pipelined(submission, execution, sharing, carried)
+                self._active_runs.admit_pipelined(submission, execution, sharing, resident_state)
                 self._start(execution, caller)
-            elif self._flights.admit(submission, execution):
+            elif self._active_runs.admit(submission, execution):
                 self._start(execution, caller)
             if caller == Caller.WAITS and not submission.ended:
                 submission.wait()
@@ -406,7 +410,7 @@ class Runtime:
         with submission.lock:
             if submission.ended:
                 return
-            if submission not in self._flights:
+            if submission not in self._active_runs:
                 self._pool.unregister(execution.struct.slot)
                 return
         submission.cancel()
@@ -514,5 +518,5 @@ def _shut_down(pool: WorkerPool, devices: list[Devices], join: bool) -> None:
         for service in pool.services.values():
             service.close(join)
         pool.close(join)
-        if pool.announcer is not None:
-            pool.announcer.events._close(join)
+        if pool.emitter is not None:
+            pool.emitter.events._close(join)

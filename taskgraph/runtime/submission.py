@@ -13,8 +13,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from taskgraph.core.state import StopFlag
-from taskgraph.runtime.history import History
-from taskgraph.runtime.pool import this_thread
+from taskgraph.runtime.trace_log import TraceLog
+from taskgraph.runtime.workers.pool import this_thread
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from taskgraph.runtime.devices import Devices
     from taskgraph.runtime.execution import Execution
     from taskgraph.runtime.loop import Loop
-    from taskgraph.runtime.pool import WorkerPool
     from taskgraph.runtime.resources import Resources
+    from taskgraph.runtime.workers.pool import WorkerPool
 
 # A signal may land on another thread, and then only shows when the main thread runs Python again.
 SIGNAL_POLL_SECONDS = 0.05
@@ -53,7 +53,7 @@ class Owner(Protocol):
     _pool: WorkerPool
     _trace: bool
     _checker: Any
-    _flights: Any
+    _active_runs: Any
     _resources: Resources
 
     def _devices_on_demand(self) -> Devices: ...
@@ -72,7 +72,7 @@ class Submission:
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
     footprint: Any = None  # for `conflicts`
-    turns: Any = None  # its place among pipelined runs, if it is one or one came after it
+    reservations: Any = None  # its place among pipelined runs, if it is one or one came after it
     waited_for: Any = ()  # the footprints of a run that it waited for as a whole, for advice
     overwritten: Container[int] = ()  # the tasks whose values are state that a pipelined stream goes on writing
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
@@ -103,9 +103,9 @@ class Submission:
         self._callbacks: list[Callable[[], None]] = []
 
     @cached_property
-    def history(self) -> History:
+    def trace_log(self) -> TraceLog:
         """Only for a traced run."""
-        return History()
+        return TraceLog()
 
     @property
     def devices(self) -> Devices:
@@ -130,13 +130,13 @@ class Submission:
             self.cancelled |= not self.stopped  # a failure that came first stays the reason
             runtime = self.runtime
         self._stop(runtime)
-        runtime._flights.let_go(self)
+        runtime._active_runs.unblock(self)
 
     def _stop(self, runtime: Owner) -> None:
         self.stop_flag.raised = True
         runtime._resources.dismiss(self)
-        if self.turns is not None:
-            self.turns.dismiss()
+        if self.reservations is not None:
+            self.reservations.dismiss()
         if self.pool.awaiter is not None:
             self.pool.awaiter.stop(self)
 
@@ -175,14 +175,14 @@ class Submission:
     def end(self) -> None:
         with self.lock:
             runtime = self.runtime
-            runtime._flights.land(self)
+            runtime._active_runs.remove(self)
             self.ended = True
             del self.runtime, self.context, self.callers
             self.footprint = None
         for callback in self._callbacks:
             callback()
         self._callbacks.clear()
-        runtime._flights.start_unblocked(self)
+        runtime._active_runs.start_unblocked(self)
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         """`callback` must be quick and never raise: it runs on whichever thread ends the run."""
@@ -205,8 +205,8 @@ class Submission:
         with self.lock:
             if self.ended or self.pool.awaiter is None:
                 return
-            is_held = self.runtime._flights.is_held(self)
-        self.pool.awaiter.check_wait(self, is_held)
+            is_blocked = self.runtime._active_runs.is_blocked(self)
+        self.pool.awaiter.check_wait(self, is_blocked)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it has ended."""

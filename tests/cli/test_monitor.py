@@ -53,7 +53,7 @@ def test_a_snapshot_has_devices_queues_memory_and_running_tasks_and_is_shown_as_
         second.add(nothing)
     with tg.Runtime(CPUExecutor(threads=1), NPUExecutor(memory=1 << 20)) as rt:
         make_watchable(rt)
-        assert rt._pool.announcer is None  # it costs nothing until somebody looks
+        assert rt._pool.emitter is None  # it costs nothing until somebody looks
         with contextlib.closing(Watch()) as watch:
             with pytest.raises(tg.RunError):
                 rt.run(first, keep_going=True)

@@ -8,7 +8,7 @@ Addresses are never reused, so any access to freed memory is seen, as is one out
 import functools
 from typing import Annotated, get_args, get_origin
 
-from taskgraph.core import layout
+from taskgraph.core import structs
 from taskgraph.core.atomics import SEQ_CST
 
 BLOCK_BITS = 24
@@ -95,11 +95,11 @@ class Heap:
 @functools.cache
 def _kind(annotation):
     base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
-    if base is layout.Atomic:
+    if base is structs.Atomic:
         return "atomic"
-    if isinstance(base, layout.StructClass):
+    if isinstance(base, structs.StructClass):
         return "struct"
-    return {layout.Array: "array", layout.Inline: "inline"}.get(get_origin(base), "number")
+    return {structs.Array: "array", structs.Inline: "inline"}.get(get_origin(base), "number")
 
 
 class Atomic:
@@ -208,7 +208,7 @@ def _elements(annotation):
     (element,) = get_args(annotation)
     if _kind(annotation) == "inline":
         return element, "inline", element.SIZE
-    return element, _kind(element), layout.bits(element) // 8
+    return element, _kind(element), structs.bits(element) // 8
 
 
 class ArrayView:

@@ -5,11 +5,11 @@ import functools
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from taskgraph.core import atomics, layout, pointers, system
+from taskgraph.core import atomics, pointers, structs, system
 from tests.core.memory import Heap
 
 PACKAGE = "taskgraph.core"
-FOLDER = Path(layout.__file__).parent
+FOLDER = Path(structs.__file__).parent
 
 
 class Machine:
@@ -88,7 +88,7 @@ class Core:
                 raise LookupError(f"{name}.py has {old!r} {text.count(old)} times, not once: update this seeded bug")
             self._texts[name] = text.replace(old, new)
 
-        self.layout = layout
+        self.structs = structs
         self.jit = SimpleNamespace(compiled=_same, inlined=_same, entry=_same)
         orders = {name: getattr(atomics, name) for name in ("RELAXED", "ACQUIRE", "RELEASE", "ACQ_REL", "SEQ_CST")}
         self.atomics = SimpleNamespace(

@@ -28,12 +28,12 @@ def last_uses(core, execution):
 
 def shared_ring(core, execution):
     """Two threads that are no workers announce a task each, in a ring of one slot, which either may have to empty."""
-    state, heap, code, read = core.state, core.machine.heap, core.recording, []
+    state, heap, code, read = core.state, core.machine.heap, core.event_writing, []
     program = heap.new(state.Program, kinds=[state.PYTHON] * 2, routes=[state.TO_LANE] * 2)
     run = heap.new(state.Run, program=program, progress=heap.allocate(8), stop=heap.new(state.StopFlag))
     pool = heap.new(state.Pool, hooks=heap.new(state.Hooks), shared_ring=core.ring.new_ring(1))
     pool.shared_ring_lock, reading = core.system.new_lock(), core.system.new_lock()
-    target = heap.typed(core.layout.Inline[core.ring.Event], heap.allocate(core.ring.Event.SIZE))
+    target = heap.typed(core.structs.Inline[core.ring.Event], heap.allocate(core.ring.Event.SIZE))
 
     def empty_the_ring(*_):
         core.locks.lock(reading)
@@ -104,7 +104,7 @@ DAMAGE = "lost|doubled|deadlock|livelock|freed|bounds|too early|null pointer"
 
 @each_bug(
     uses_are_not_atomic=(values, "python_tasks", LAST_USE, LAST_USE.replace("FREE_THREADED", "False"), "leaked"),
-    looks_for_room_before_locking=(events, "recording", CLAIM, LATE_CLAIM, "lost"),
+    looks_for_room_before_locking=(events, "event_writing", CLAIM, LATE_CLAIM, "lost"),
     takes_without_the_lock=(shared_lane, "lane", TAKING, "".join(reversed(TAKING.splitlines(True))), DAMAGE),
     pushes_without_the_lock=(shared_lane, "lane", PUSHING, "".join(reversed(PUSHING.splitlines(True))), DAMAGE),
     touches_a_run_that_may_be_gone=(finished_elsewhere, "compiled_tasks", "if finished == 0:", "if False:", DAMAGE),

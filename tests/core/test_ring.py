@@ -22,7 +22,7 @@ def scenario(capacity, attempts, reads, fields=("type", "payload_2")):
                 accepted.append([10 * number + offset for offset in range(len(fields))])
 
         def read(most):
-            target = heap.typed(core.layout.Inline[code.Event], heap.allocate(most * code.Event.SIZE))
+            target = heap.typed(core.structs.Inline[code.Event], heap.allocate(most * code.Event.SIZE))
             waiting = len(accepted) - len(received)
             count = code.read_events(ring, target, most)
             assert count >= min(most, waiting), "lost or held up a published event"

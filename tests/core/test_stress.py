@@ -12,8 +12,8 @@ import pytest
 import taskgraph as tg
 from taskgraph.core import deque, entry, queue, ring, state
 from taskgraph.core.atomics import ACQUIRE, SEQ_CST
-from taskgraph.core.layout import Array, Atomic, Inline
 from taskgraph.core.pointers import address_of, signature_of
+from taskgraph.core.structs import Array, Atomic, Inline
 from taskgraph.core.system import yield_processor
 from tests.helpers import PATIENCE, cpu, inc
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.runtime import pool
+from taskgraph.runtime.workers import pool
 from tests.helpers import PATIENCE, Gate, cpu, inc, nothing, same, single, throw, value
 
 

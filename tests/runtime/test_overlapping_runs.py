@@ -159,4 +159,4 @@ def test_overlapping_runs_equal_running_them_one_after_another(machine, request)
     with tg.Runtime(CPUExecutor(threads=3), *devices) as rt:
         for seed in SEEDS:
             check(rt, seed, places)
-    assert not (rt._flights._turns._footprints or rt._flights._carried)
+    assert not (rt._active_runs._reservations._footprints or rt._active_runs._resident_states)

@@ -19,7 +19,7 @@ from numpy.testing import assert_array_equal
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
 from taskgraph.observe.advice import advise
-from taskgraph.runtime.turns import Turns
+from taskgraph.runtime.admission.reservations import Reservations
 from tests.helpers import PATIENCE, Gate, cpu, inc, nothing, same, single, throw, value
 from tests.traffic import moved
 
@@ -249,8 +249,8 @@ def test_a_task_that_had_begun_when_a_failure_gave_it_its_turn_does_not_run(monk
             raise ValueError
         return note(log, x)
 
-    log, begun, acquire, (first, second) = [], threading.Event(), Turns.acquire, inputs(range(2))
-    monkeypatch.setattr(Turns, "acquire", acquire_late)
+    log, begun, acquire, (first, second) = [], threading.Event(), Reservations.acquire, inputs(range(2))
+    monkeypatch.setattr(Reservations, "acquire", acquire_late)
     with cpu(3) as rt, pytest.raises(tg.RunError):
         list(streamed(rt, stages(log, middle=fail_first)[0], [first, second]))
     assert log == []
@@ -270,7 +270,7 @@ def test_leaving_the_loop_leaves_the_state_with_no_gap():
         for run in streamed(rt, stages(log)[0], inputs(range(1000)), depth=16):
             if run.inputs["x"] == 20:
                 break
-        assert not rt._flights.has_any()
+        assert not rt._active_runs.has_any()
     assert log == list(range(len(log))) and 20 < len(log) <= 36
 
 

@@ -31,7 +31,7 @@ def test_a_run_with_a_bar_fails_and_is_interrupted_as_any_other():
         gate.open()
         with pytest.raises(KeyboardInterrupt):
             rt.run(g, progress=True)
-        assert not rt._flights.all()
+        assert not rt._active_runs.all()
 
 
 def test_a_notebook_shows_bars_with_no_widgets():

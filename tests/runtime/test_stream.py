@@ -80,7 +80,7 @@ def test_an_abandoned_stream_cancels_its_runs(collected):
         if collected:
             holder.append(holder)
         del holder
-        with rt._flights._lock:  # the collector may run anywhere
+        with rt._active_runs._lock:  # the collector may run anywhere
             gc.collect()
         assert value(rt, inc, 1) == 2
 
@@ -134,7 +134,7 @@ def test_all_that_has_finished_is_yielded_before_the_source_is_asked():
         yield from inputs(range(2))
         for gate in gates:
             gate.open()
-        for submission in rt._flights.all():
+        for submission in rt._active_runs.all():
             submission.wait()
         yield {"x": 2}
         assert seen[:2] == [0, 1]

@@ -80,7 +80,7 @@ def _drop_values(run: Run) -> None:
 
 
 def _duration(run: Run) -> int:
-    history = run._submission.history
+    history = run._submission.trace_log
     return history.end_ns - history.start_ns
 
 

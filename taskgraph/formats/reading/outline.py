@@ -8,7 +8,7 @@ from typing import Any
 from taskgraph.errors import CycleError, GraphError
 from taskgraph.formats.placeholder import Placeholder
 from taskgraph.formats.reading import limits
-from taskgraph.graph import recording
+from taskgraph.graph import insertion
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.options import Options
 
@@ -44,14 +44,14 @@ class Outline:
             if task in self.inputs:
                 graph.input(name)
             else:
-                recording.record_task(graph, recording.Call(functions[title], (), None, options), site, name)
+                insertion.record_task(graph, insertion.Call(functions[title], (), None, options), site, name)
         for (before, after), nbytes in self.edges.items():
             if nbytes > limits.EDGE_BYTES:
                 ends = f"{quoted(self.names[before])} -> {quoted(self.names[after])}"
                 edge = f"{self.place(before, after)}the edge {ends}"
                 raise GraphError(f"{edge} carries more than {limits.EDGE_BYTES:,} bytes, which is the limit")
             if before >= 0 and after >= 0:
-                recording.record_edge(graph, before, after, nbytes)
+                insertion.record_edge(graph, before, after, nbytes)
         if self.joins:
             graph._table.join_edges = tuple(edge for edge in self.edges if min(edge) < 0)
         return graph

@@ -12,7 +12,7 @@ from typing import Any
 from taskgraph.runtime.coroutines.closing import to_the_end
 from taskgraph.runtime.progress import counting
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.window import Inputs, Window
+from taskgraph.runtime.streaming.window import Inputs, Window
 
 _END: Any = object()
 

@@ -138,8 +138,8 @@ class Awaiter:
         if not is_wanted:
             self._abandon(awaited)
             return
-        if execution.pool.announcer is not None:
-            execution.pool.announcer.started(execution, task, DEVICE)
+        if execution.pool.emitter is not None:
+            execution.pool.emitter.started(execution, task, DEVICE)
         ended = partial(self._ended, awaited, self._take_lane(), time.perf_counter_ns())
         awaited.future = awaited.loop.create_task(_perform(awaited), name=execution.plan.name(task))
         awaited.future.add_done_callback(ended)
@@ -167,8 +167,8 @@ class Awaiter:
         elif awaited.error is not None:
             execution.fail(task, awaited.error, DEVICE)
         else:
-            if execution.pool.announcer is not None:
-                execution.pool.announcer.finished(execution, task, DEVICE, end_ns - start_ns)
+            if execution.pool.emitter is not None:
+                execution.pool.emitter.finished(execution, task, DEVICE, end_ns - start_ns)
             _finish(execution, task, awaited.value)
 
 

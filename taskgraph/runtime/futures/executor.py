@@ -29,13 +29,13 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.options import checked_options
 from taskgraph.graph.task import Item, Task
 from taskgraph.planning.callers import is_compiled
-from taskgraph.runtime.flights import Flights
+from taskgraph.runtime.admission.active_runs import ActiveRuns
 from taskgraph.runtime.futures.future import NOTABLE, Arguments, RuntimeFuture
 from taskgraph.runtime.futures.notifier import Notifier
 from taskgraph.runtime.futures.watching import when_ended
-from taskgraph.runtime.pool import WorkerPool, this_thread
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, Caller, current_tasks
+from taskgraph.runtime.workers.pool import WorkerPool, this_thread
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Host(Protocol):
     """What an executor needs of its runtime."""
 
     _pool: WorkerPool
-    _flights: Flights
+    _active_runs: ActiveRuns
 
     def _submit(self, graph: Graph, inputs: Any, keep_going: bool, caller: int) -> Run: ...
 
@@ -88,11 +88,11 @@ class FuturesExecutor(Executor):
         future = _CallFuture()
         future._executor = self
         call = fn, args, kwargs, arguments, contextvars.copy_context()
-        if self._runtime._flights.refusal is not None:
+        if self._runtime._active_runs.refusal is not None:
             self._check_open()  # before the lock too, which a forked child may find taken
         try:
             with self._lock:
-                if self._is_shut or self._runtime._flights.refusal is not None:
+                if self._is_shut or self._runtime._active_runs.refusal is not None:
                     self._check_open()
                 self._calls[future] = call
                 self._unfinished.add(future)
@@ -123,8 +123,10 @@ class FuturesExecutor(Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         runtime = self._runtime
         is_a_task = any(execution.pool is runtime._pool for execution, _ in current_tasks())
-        if runtime._flights.refusal is not None and not is_a_task:  # a closing runtime waits for what its tasks submit
-            raise RuntimeError(runtime._flights.refusal)
+        if (
+            runtime._active_runs.refusal is not None and not is_a_task
+        ):  # a closing runtime waits for what its tasks submit
+            raise RuntimeError(runtime._active_runs.refusal)
 
     def _wait_for(self, future: _CallFuture, others: list[RuntimeFuture[Any]]) -> None:
         left = len(others)
@@ -198,7 +200,9 @@ class FuturesExecutor(Executor):
             future.cancel()
             return
         is_plain = type(fn) is FunctionType or not (type(fn) is Op or is_compiled(fn))
-        is_here = is_plain and self._is_local and not self._runtime._flights.holds  # only a run sees resident arrays
+        is_here = (
+            is_plain and self._is_local and not self._runtime._active_runs.holds
+        )  # only a run sees resident arrays
         if is_here:
             if self._calls.pop(future, None) is None:
                 return

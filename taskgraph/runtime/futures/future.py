@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.task import Item, Task, TaskGroup
-from taskgraph.runtime.pool import this_thread
+from taskgraph.runtime.workers.pool import this_thread
 
 T = TypeVar("T")
 

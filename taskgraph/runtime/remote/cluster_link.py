@@ -62,8 +62,8 @@ class ClusterLink:
                 return False
         reason = "tasks with no on= prefer the cluster" if on is None else f"its on= is {', '.join(map(repr, on))}"
         vars(execution).setdefault("decisions", {})[task] = Decision(DEVICE, reason, ())
-        if execution.pool.announcer is not None:
-            execution.pool.announcer.started(execution, task, DEVICE)
+        if execution.pool.emitter is not None:
+            execution.pool.emitter.started(execution, task, DEVICE)
         self._post(partial(run.arrive, task, packed))
         return True
 

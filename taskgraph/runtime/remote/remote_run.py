@@ -223,8 +223,8 @@ class RemoteRun:
         elif flight.destinations:
             value = tuple(value[i] if array is None else array for i, array in enumerate(flight.destinations))  # type: ignore[index]
         execution.set_value(task, value)
-        if execution.pool.announcer is not None:
-            execution.pool.announcer.finished(execution, task, DEVICE, outcome.end_ns - outcome.start_ns)
+        if execution.pool.emitter is not None:
+            execution.pool.emitter.finished(execution, task, DEVICE, outcome.end_ns - outcome.start_ns)
         if execution.tracing:
             shift = time.perf_counter_ns() - time.time_ns()
             place = DEVICE, outcome.lane, outcome.start_ns + shift, outcome.end_ns + shift

@@ -79,7 +79,7 @@ def perform(function: bytes, job: bytes, runtime: bytes, retries: int, *given: A
 
 
 _loaded = functools.lru_cache(maxsize=256)(pickle.loads)  # so that an @njit function compiles once
-_DEFAULT_FACTORY = "taskgraph.runtime.process:default_runtime"  # by name, as in a pickle: it loads numba
+_DEFAULT_FACTORY = "taskgraph.runtime.lifecycle:default_runtime"  # by name, as in a pickle: it loads numba
 _runtimes: dict[bytes, Any] = {}
 _starting = threading.Lock()
 

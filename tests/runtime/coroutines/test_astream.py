@@ -101,7 +101,7 @@ def test_leaving_cancels_the_runs_in_flight():
     async def consume(rt, g, task):
         async with contextlib.aclosing(rt.astream(g, slowly(items(itertools.count())))) as runs:
             await anext(runs)
-        assert not rt._flights.all()
+        assert not rt._active_runs.all()
         async for run in rt.astream(g, items(itertools.count())):
             return run.inputs
 

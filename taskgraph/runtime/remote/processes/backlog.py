@@ -40,22 +40,22 @@ class Backlog:
             self.ready.sort(key=lambda task: priorities.get(task, 0))
 
     def announce_start(self, task: int) -> None:
-        announcer = self.execution.pool.announcer
-        if announcer is not None and task not in self._announced:
+        emitter = self.execution.pool.emitter
+        if emitter is not None and task not in self._announced:
             self._announced.add(task)
-            announcer.started(self.execution, task, DEVICE)
+            emitter.started(self.execution, task, DEVICE)
 
     def finish(self, tasks: Sequence[int], values: Sequence[Any], times: Sequence[int]) -> None:
         """Task i ran from times[i] to times[i + 1]."""
         execution = self.execution
         pool, store, has_ended = execution.pool, execution.values, False
         followers = self.calls.followers if execution.routing is None else _NO_FOLLOWERS
-        if followers or pool.announcer is not None or execution.plan.locks or execution.program.needs:
+        if followers or pool.emitter is not None or execution.plan.locks or execution.program.needs:
             for index, task in enumerate(tasks):
                 store[task] = values[index]
-                if pool.announcer is not None:
+                if pool.emitter is not None:
                     self.announce_start(task)
-                    pool.announcer.finished(execution, task, DEVICE, times[index + 1] - times[index])
+                    pool.emitter.finished(execution, task, DEVICE, times[index + 1] - times[index])
                 if task in followers:
                     has_ended = self._complete_and_claim(task, followers[task])
                 else:
@@ -90,8 +90,8 @@ class Backlog:
         execution, progress = self.execution, self.execution.progress
         for task in tasks:
             progress[task] = RUNNING
-        if execution.pool.announcer is not None:
-            execution.pool.announcer.readied(execution, tasks)
+        if execution.pool.emitter is not None:
+            execution.pool.emitter.readied(execution, tasks)
 
     def fail(self, task: int, error: BaseException, may_retry: bool = True) -> None:
         execution = self.execution

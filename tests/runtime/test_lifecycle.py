@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import taskgraph as tg
 from executors import CPUExecutor
-from taskgraph.runtime import pool, thread_limits
+from taskgraph.runtime.workers import pool, thread_limits
 from tests.helpers import PATIENCE, Gate, cpu, script, single, throw, value
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
@@ -41,7 +41,7 @@ def test_ctrl_c_cancels_run_and_stream_but_only_interrupts_wait(interrupts):
         for attempt in (lambda: rt.run(g), lambda: list(rt.stream(g, [{}]))):
             with pytest.raises(KeyboardInterrupt):
                 attempt()
-            assert rt._flights.all() == []
+            assert rt._active_runs.all() == []
         gate = Gate()
         run = rt.submit(single(lambda: gate() or interrupt_then_loop())[0])
         with pytest.raises(KeyboardInterrupt):

@@ -13,10 +13,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from taskgraph.runtime.footprint import Footprint
+from taskgraph.runtime.admission.footprint import Footprint
 
 
-class Carried:
+class ResidentState:
     def __init__(self, arrays: Sequence[NDArray[Any]], lock: AbstractContextManager[Any]) -> None:
         """`lock` guards `runs` and `is_open`."""
         from taskgraph.offload.memory.holds import Hold

@@ -22,7 +22,7 @@ from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
 from taskgraph.runtime.signals import shielded
-from taskgraph.runtime.thread_limits import thread_limits
+from taskgraph.runtime.workers.thread_limits import thread_limits
 
 if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
@@ -41,7 +41,7 @@ open_pools: set[WorkerPool] = set()  # those with threads, which must end before
 
 
 class Listener(Protocol):
-    """Turns what Python sees of executions into events. See `announcer`."""
+    """Turns what Python sees of executions into events. See `emitter`."""
 
     events: Any
 
@@ -73,7 +73,7 @@ S = TypeVar("S", bound=Service)
 
 
 class WorkerPool:
-    announcer: Listener | None = None  # once `rt.events` has been used
+    emitter: Listener | None = None  # once `rt.events` has been used
     driver: Any = None  # the thread for the next two
     cluster: Remote | None = None
     awaiter: Any = None  # once a task has had on="asyncio"

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.regions import Region
-from taskgraph.runtime.footprint import Footprint
+from taskgraph.runtime.admission.footprint import Footprint
 
 Datum = Region | int  # or an object's id
 
 
-class Claims:
+class FootprintIndex:
     """Not thread-safe."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Users:
         return isinstance(datum, Region) and any(own.covers(datum) for own in self._regions.overlapping(datum))
 
 
-def claimed(footprints: Sequence[Footprint], written: bool) -> frozenset[Datum]:
+def data_in(footprints: Sequence[Footprint], written: bool) -> frozenset[Datum]:
     return frozenset(_data(footprints, written))
 
 

@@ -1,9 +1,9 @@
 """Which calls of a plan use which data from outside it. Worked out once, for all its pipelined runs.
 
-A *share* is one datum with the calls that write it, or with those that only read it. The calls of a share take a turn
-at run time, as accumulations do, so they pass through Python and go to a device one by one. That is a waste for data
-which nobody writes, such as a model's weights. So the *narrow* sharing has only the data that the graph itself writes,
-and the *wide* one, for a run that meets another graph's writes, has everything.
+A *share* is one datum with the calls that write it, or with those that only read it. The calls of a share are
+acquired at run time, as accumulations are, so they pass through Python and go to a device one by one. That is a waste
+for data which nobody writes, such as a model's weights. So the *narrow* sharing has only the data that the graph itself
+writes, and the *wide* one, for a run that meets another graph's writes, has everything.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from taskgraph.graph.data import data_of
 from taskgraph.graph.operands import follow
 from taskgraph.graph.parts import Part, identity
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.claims import claimed
-from taskgraph.runtime.footprint import Footprint
+from taskgraph.runtime.admission.footprint import Footprint
+from taskgraph.runtime.admission.footprint_index import data_in
 
 
 class Width(enum.Enum):
@@ -71,7 +71,7 @@ class Sharing:
             for call in share.calls:
                 self.shares_by_call.setdefault(call, []).append(number)
         self._state: tuple[Any, list[NDArray[Any]]] = None, []  # for the tasks that were last asked about
-        self.plan = _taking_turns(plan, list(self.shares_by_call))
+        self.plan = _with_reservations(plan, list(self.shares_by_call))
 
     @staticmethod
     def of(plan: Plan, width: Width) -> Sharing:
@@ -120,7 +120,7 @@ def _shares_of_call(plan: Plan, call: int) -> Iterator[tuple[Hashable, Share]]:
     for target, access in plan.uses.of_call(call):
         share = Share(target, access.writes)
         if share.fixed is not None:
-            if data := claimed([share.fixed], written=False):
+            if data := data_in([share.fixed], written=False):
                 yield (data, access.writes), share
         elif target.task in plan.inputs.values():
             yield (identity(target), access.writes), share
@@ -133,7 +133,7 @@ def footprint_of_call(plan: Plan, call: int, inputs: Mapping[str, Any]) -> list[
     return [share.footprint(by_task) for _, share in _shares_of_call(plan, call)]
 
 
-def _taking_turns(plan: Plan, calls: Sequence[int]) -> Plan:
+def _with_reservations(plan: Plan, calls: Sequence[int]) -> Plan:
     """The same graph, in which these calls are acquired and released as if they took locks."""
     vars(plan).setdefault("compiled_code", [])  # one list for both, so that `recompile()` ends both
     variant = copy.copy(plan)

@@ -1,8 +1,10 @@
-"""The runs in flight on one runtime. Runs that share written data start one after another, in order of submission.
-A pipelined run starts at once instead, and its tasks wait for their `turns`.
+"""The runs in flight on one runtime, and which of them may start.
 
-A run that a task submits is part of that task. It can't wait for another run, which may be waiting for the task, so it
-is refused instead.
+Two runs that share written data would race. So the later one is *blocked* until the earlier one has ended. A pipelined
+run starts at once instead, and only its tasks that use the shared data wait: see `reservations`.
+
+A run that a task submits is part of that task. Blocking it could deadlock, since the other run may be waiting for the
+task, so it is refused instead.
 """
 
 import itertools
@@ -14,14 +16,14 @@ from numpy.typing import NDArray
 
 from taskgraph.core import entry
 from taskgraph.errors import RaceError
-from taskgraph.runtime.carried import Carried
-from taskgraph.runtime.claims import Claims, conflict_beyond
+from taskgraph.runtime.admission.footprint import Footprint, footprints
+from taskgraph.runtime.admission.footprint_index import FootprintIndex, conflict_beyond
+from taskgraph.runtime.admission.reservations import Reservations
+from taskgraph.runtime.admission.resident_state import ResidentState
+from taskgraph.runtime.admission.sharing import Sharing, footprint_of_call
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.footprint import Footprint, footprints
-from taskgraph.runtime.pool import WorkerPool
-from taskgraph.runtime.sharing import Sharing, footprint_of_call
 from taskgraph.runtime.submission import Submission
-from taskgraph.runtime.turns import Turns
+from taskgraph.runtime.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
     from taskgraph.offload.memory.holds import Hold
@@ -33,18 +35,18 @@ class HoldsChanged(Exception):
     """A hold began or ended while a run was being prepared, so it must be prepared again."""
 
 
-class Flights:
+class ActiveRuns:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._lock = threading.RLock()
-        self._order: dict[Submission, None] = {}  # all of them, oldest first
-        self._nested: set[Submission] = set()  # those that a task submitted
-        self._writers = 0  # those whose graph has a mark that writes
-        self._held: dict[Submission, Execution] = {}  # those that haven't started
-        self._behind: dict[Submission, list[Submission]] = {}  # each held one, under one run that it waits for
-        self._claims = Claims()
-        self._turns = Claims()  # of the turns of runs in flight, less those that a later one stands for
-        self._carried: dict[Any, Carried] = {}  # by graph: the holds that further pipelined runs may join
+        self._order: dict[Submission, None] = {}  # every run in flight, oldest first
+        self._nested: set[Submission] = set()  # the runs that a task submitted
+        self._writers = 0  # how many of the runs have a mark that writes
+        self._blocked: dict[Submission, Execution] = {}  # the runs that haven't started
+        self._blocked_by: dict[Submission, list[Submission]] = {}  # for a run, the runs that wait for it
+        self._index = FootprintIndex()
+        self._reservations = FootprintIndex()  # less those that a later reservation stands for
+        self._resident_states: dict[Any, ResidentState] = {}  # by graph: the holds that further pipelined runs may join
         self.refusal: str | None = None  # why the runtime takes no more runs
         self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
 
@@ -63,7 +65,7 @@ class Flights:
                     f"graph {submission.plan.graph_name!r}, submitted by a task, shares written data with a run of "
                     f"{blocker.plan.graph_name!r} that is in flight; return a Task of it to continue as it instead"
                 )
-            if self._carried:
+            if self._resident_states:
                 self._seal(submission)
             if not self._order:
                 self._pool.limit_library_threads()
@@ -73,58 +75,60 @@ class Flights:
                 self._nested.add(submission)
             if blocker is not None:
                 submission.waited_for = _footprints_of(blocker)
-                self._held[submission] = execution
-                self._behind.setdefault(blocker, []).append(submission)
+                self._blocked[submission] = execution
+                self._blocked_by.setdefault(blocker, []).append(submission)
             return blocker is None
 
-    def carrier(self, graph: object, arrays: list[NDArray[Any]]) -> Carried:
+    def resident_state(self, graph: object, arrays: list[NDArray[Any]]) -> ResidentState:
         """The hold for a pipelined run's state. The run joins it in `admit_pipelined`."""
-        carried = self._carried.get(graph)
-        return carried if carried is not None and carried.is_open else Carried(arrays, self._lock)
+        state = self._resident_states.get(graph)
+        return state if state is not None and state.is_open else ResidentState(arrays, self._lock)
 
     def admit_pipelined(
-        self, submission: Submission, execution: Execution, sharing: Sharing, carried: Carried | None
+        self, submission: Submission, execution: Execution, sharing: Sharing, state: ResidentState | None
     ) -> None:
         """The caller should start it now."""
         plan, routing = submission.plan, execution.routing
         inputs = {task: submission.inputs[name] for name, task in plan.inputs.items()}
-        turns = Turns(self._turns, self._lock, sharing.other_footprints(inputs))
+        reservations = Reservations(self._reservations, self._lock, sharing.other_footprints(inputs))
         offloaded = {} if routing is None else routing.sites
         if routing is not None and submission.loop is not None:  # later passes may be placed elsewhere
             offloaded = routing.choices.candidates
-        turns.add_shares(sharing, inputs, offloaded, submission.holds, submission.loop is not None)
+        reservations.add_shares(sharing, inputs, offloaded, submission.holds, submission.loop is not None)
         with self._lock:
             if self.refusal is not None and not self.admits_handler():
                 raise RuntimeError(self.refusal)
-            if submission.holds != (self.holds if carried is None else (*self.holds, carried.hold)):
+            if submission.holds != (self.holds if state is None else (*self.holds, state.hold)):
                 raise HoldsChanged
-            if carried is not None and not carried.is_open:
+            if state is not None and not state.is_open:
                 raise HoldsChanged
-            self._give_turns_to_whole_runs()
-            places = turns.find_places()
-            if self._carried:
-                self._seal(submission, carried)
+            self._reserve_for_whole_runs()
+            conflicts = reservations.find_conflicts()
+            if self._resident_states:
+                self._seal(submission, state)
             if not self._order:
                 self._pool.limit_library_threads()
             self._writers += plan.has_writes
             self._order[submission] = None
-            submission.turns = execution.turns = turns
-            if carried is not None:
-                carried.runs += 1
-                execution.carried = self._carried[plan.table] = carried
-            turns.line_up(places)
+            submission.reservations = execution.reservations = reservations
+            if state is not None:
+                state.runs += 1
+                execution.resident_state = self._resident_states[plan.table] = state
+            reservations.enqueue(conflicts)
 
     def admits_handler(self) -> bool:
         """A runtime that is closing delivers its last events, and their handlers may still submit."""
-        announcer = self._pool.announcer
-        return announcer is not None and announcer.events._admits_handler()
+        emitter = self._pool.emitter
+        return emitter is not None and emitter.events._admits_handler()
 
     def __contains__(self, submission: Submission) -> bool:
         return submission in self._order
 
-    def is_held(self, submission: Submission) -> bool:
+    def is_blocked(self, submission: Submission) -> bool:
         """Whether it, or any of its tasks, waits for an earlier run."""
-        return submission in self._held or (submission.turns is not None and submission.turns.is_waiting)
+        return submission in self._blocked or (
+            submission.reservations is not None and submission.reservations.is_waiting
+        )
 
     def has_any(self) -> bool:
         return bool(self._order)
@@ -143,49 +147,51 @@ class Flights:
             found = ((run, run.footprint or footprints(run.plan, run.inputs)) for run in self._order)
             return [run for run, theirs in found if any(map(data.conflicts, theirs))]
 
-    def land(self, submission: Submission) -> None:
+    def remove(self, submission: Submission) -> None:
         with self._lock:
             del self._order[submission]
-            self._claims.discard(submission)
+            self._index.discard(submission)
             if not self._order:
                 self._pool.restore_library_threads()
-            if self._carried:
-                self._carried = {graph: carried for graph, carried in self._carried.items() if carried.is_open}
+            if self._resident_states:
+                self._resident_states = {
+                    graph: state for graph, state in self._resident_states.items() if state.is_open
+                }
             self._nested.discard(submission)
             self._writers -= submission.plan.has_writes
 
-    def start_unblocked(self, landed: Submission) -> None:
-        if landed.turns is not None:
-            landed.turns.end()
-        if not self._behind:
+    def start_unblocked(self, ended: Submission) -> None:
+        if ended.reservations is not None:
+            ended.reservations.end()
+        if not self._blocked_by:
             return
         with self._lock:
-            for submission in self._behind.pop(landed, ()):
-                if submission not in self._held:
+            for submission in self._blocked_by.pop(ended, ()):
+                if submission not in self._blocked:
                     continue
                 if (blocker := self._blocker(submission)) is not None:
-                    self._behind.setdefault(blocker, []).append(submission)
+                    self._blocked_by.setdefault(blocker, []).append(submission)
                 else:
-                    self.let_go(submission)
+                    self.unblock(submission)
 
-    def let_go(self, submission: Submission) -> None:
-        """Starts a run if it is held. A cancelled one touches nothing, so it needn't wait."""
+    def unblock(self, submission: Submission) -> None:
+        """Starts a run if it is blocked. A cancelled run touches nothing, so it needn't wait."""
         with self._lock:
-            if (execution := self._held.pop(submission, None)) is not None:
+            if (execution := self._blocked.pop(submission, None)) is not None:
                 execution.start(entry.QUEUED)
 
-    def _give_turns_to_whole_runs(self) -> None:
-        """Runs that aren't pipelined get a turn only once a pipelined run comes after them."""
-        for run in reversed(list(itertools.takewhile(lambda run: run.turns is None, reversed(self._order)))):
-            turns = Turns(self._turns, self._lock, _footprints_of(run))
-            run.turns = turns  # first, so that its turn passes even if a Ctrl-C comes next
-            turns.line_up()
+    def _reserve_for_whole_runs(self) -> None:
+        """Runs that aren't pipelined get a reservation only once a pipelined run comes after them."""
+        for run in reversed(list(itertools.takewhile(lambda run: run.reservations is None, reversed(self._order)))):
+            reservations = Reservations(self._reservations, self._lock, _footprints_of(run))
+            run.reservations = reservations  # first, so that its reservation is released even if a Ctrl-C comes next
+            reservations.enqueue()
 
-    def _seal(self, submission: Submission, joined: Carried | None = None) -> None:
+    def _seal(self, submission: Submission, joined: ResidentState | None = None) -> None:
         """Closes the holds on data that a run uses from outside them."""
-        for carried in self._carried.values():
-            if carried is not joined and any(map(carried.footprint.conflicts, _footprints_of(submission))):
-                carried.is_open = False
+        for state in self._resident_states.values():
+            if state is not joined and any(map(state.footprint.conflicts, _footprints_of(submission))):
+                state.is_open = False
 
     def _blocker(self, submission: Submission) -> Submission | None:
         """The newest run that it must wait for, which in a series of them is the only one."""
@@ -201,16 +207,16 @@ class Flights:
                     return next((other for other in found if _conflict(submission, other)), None)
         return None
 
-    def _indexed(self) -> Claims:
+    def _indexed(self) -> FootprintIndex:
         """Runs are indexed only once there are too many to compare, the oldest first."""
-        for run in reversed(list(itertools.takewhile(lambda run: run not in self._claims, reversed(self._order)))):
-            self._claims.add(run, _footprints_of(run))
-        return self._claims
+        for run in reversed(list(itertools.takewhile(lambda run: run not in self._index, reversed(self._order)))):
+            self._index.add(run, _footprints_of(run))
+        return self._index
 
     def _rivals(self, submission: Submission) -> Iterable[Submission]:
         if submission.callers:
             callers = {execution.submission for execution, _ in submission.callers}
-            return (other for other in self._order if other not in self._held and other not in callers)
+            return (other for other in self._order if other not in self._blocked and other not in callers)
         if submission not in self._order:
             return reversed(self._order)
         earlier = itertools.takewhile(lambda other: other is not submission, self._order)
@@ -219,7 +225,7 @@ class Flights:
 
 def _conflict(first: Submission, second: Submission) -> bool:
     """`first` is the one that would wait."""
-    if first.callers and second.plan.is_pipelined:  # the calling task's turn is its run's too
+    if first.callers and second.plan.is_pipelined:  # the calling task's reservation is its run's too
         return conflict_beyond(_footprints_of(first), _footprints_of(second), _lent_by(*first.callers[-1]))
     return any(ours.conflicts(theirs) for ours in _footprints_of(first) for theirs in _footprints_of(second))
 

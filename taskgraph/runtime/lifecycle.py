@@ -8,10 +8,10 @@ from typing import Any
 
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.task import Item, Task
-from taskgraph.runtime.pool import open_pools, this_thread
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.runtime import Runtime, open_runtimes
-from taskgraph.runtime.thread_limits import thread_limits
+from taskgraph.runtime.workers.pool import open_pools, this_thread
+from taskgraph.runtime.workers.thread_limits import thread_limits
 
 __all__ = ["Run", "Runtime", "default_runtime", "run"]
 

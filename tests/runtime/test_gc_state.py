@@ -1,7 +1,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
-from taskgraph.runtime import collector
+from taskgraph.runtime.streaming import gc_state
 from tests.helpers import PATIENCE, script
 
 
@@ -10,16 +10,16 @@ def test_only_the_collecting_thread_is_told_so_and_only_meanwhile():
 
     class Cycle:
         def __del__(self):
-            seen.extend([collector.is_running_here(), other.submit(collector.is_running_here).result(PATIENCE)])
+            seen.extend([gc_state.is_running_here(), other.submit(gc_state.is_running_here).result(PATIENCE)])
 
-    collector.watch()
+    gc_state.watch()
     with ThreadPoolExecutor(1) as other:
         other.submit(gc.collect).result(PATIENCE)
         cycle = Cycle()
         cycle.itself = cycle
         del cycle
         gc.collect()
-    assert (seen, collector.is_running_here()) == ([True, False], False)
+    assert (seen, gc_state.is_running_here()) == ([True, False], False)
 
 
 def test_a_ctrl_c_during_a_collection_is_not_lost_once_a_stream_has_been_used():

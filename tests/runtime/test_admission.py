@@ -6,7 +6,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import taskgraph as tg
-from taskgraph.runtime import flights
+from taskgraph.runtime.admission import active_runs
 from tests.helpers import PATIENCE, Gate, cpu, single
 
 
@@ -36,13 +36,13 @@ def test_runs_that_share_data_count_in_order_however_many_lie_between_them():
             each.open()
         for run in runs:
             run.wait(PATIENCE)
-        assert not (rt._flights._claims._touched._runs or rt._flights._claims._written._runs)
+        assert not (rt._active_runs._index._touched._runs or rt._active_runs._index._written._runs)
     assert_array_equal(np.concatenate(ours), np.concatenate(expected))
 
 
 def test_a_new_run_is_not_compared_with_every_other(monkeypatch):
-    compared, conflict, gate, g = [], flights._conflict, Gate(), tg.Graph()
-    monkeypatch.setattr(flights, "_conflict", lambda *pair: compared.append(1) or conflict(*pair))
+    compared, conflict, gate, g = [], active_runs._conflict, Gate(), tg.Graph()
+    monkeypatch.setattr(active_runs, "_conflict", lambda *pair: compared.append(1) or conflict(*pair))
     g.add(mix, tg.update(g.input("x")), [1], 0)
     arrays = np.zeros((300, 1))
     with cpu(1) as rt:

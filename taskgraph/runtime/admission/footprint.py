@@ -8,10 +8,10 @@ import numpy as np
 from taskgraph.errors import RaceError
 from taskgraph.graph.arguments import CONTAINERS
 from taskgraph.graph.data import data_of
+from taskgraph.graph.insertion import check_writable
 from taskgraph.graph.libraries import bytes_of
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
-from taskgraph.graph.recording import check_writable
 from taskgraph.graph.regions import Region
 from taskgraph.graph.stores import Extent
 from taskgraph.planning.plan import Plan

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     failures: dict[int, BaseException]
 
 
-class History:
+class TraceLog:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.start_ns = self.end_ns = self.cpu_ns = 0

@@ -13,13 +13,13 @@ from taskgraph.events.events import Events
 from taskgraph.events.hub import Hub
 from taskgraph.events.options import EventOptions
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.pool import WorkerPool
+from taskgraph.runtime.workers.pool import WorkerPool
 
 _SMALL_GRAPH = 64  # its names are worked out at once, so that unread events don't keep many such graphs alive
 _NOTHING = (0, 0, 0, 0)
 
 
-class Announcer:
+class EventEmitter:
     """Every method is for any thread."""
 
     def __init__(self, pool: WorkerPool, options: EventOptions, kinds: Sequence[str]) -> None:

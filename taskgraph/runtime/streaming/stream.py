@@ -16,18 +16,18 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 
-from taskgraph.runtime import collector
-from taskgraph.runtime.pool import this_thread
 from taskgraph.runtime.progress import counting
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.signals import shielded
+from taskgraph.runtime.streaming import gc_state
+from taskgraph.runtime.streaming.window import Inputs, Window
 from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, current_tasks
-from taskgraph.runtime.window import Inputs, Window
+from taskgraph.runtime.workers.pool import this_thread
 
 
 def stream(window: Window, inputs: Iterable[Inputs], live: bool, label: str | None) -> Iterator[Run]:
     """Not itself a generator, so that a source that can't be iterated is refused at once. `label` asks for a bar."""
-    collector.watch()
+    gc_state.watch()
     bar = counting(label, inputs)
     return _guarded(window, (_read_aside if live else _read_here)(window, iter(inputs)), bar)
 
@@ -157,6 +157,6 @@ class _Reader:
 
 def _may_block() -> bool:
     """The collector may close a stream anywhere: under one of our locks, or on a thread that its runs need."""
-    if collector.is_running_here():
+    if gc_state.is_running_here():
         return False
     return not threading.current_thread().name.startswith("taskgraph ") or bool(current_tasks())

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
 from taskgraph.planning.plan import plan_of
-from taskgraph.runtime.footprint import captured_writes
+from taskgraph.runtime.admission.footprint import captured_writes
+from taskgraph.runtime.admission.sharing import Sharing, Width
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.sharing import Sharing, Width
 from taskgraph.runtime.submission import Caller, current_tasks
 
 Inputs = Mapping[str, Any]

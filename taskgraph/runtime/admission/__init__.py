@@ -1,0 +1,1 @@
+"""When a submitted run may start: the order among runs that share written data."""
