@@ -104,6 +104,7 @@ class Binder:
         self.anchors: list[Any] = [None]
         self.constants: dict[int, NDArray[Any]] = {}  # the captured arrays, by id
         self.repeatable = True  # a recording could find all of these calls' arguments again
+        self.fresh_bytes = 0  # of the outputs that binding has allocated
         self._execution = execution
         self._values: dict[Any, int] = {}  # the anchors that are other tasks' values
         self._views: dict[tuple[Layout, int], View] = {}
@@ -132,6 +133,7 @@ class Binder:
                 _check_is_plain(op, position, argument)
             if given[position] is None:
                 origin = self._anchor(FRESH, task, (), argument), ()
+                self.fresh_bytes += argument.nbytes
                 self.repeatable &= source < 0  # another run may bring an array
             elif source >= 0:
                 keys = plan.table.keys.get(first + position, ()) if plan.table.keys else ()
@@ -144,17 +146,18 @@ class Binder:
             call.origins[position] = origin
             view = self._view_of(argument, origin[0])
             reads = access is not Access.WRITE or (given[position] is not None and has_gaps(argument.dtype))
+            if access is not Access.READ:
+                _check_output(call, position, view.frame)
             call.operands.append(Operand(position, view, reads, access is not Access.READ))
         call.signature = signature_of(op, arguments)
-        _check_outputs(call)
         execution.values[task] = value
         self.calls[task] = call
         return call
 
     def to_issue(self, tasks: Sequence[int]) -> list[Call]:
         """The calls of these tasks. A fused call stands in the place of its last task."""
-        calls = [self.fused.get(task) or self.calls.get(task) for task in tasks]
-        return [call for call, task in zip(calls, tasks, strict=True) if call is not None and call.task == task]
+        calls = self.calls | self.fused
+        return [calls[task] for task in tasks if task in calls and calls[task].task == task]
 
     def unbind(self) -> None:
         for task in self.calls:
@@ -230,13 +233,12 @@ def _check_holds_no_array(op: Op, position: int, value: Any) -> None:
             _check_holds_no_array(op, position, item)
 
 
-def _check_outputs(call: Call) -> None:
-    written = [operand for operand in call.operands if operand.writes]
-    for count, (position, view, _, _) in enumerate(written):
-        frame, names = view.frame, call.op.parameters
-        if not frame.ordered and frame.region.nbytes < frame.nbytes:
-            raise Unsupported(f"{names[position].name!r} is written, and some of its elements share memory")
-        for other in written[:count]:
-            if frame.region.overlaps(other.view.frame.region):
-                both = f"{names[position].name!r} and {names[other.position].name!r}"
-                raise Unsupported(f"{both} overlap, and both are written")
+def _check_output(call: Call, position: int, frame: Frame) -> None:
+    """Refuses a written view that overlaps itself, or an earlier output of the call."""
+    names = call.op.parameters
+    if not frame.ordered and frame.region.nbytes < frame.nbytes:
+        raise Unsupported(f"{names[position].name!r} is written, and some of its elements share memory")
+    for other in call.operands:
+        if other.writes and frame.region.overlaps(other.view.frame.region):
+            both = f"{names[position].name!r} and {names[other.position].name!r}"
+            raise Unsupported(f"{both} overlap, and both are written")

@@ -6,7 +6,7 @@ while later kernels run. That is only a head start: a gate, or the end of the ru
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +37,7 @@ class Lifetimes:
         self.views: dict[View, None] = {}
         self.last_writes: dict[View, int] = {}  # by the index of a call
         last_uses: dict[int, int] = {}
-        taken: Counter[int] = Counter()
+        taken = defaultdict[int, int](int)  # by task: how many operands in the batch are its value
         for index, call in enumerate(calls):
             for member in call.members or (call,):
                 number = plan.call_of[member.task]
@@ -50,7 +50,8 @@ class Lifetimes:
                 if writes:
                     self.last_writes[view] = index
         sites = execution.routing.sites
-        leading = [i for i, call in enumerate(calls) if any(t in sites for t in self.exits.get(call.task, ()))]
+        to_devices = {task for task, successors in self.exits.items() if any(other in sites for other in successors)}
+        leading = [index for index, call in enumerate(calls) if call.task in to_devices]
         self._last_leading = leading[-1] if leading else -1  # to more work on devices
 
         self.captured, self.pinned = self._find_overlaps()

@@ -62,28 +62,38 @@ class Replica:
 
 
 class RegionMap(Generic[T]):
-    """Things filed under regions, to be found by overlap."""
+    """Things filed under regions, to be found by overlap. Most maps only ever hold one region, and make no index."""
 
     def __init__(self) -> None:
         self.filed: dict[Region, list[T]] = {}
-        self._index = RegionIndex()
+        self._index: RegionIndex | None = None
 
     def add(self, region: Region, thing: T) -> None:
         if region in self.filed:
             self.filed[region].append(thing)
-        else:
-            self.filed[region] = [thing]
+            return
+        if self._index is None and self.filed:
+            self._index = RegionIndex()
+            self._index.add(*self.filed)
+        self.filed[region] = [thing]
+        if self._index is not None:
             self._index.add(region)
 
     def remove(self, region: Region, thing: T) -> None:
         self.filed[region].remove(thing)
         if not self.filed[region]:
             del self.filed[region]
-            self._index.remove(region)
+            if self._index is not None:
+                self._index.remove(region)
 
     def overlapping(self, region: Region) -> list[T]:
         filed = self.filed
-        return [thing for found in self._index.overlapping(region) for thing in filed[found]] if filed else []
+        if self._index is not None:
+            return [thing for found in self._index.overlapping(region) for thing in filed[found]]
+        for only in filed:
+            if only.overlaps(region):
+                return filed[only][:]
+        return []
 
 
 class Directory:

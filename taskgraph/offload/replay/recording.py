@@ -216,8 +216,9 @@ class TaskRecording(Recording):
         self._allocated = [number for number in self._fresh if number not in lifetimes.private or number in on_host]
         self._values = {call.task: _value_recipe(call) for call in calls}
         visible = [(call.task, call.value, self._values[call.task]) for call in lifetimes.visible]
-        self._fixed_values = [(task, value) for task, value, parts in visible if not _has_anchors(parts)]
-        self._run_values = [(task, parts) for task, _, parts in visible if _has_anchors(parts)]
+        varying = {task for task, _, parts in visible for anchor, _ in parts if anchor}
+        self._fixed_values = [(task, value) for task, value, _ in visible if task not in varying]
+        self._run_values = [(task, parts) for task, _, parts in visible if task in varying]
 
         self.positions = {
             node: positions for node, (call, positions) in lowering.launches.items() if calls[call].rebinds
@@ -280,12 +281,7 @@ class TaskRecording(Recording):
 
 def _value_recipe(call: Call) -> list[tuple[int, Any]]:
     """For each array of a call's value: its anchor and keys, or 0 and the captured array itself."""
-    origins = [(call.origins[position], call.arguments[position]) for position in call.op.value_positions]
-    return [origin if origin[0] else (0, argument) for origin, argument in origins]
-
-
-def _has_anchors(parts: list[tuple[int, Any]]) -> bool:
-    return any(anchor for anchor, _ in parts)
+    return [call.origins[at] if call.origins[at][0] else (0, call.arguments[at]) for at in call.op.value_positions]
 
 
 def _value(parts: list[tuple[int, Any]], arrays: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from taskgraph.device import Unsupported
 from taskgraph.offload.issuing.residency import Residency
-from taskgraph.offload.lowering.binding import FRESH, VALUE, Binder, Call, contents_needed
+from taskgraph.offload.lowering.binding import VALUE, Binder, Call, contents_needed
 from taskgraph.offload.lowering.coherence import Coherence
 from taskgraph.offload.lowering.draft import NoRoom
 from taskgraph.offload.lowering.fusion import fused_call
@@ -109,21 +109,16 @@ class Batching:
         """Binds as many tasks as can go in one batch. Returns them, and whether a later run would take the same."""
         execution, device = cursor.run.execution, cursor.device
         task_count, errors, info = execution.plan.task_count, cursor.run.errors, device.info
-        tasks: list[int] = []
         unbuilt: dict[Signature, list[Any]] = {}
         fitting: set[Signature] = set()
-        count, fresh_bytes, is_reproducible = 0, 0, most == MOST_TASKS
+        count, is_reproducible = 0, most == MOST_TASKS
         ahead, groups = cursor.segment.tasks[cursor.position : cursor.position + most], execution.routing.groups
         for at, task in enumerate(ahead):
             if task < task_count:
                 try:
-                    if (
-                        count
-                        and task not in binder.fused
-                        and (fresh_bytes > _MOST_FRESH_BYTES or contents_needed(execution, task))
-                    ):
+                    may_stop = count and task not in binder.fused
+                    if may_stop and (binder.fresh_bytes > _MOST_FRESH_BYTES or contents_needed(execution, task)):
                         break
-                    known = len(binder.anchors)
                     if task in groups and task not in binder.fused:
                         _fuse(cursor, binder, builder, groups[task], ahead[at : at + len(groups[task])])
                     call = binder.fused[task] if task in binder.fused else binder.bind(task)
@@ -143,15 +138,10 @@ class Batching:
                     if isinstance(error, Unsupported | _TooLarge):
                         raise Refused(MemoryError(*error.args) if type(error) is _TooLarge else error) from None
                     raise
-                if known < len(binder.anchors):
-                    fresh_bytes += sum(
-                        [anchor.array.nbytes for anchor in binder.anchors[known:] if anchor.kind == FRESH]
-                    )
-                count = len(tasks) + 1
-            tasks += (task,)
+                count = at + 1
         if unbuilt:
             raise Unbuilt(unbuilt)
-        return tasks[:count], is_reproducible
+        return list(ahead[:count]), is_reproducible
 
     def _lower(self, cursor: Cursor, binder: Binder, tasks: list[int], frugal: bool, watched: Any) -> Lowering:
         execution, device, wanted = cursor.run.execution, cursor.device, len(tasks)
