@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from taskgraph.formats.networkx import from_networkx
     from taskgraph.formats.reading import load
     from taskgraph.observe.ranges import span
-    from taskgraph.planning.policies import add_policy
     from taskgraph.runtime.lifecycle import Run, Runtime, run
     from taskgraph.runtime.operators import execute, verify
+    from taskgraph.scheduling.policies import add_policy
     from taskgraph.simulation import simulate
     from taskgraph.steps.operators import fuse, kernel
 
@@ -73,7 +73,7 @@ _LAZY = {
     "Machine": "device.machine",
     "Run": "runtime.lifecycle",
     "Runtime": "runtime.lifecycle",
-    "add_policy": "planning.policies",
+    "add_policy": "scheduling.policies",
     "dask_get": "formats.dask",
     "execute": "runtime.operators",
     "from_networkx": "formats.networkx",

@@ -21,8 +21,8 @@ from taskgraph.events.reader import Reader
 from taskgraph.graph.op import Op
 from taskgraph.observe.stats import Stats
 from taskgraph.observe.trace import Trace
-from taskgraph.planning.problem import Problem, Schedule
 from taskgraph.runtime.operators import Verification
+from taskgraph.scheduling.problem import Problem, Schedule
 from taskgraph.simulation.result import Simulation
 from tests.helpers import ROOT
 

@@ -9,7 +9,7 @@ from executors import opencl
 
 
 def moved(runs, kind):
-    """Bytes, by the kinds of `DeviceUse`."""
+    """Bytes, by the kinds of `DeviceCounters`."""
     return sum(use.copied_bytes[kind] for run in runs for use in run.wait()._submission.device_use.values())
 
 

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from taskgraph.planning import policies  # loads numba, which the other commands may not need
+    from taskgraph.scheduling import policies  # loads numba, which the other commands may not need
 
     files.check_outputs(options.file, options.trace, options.report)
     names = [name.strip().lower() for given in options.policy or policies.names() for name in given.split(",")]

@@ -1,4 +1,4 @@
-"""An order of a graph's tasks that keeps few values alive. `planning.memory` decides whether a run follows it.
+"""An order of a graph's tasks that keeps few values alive. `planning.memory_order` decides whether a run follows it.
 
 The order is grown one task at a time, by three rules:
 

@@ -1,4 +1,4 @@
-"""The loop of inference: one pass over the uses of data, which writes down edges. `planning.inference` has the rules.
+"""The loop of inference: one pass over the uses of data, which writes down edges. `inference.conflicts` has the rules.
 
 It is plain Python on flat arrays, so one text serves twice. A small graph runs it as it stands, on an object with the
 fields of `Sweep`, and loads nothing; a large one runs it compiled. Python allocates every array.

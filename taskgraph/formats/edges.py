@@ -7,8 +7,8 @@ from bisect import bisect_left, bisect_right
 from typing import Any, Literal
 
 from taskgraph.graph.graph import Graph
-from taskgraph.planning.inference import infer
-from taskgraph.planning.uses import Uses
+from taskgraph.inference.conflicts import infer
+from taskgraph.inference.uses import Uses
 
 Kind = Literal["value", "inferred", "order"]
 Edge = tuple[int, int]

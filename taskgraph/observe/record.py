@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from taskgraph.device.counters import DeviceCounters
 from taskgraph.device.span import Span
-from taskgraph.device.use import DeviceUse
 from taskgraph.observe.schedule import WORK, Schedule
 from taskgraph.observe.tasks import GraphRecord, Tasks
 
@@ -44,7 +44,7 @@ class Record:
     devices: Sequence[DeviceRecord]
     start_ns: int
     end_ns: int
-    memory: Mapping[str, DeviceUse] = field(default_factory=dict)  # by device
+    memory: Mapping[str, DeviceCounters] = field(default_factory=dict)  # by device
     traced: bool = True  # if not, there are no spans and no times
     cpu_ns: int | None = None  # the processor time that the whole process used meanwhile
     outcome: str = "done"  # or "failed" or "cancelled"
@@ -57,7 +57,7 @@ class Record:
         plan: Plan,
         spans: Iterable[Span],
         devices: Iterable[DeviceRecord] = (),
-        memory: Mapping[str, DeviceUse] | None = None,
+        memory: Mapping[str, DeviceCounters] | None = None,
     ) -> Record:
         """A run of one graph that starts at time 0 and succeeds. A span with no `task` is matched by its name."""
         ordered = in_order(span if span.task >= 0 else _matched(plan, span) for span in spans)

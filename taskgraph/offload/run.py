@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.device import DeviceError
-from taskgraph.device.use import DeviceUse
+from taskgraph.device.counters import DeviceCounters
 from taskgraph.offload.memory.holds import Hold
 from taskgraph.offload.segments import Segment
-from taskgraph.placement.ready import Run
+from taskgraph.placement.protocols import Run
 
 
 class Execution(Run, Protocol):
@@ -25,7 +25,7 @@ class Execution(Run, Protocol):
     first_task: int
     holds: tuple[Hold, ...]
     tracing: bool
-    device_use: dict[str, DeviceUse]
+    device_use: dict[str, DeviceCounters]
     wanted: int  # the task whose value the runtime will look at as the graph ends, or -1
     is_attended: bool  # a caller will come back for its jobs, so the coordinator's thread needn't
     repeats: bool  # another pass may follow, so arrays should stay on their devices

@@ -15,7 +15,7 @@ from taskgraph.planning.plan import Plan
 class Decision(NamedTuple):
     site: str
     reason: str
-    quotes: Any  # pairs of a site's name and its `Quote`
+    predictions: Any  # pairs of a site's name and its `Prediction`
 
 
 class Assignment:

@@ -9,15 +9,16 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from taskgraph.costs.compile_time import seconds_of_work
+from taskgraph.costs.history import history_of
+from taskgraph.costs.keys import HOST, Size, device_key, op_key, size_of
+from taskgraph.costs.model import KEPT, Estimate, class_of
+from taskgraph.costs.shapes import stand_in
+from taskgraph.costs.storage import shared_model
 from taskgraph.device.machine import Machine, Node
 from taskgraph.graph.op import Op
-from taskgraph.placement.ready import Run
+from taskgraph.placement.protocols import Run
 from taskgraph.placement.sites import Device, Host, Site
-from taskgraph.planning.costs.book import KEPT, Estimate, class_of
-from taskgraph.planning.costs.cache import shared_book
-from taskgraph.planning.costs.compiling import seconds_of_work
-from taskgraph.planning.costs.history import Size, history_of, stand_in
-from taskgraph.planning.costs.keys import HOST, device_key, op_key, size_of
 from taskgraph.planning.plan import Plan
 
 ASSUMED_LATENCY, ASSUMED_BANDWIDTH = 10e-6, 10e9  # of a link that says nothing of itself: PCIe
@@ -28,7 +29,7 @@ class Learner:
     """Any thread may call anything."""
 
     def __init__(self, host: Host) -> None:
-        self.book = shared_book()
+        self.model = shared_model()
         self.last_size: dict[str, Size] = {}  # by the name of an operator
         self.builds = 0  # counts the kernels that have been built for trials
         self._host = host
@@ -47,13 +48,13 @@ class Learner:
 
     def estimate(self, op: Op, size: Size, site: Site) -> Estimate | None:
         kind, device = self.keys(site)
-        return self.book.estimate(op_key(op, kind, size[1]), device, size[0])
+        return self.model.estimate(op_key(op, kind, size[1]), device, size[0])
 
     def node(self, site: Site) -> Node:
         revision, node = self._nodes.get(site, (-1, None))
-        if node is None or revision != self.book.revision:
+        if node is None or revision != self.model.revision:
             node = self._describe(site)
-            self._nodes[site] = self.book.revision, node
+            self._nodes[site] = self.model.revision, node
         return node
 
     def machine(self, devices: Sequence[Device]) -> Machine:
@@ -100,14 +101,14 @@ class Learner:
             self._resized(plan, op, size, resized)
         history.seconds.update({(task, kind): each for task, each in seconds.items()})
         for each in list(seconds.values())[-KEPT:]:
-            self.book.record(op_key(op, kind, size[1]), device, size[0], each)
+            self.model.record(op_key(op, kind, size[1]), device, size[0], each)
 
     def copied(self, device: Device, direction: str, nbytes: int, start_ns: int, end_ns: int) -> None:
         """A copy that shared the link with an earlier one says little of what it would take alone."""
         free_ns = self._link_free_ns.get((device, direction), 0)
         self._link_free_ns[device, direction] = max(free_ns, end_ns)
         if nbytes and free_ns <= start_ns < end_ns:
-            self.book.record(direction, self.keys(device)[1], nbytes, (end_ns - start_ns) / 1e9)
+            self.model.record(direction, self.keys(device)[1], nbytes, (end_ns - start_ns) / 1e9)
 
     def _resized(self, plan: Plan, op: Op, size: Size, tasks: list[int]) -> None:
         history = history_of(plan)
@@ -125,7 +126,7 @@ class Learner:
         latency = ASSUMED_LATENCY if info.latency is None else info.latency
         bandwidth = info.bandwidth or ASSUMED_BANDWIDTH
         (latency_in, bandwidth_in), (latency_out, bandwidth_out) = (
-            self.book.link(direction, key, latency, bandwidth) for direction in ("h2d", "d2h")
+            self.model.link(direction, key, latency, bandwidth) for direction in ("h2d", "d2h")
         )
         if info.shares_memory:  # it borrows the host's arrays
             bandwidth_in = bandwidth_out = math.inf

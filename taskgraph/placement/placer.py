@@ -4,18 +4,18 @@ Tasks with a choice wait in one line for each set of candidates, and the placer 
 whenever something has changed. It may answer, leave the task in line, or hold it and decide later.
 
 Under the eager policy a task follows data that only a device has, a small one stays on the host, and any other goes to
-whichever candidate has a free slot, the one with most of its inputs first. `Balancer` serves the other policies.
+whichever candidate has a free slot, the one with most of its inputs first. `CostPlacer` serves the other policies.
 """
 
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, Literal
 
+from taskgraph.costs.keys import Size
 from taskgraph.graph.op import Op
 from taskgraph.placement.choices import Assignment, Choices, Decision
 from taskgraph.placement.learning import Learner
-from taskgraph.placement.ready import Data, Ready, Run
+from taskgraph.placement.protocols import DataLocator, ReadyTask, Run
 from taskgraph.placement.sites import Candidates, Device, Host, Site
-from taskgraph.planning.costs.history import Size
 from taskgraph.planning.plan import Plan
 
 SMALL_BYTES = 32 << 10  # the host is done with this much before a copy could even start
@@ -35,14 +35,14 @@ class Placer:
         """Called as a run is submitted. Returns the placement, if that has settled, and whether to time the CPU."""
         return None, True
 
-    def choose(self, ready: Ready, data: Data) -> Site | Literal["held"] | None:
+    def choose(self, ready: ReadyTask, data: DataLocator) -> Site | Literal["held"] | None:
         """None leaves the task in line."""
         site, reason = _eagerly(ready, data)
         if site is not None:
             ready.run.decisions[ready.task] = Decision(site.name, reason, ())
         return site
 
-    def decisions(self, data: Data) -> Iterator[tuple[Ready, Site]]:
+    def decisions(self, data: DataLocator) -> Iterator[tuple[ReadyTask, Site]]:
         """The held tasks that can go now. Each is assigned before the next is asked for."""
         return iter(())
 
@@ -63,7 +63,7 @@ class Placer:
         """A run, or a pass of one, is over; with None, all are."""
 
 
-def _eagerly(ready: Ready, data: Data) -> tuple[Site | None, str]:
+def _eagerly(ready: ReadyTask, data: DataLocator) -> tuple[Site | None, str]:
     candidates = ready.candidates
     present = dict.fromkeys(candidates, 0)
     for array in ready.arrays(reads=True):

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskgraph.costs.history import history_of
+from taskgraph.costs.keys import Size
+from taskgraph.costs.shapes import shapes, stand_in
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
+from taskgraph.placement.calibration import RETRY_SHARE, Findings
 from taskgraph.placement.choices import Assignment, Choices, Decision
-from taskgraph.placement.exploring import RETRY_SHARE, Findings
 from taskgraph.placement.learning import HANDOVER_SECONDS, Learner
-from taskgraph.placement.quoting import Quote, Quoter
+from taskgraph.placement.prediction import Prediction, Predictor
 from taskgraph.placement.sites import Candidates, Device, Host, Site
-from taskgraph.planning.costs.history import Size, history_of, shapes, stand_in
 from taskgraph.planning.plan import Plan
 
 MEASURE_ONE_IN = 16  # runs, of brief operators on the CPU
@@ -56,9 +58,9 @@ class _Case:
 
 
 class Settler:
-    def __init__(self, learner: Learner, quoter: Quoter, host: Host, prefers_host: bool) -> None:
+    def __init__(self, learner: Learner, predictor: Predictor, host: Host, prefers_host: bool) -> None:
         """With `prefers_host`, it may settle on the CPU without a run."""
-        self._learner, self._quoter, self._host, self._prefers_host = learner, quoter, host, prefers_host
+        self._learner, self._predictor, self._host, self._prefers_host = learner, predictor, host, prefers_host
 
     def assign(
         self, plan: Plan, choices: Choices, inputs: Mapping[str, Any], resident: bool
@@ -94,31 +96,33 @@ class Settler:
             return False
         if case.clock > case.patience:
             for kind in case.classes:
-                self._quoter.record(kind.op, kind.size).spent += case.clock
+                self._predictor.record(kind.op, kind.size).spent += case.clock
             return False
-        if case.revision != self._learner.book.revision:
-            case.revision = self._learner.book.revision
-            for before, now in zip(case.costs, self._quotes(case.classes), strict=True):
-                for site, quote in now.items():
-                    old, new = before[site].run + HANDOVER_SECONDS, quote.run + HANDOVER_SECONDS
-                    if quote.is_known and max(old / new, new / old) > _MOVED:
+        if case.revision != self._learner.model.revision:
+            case.revision = self._learner.model.revision
+            for before, now in zip(case.costs, self._predictions(case.classes), strict=True):
+                for site, prediction in now.items():
+                    old, new = before[site].run + HANDOVER_SECONDS, prediction.run + HANDOVER_SECONDS
+                    if prediction.is_known and max(old / new, new / old) > _MOVED:
                         return False
         return True
 
     def _settle(self, case: _Case, choices: Choices, may_skip_run: bool) -> None:
         assert case.classes is not None
-        revision, builds, costs = self._learner.book.revision, self._learner.builds, self._quotes(case.classes)
+        revision, builds, costs = self._learner.model.revision, self._learner.builds, self._predictions(case.classes)
         findings, host = case.findings, self._host
-        if not all(any(quote.is_known for quote in quotes.values()) for quotes in costs):
+        if not all(any(prediction.is_known for prediction in predictions.values()) for predictions in costs):
             return
-        if any(self._awaits_retry(kind, quotes) for kind, quotes in zip(case.classes, costs, strict=True)):
+        if any(self._awaits_retry(kind, predictions) for kind, predictions in zip(case.classes, costs, strict=True)):
             return
-        best = [min(quote.run for quote in quotes.values() if quote.is_known) for quotes in costs]
+        best = [
+            min(prediction.run for prediction in predictions.values() if prediction.is_known) for predictions in costs
+        ]
         seconds = sum(least * len(kind.tasks) for least, kind in zip(best, case.classes, strict=True))
         if may_skip_run and len(choices.open) == len(choices.candidates) and all(map(self._host_is_best, costs)):
             decisions: dict[int, Decision] = {}
-            for kind, quotes in zip(case.classes, costs, strict=True):
-                named = [(site.name, quote) for site, quote in quotes.items()]
+            for kind, predictions in zip(case.classes, costs, strict=True):
+                named = [(site.name, prediction) for site, prediction in predictions.items()]
                 decisions |= dict.fromkeys(kind.tasks, Decision(host.name, _HOST_IS_BEST, named))
             case.assignment = Assignment(dict.fromkeys(choices.open, host), decisions)
         elif findings is not None and findings.is_conclusive(choices.open):
@@ -127,29 +131,37 @@ class Settler:
             case.assignment, builds = Assignment(findings.sites, findings.decisions), findings.builds
         else:
             return
-        trials = sum(quote.run for quotes in costs for quote in quotes.values() if quote.source == "measured")
+        trials = sum(
+            prediction.run
+            for predictions in costs
+            for prediction in predictions.values()
+            if prediction.source == "measured"
+        )
         case.patience = (trials + 2 * HANDOVER_SECONDS * len(choices.open)) / RETRY_SHARE
         case.costs, case.seconds, case.clock, case.revision, case.builds = costs, seconds, 0, revision, builds
 
-    def _quotes(self, classes: list[_Class]) -> list[dict[Site, Quote]]:
-        return [{site: self._quoter.alone(*kind[:3], site) for site in kind.candidates} for kind in classes]
+    def _predictions(self, classes: list[_Class]) -> list[dict[Site, Prediction]]:
+        return [{site: self._predictor.alone(*kind[:3], site) for site in kind.candidates} for kind in classes]
 
-    def _awaits_retry(self, kind: _Class, quotes: dict[Site, Quote]) -> bool:
-        record, best = self._quoter.record(kind.op, kind.size), min(q.run for q in quotes.values() if q.is_known)
-        losers = ((site, q.estimate) for site, q in quotes.items() if q.source == "measured" and q.run > best)
+    def _awaits_retry(self, kind: _Class, predictions: dict[Site, Prediction]) -> bool:
+        record, best = (
+            self._predictor.record(kind.op, kind.size),
+            min(q.run for q in predictions.values() if q.is_known),
+        )
+        losers = ((site, q.estimate) for site, q in predictions.items() if q.source == "measured" and q.run > best)
         return any(e and record.may_have_spiked(self._learner.keys(site)[1], e, record.runs + 1) for site, e in losers)
 
-    def _host_is_best(self, quotes: dict[Site, Quote]) -> bool:
-        own = quotes.get(self._host)
+    def _host_is_best(self, predictions: dict[Site, Prediction]) -> bool:
+        own = predictions.get(self._host)
         if own is None or not own.is_known:
             return False
         # OpenCL on a CPU has the workers' own cores, so it can't add to them.
         others = (
-            (quote, 1 if site.info.emulated else _NEVER_HELPS)
-            for site, quote in quotes.items()
+            (prediction, 1 if site.info.emulated else _NEVER_HELPS)
+            for site, prediction in predictions.items()
             if isinstance(site, Device)
         )
-        return own.run < HANDOVER_SECONDS or all(quote.run > margin * own.run for quote, margin in others)
+        return own.run < HANDOVER_SECONDS or all(prediction.run > margin * own.run for prediction, margin in others)
 
 
 def _case_of(plan: Plan, choices: Choices, inputs: Mapping[str, Any]) -> _Case:

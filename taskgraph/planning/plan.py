@@ -16,15 +16,14 @@ from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.device.processes import NAMES, prefers_process
 from taskgraph.errors import CycleError, GraphError
+from taskgraph.graph.distinct import IN_BULK_FROM
 from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED, Options
 from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
-from taskgraph.planning.callers import code_version
-from taskgraph.planning.distinct import IN_BULK_FROM
-from taskgraph.planning.ordering import UNORDERED, ordering_of
-from taskgraph.planning.uses import Uses
+from taskgraph.inference.ordering import UNORDERED, ordering_of
+from taskgraph.inference.uses import Uses
 
 MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with that bit
 _ZERO = array("i", [0])
@@ -72,6 +71,11 @@ def _from_template(graph: Owner) -> "Plan | None":
     plan.__dict__ = template.copy()
     plan.table, plan.graph_name = table, graph.name
     return plan
+
+
+def code_version(dispatcher: Any) -> object:
+    """Stays the same object until `recompile()`, which replaces every overload. None before the first is compiled."""
+    return next(iter(dispatcher.overloads.values()), None)
 
 
 def _as_array(column: list[int]) -> "array[int]":

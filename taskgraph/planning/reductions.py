@@ -31,8 +31,8 @@ from taskgraph.graph.parts import Part, identity
 from taskgraph.graph.regions import address_of
 from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
-from taskgraph.planning import privates
-from taskgraph.planning.inference import infer
+from taskgraph.inference.conflicts import infer
+from taskgraph.planning import private_arrays
 from taskgraph.planning.plan import Plan
 
 # For a task: the places that it may run in, and how many of them there are. None if it stays on the CPU workers.
@@ -161,20 +161,20 @@ def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
     # As an update, so that nothing else uses the array until it is combined, and no device keeps a copy of it.
     target = value, _UPDATE, keys
     settings = (reduction.reducer, _READ, ()), (bool(reduction.values), _READ, ())
-    start = add(privates.start_reduction, target, *settings, keep=True)
+    start = add(private_arrays.start_reduction, target, *settings, keep=True)
     reduction.start = start._index
 
     hands: dict[Hashable, deque[Task]] = {}
     for call, position in reduction.members:
         table.keys.pop(position, None)
         if (where := places(table.tasks_of(call)[0])) is None:
-            table.operands[position], table.keys[position] = start._index, (privates.OWN,)
+            table.operands[position], table.keys[position] = start._index, (private_arrays.OWN,)
             table.options[call] = table.options.get(call, DEFAULTS)._replace(on=("cpu",))
             del table.marks[position]
             continue
         hand = hands.setdefault(where[0], deque())
-        hand.append(add(privates.private_array, (start, _READ, ())) if len(hand) < where[1] else hand.popleft())
+        hand.append(add(private_arrays.private_array, (start, _READ, ())) if len(hand) < where[1] else hand.popleft())
         table.operands[position] = hand[-1]._index
     arrays = [(array, _READ, ()) for hand in hands.values() for array in hand]
-    add(privates.combine, target, (start, _UPDATE, ()), *arrays)
+    add(private_arrays.combine, target, (start, _UPDATE, ()), *arrays)
     return added

@@ -29,9 +29,9 @@ from taskgraph.placement.learning import Learner
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Device, Host
 from taskgraph.planning.plan import Plan
-from taskgraph.planning.policies import Policy
 from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.workers.pool import WorkerPool
+from taskgraph.scheduling.policies import Policy
 
 _MOST_ROUTINGS = 8  # of one plan
 
@@ -187,7 +187,7 @@ class Devices:
         if coordinator is not None:
             coordinator.close(join)
         if join and self._placer is not None:
-            self._placer.learner.book.save()
+            self._placer.learner.model.save()
 
     def _new_routings(self, plan: Plan) -> _Routings:
         with self._routing:
@@ -196,12 +196,12 @@ class Devices:
 
     def _placing(self) -> Placer:
         if self._placer is None:
-            from taskgraph.placement.balancing import Balancer
+            from taskgraph.placement.cost_placer import CostPlacer
 
             learner = Learner(self._catalogue.host)
-            balancer = partial(Balancer, self._policy, learner, self._catalogue, self._pool.idle_workers)
+            cost_placer = partial(CostPlacer, self._policy, learner, self._catalogue, self._pool.idle_workers)
             with self._starting:
-                self._placer = self._placer or (Placer(learner) if self._policy == "eager" else balancer())
+                self._placer = self._placer or (Placer(learner) if self._policy == "eager" else cost_placer())
         return self._placer
 
     def _started(self) -> Coordinator:

@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import entry, state
 from taskgraph.core.state import CANCELLED, COMPILED_BOOL, COMPILED_FLOAT, COMPILED_INT, DONE, FAILED, POISONED, RUNNING
+from taskgraph.dispatch.program import Program
+from taskgraph.dispatch.wrappers import Assembler
 from taskgraph.events.timings import Timings
 from taskgraph.graph import operands
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.insertion import writes_what_it_reads
-from taskgraph.planning.callers import Assembler
 from taskgraph.planning.plan import Plan
-from taskgraph.planning.program import Program
 from taskgraph.runtime.cpu_fusion import Deferred
 from taskgraph.runtime.reductions import settle
 from taskgraph.runtime.trace_log import Entry

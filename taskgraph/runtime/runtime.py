@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any, Self
 from taskgraph.core import entry
 from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.device import Cluster, Executor, HostExecutor, Processes, registry
+from taskgraph.dispatch.program import Program
 from taskgraph.events.options import EventOptions
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.inclusion import check_input_names
 from taskgraph.graph.regions import Region
-from taskgraph.planning import policies
 from taskgraph.planning.plan import Plan, plan_of
-from taskgraph.planning.program import Program
 from taskgraph.runtime import hooks
 from taskgraph.runtime.admission.active_runs import ActiveRuns, HoldsChanged
 from taskgraph.runtime.admission.footprint import checked_footprints
@@ -38,6 +37,7 @@ from taskgraph.runtime.streaming.stream import stream
 from taskgraph.runtime.streaming.window import Window
 from taskgraph.runtime.submission import Caller, Callers, Submission, awaited_task, current_tasks
 from taskgraph.runtime.workers.pool import WorkerPool, this_thread
+from taskgraph.scheduling import policies
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -17,13 +17,13 @@ from taskgraph.runtime.trace_log import TraceLog
 from taskgraph.runtime.workers.pool import this_thread
 
 if TYPE_CHECKING:
+    from taskgraph.device.counters import DeviceCounters
     from taskgraph.device.span import Span
-    from taskgraph.device.use import DeviceUse
+    from taskgraph.dispatch.program import Program
     from taskgraph.events.timings import Events
     from taskgraph.graph.table import Table
     from taskgraph.offload.memory.holds import Hold
     from taskgraph.planning.plan import Plan
-    from taskgraph.planning.program import Program
     from taskgraph.runtime.devices import Devices
     from taskgraph.runtime.execution import Execution
     from taskgraph.runtime.loop import Loop
@@ -97,7 +97,7 @@ class Submission:
         self.spoiled: list[str] = []  # the data that failed tasks were writing
         self.spans: list[Iterable[Span]] = []  # of the devices
         self.fused: list[tuple[int, Iterable[tuple[int, ...]]]] = []  # groups of tasks, with their `first_task`
-        self.device_use: dict[str, DeviceUse] = {}  # by device name; complete once the run has ended
+        self.device_use: dict[str, DeviceCounters] = {}  # by device name; complete once the run has ended
         self.events: list[tuple[Table, Iterable[Events]]] = []  # of the CPU workers
         self.lock = threading.RLock()
         self._callbacks: list[Callable[[], None]] = []

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from taskgraph.dispatch.program import Program
 from taskgraph.planning.plan import Plan
-from taskgraph.planning.program import Program
 
 
 class Entry(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from taskgraph.device.span import Span
 from taskgraph.graph.task import Task
-from taskgraph.planning.problem import Problem, Schedule, host_of
+from taskgraph.scheduling.problem import Problem, Schedule, host_of
 
 if TYPE_CHECKING:
     import os

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from taskgraph.core.state import DONE
+from taskgraph.costs.history import history_of
+from taskgraph.costs.shapes import shapes, stand_in
+from taskgraph.costs.storage import shared_model
 from taskgraph.device.machine import Machine
 from taskgraph.errors import GraphError
 from taskgraph.formats.placeholder import Placeholder
 from taskgraph.graph.graph import Graph
-from taskgraph.planning import policies
-from taskgraph.planning.costs.cache import shared_book
-from taskgraph.planning.costs.history import history_of, shapes, stand_in
-from taskgraph.planning.costs.table import cost_table
-from taskgraph.planning.flow import Flow
 from taskgraph.planning.plan import Plan, plan_of
-from taskgraph.planning.problem import Problem, host_of
+from taskgraph.scheduling import policies
+from taskgraph.scheduling.cost_matrix import cost_table
+from taskgraph.scheduling.dataflow import Dataflow
+from taskgraph.scheduling.problem import Problem, host_of
 from taskgraph.simulation.result import Simulation
 
 if TYPE_CHECKING:
@@ -63,9 +64,9 @@ def simulate(
         seen |= _input_shapes(plan, inputs)
         measured = {key: seconds for key, seconds in measured.items() if key[0] not in plan.op_tasks}
     values, sizes = shapes(plan, seen, sizes) if plan.may_leave_cpu else (seen, sizes)
-    table = cost_table(plan, machine, shared_book(), sizes, measured)
+    table = cost_table(plan, machine, shared_model(), sizes, measured)
     unknown = _fill_unknown(plan, table)
-    flow = Flow(plan, values, host_of(machine._nodes) >= 0)
+    flow = Dataflow(plan, values, host_of(machine._nodes) >= 0)
     problem = Problem(plan, machine, flow, table)
     _check_range(problem)
     return Simulation(problem, policies.solve(policy, problem, **options), policies.name_of(policy), unknown)

@@ -7,7 +7,7 @@ import pytest
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.device.use import DeviceUse
+from taskgraph.device.counters import DeviceCounters
 from taskgraph.observe.advice import advise
 from taskgraph.observe.tasks import GraphRecord
 from tests.helpers import nothing
@@ -149,7 +149,7 @@ def test_exposed_copies_get_the_remedy_that_fits():
 def test_spills():
     def spills(count, end):
         spans = [npu("t", 0, 100, "d2h"), npu("t", 0, end)]
-        return said(spans, devices=[NPU], memory={"npu:0": DeviceUse(1 << 20, spills=count)}).get("spills")
+        return said(spans, devices=[NPU], memory={"npu:0": DeviceCounters(1 << 20, spills=count)}).get("spills")
 
     assert "3 arrays had to be copied out to make room within its 1 MiB" in spills(3, 100)
     assert not spills(0, 100)

@@ -10,9 +10,9 @@ import pytest
 import taskgraph as tg
 from benchmarks.workloads.paced import paced, pipeline
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.placement import exploring, forecast, learning, settling
-from taskgraph.planning import policies
-from taskgraph.planning.costs import cache
+from taskgraph.costs import storage
+from taskgraph.placement import calibration, learning, lookahead, settling
+from taskgraph.scheduling import policies
 from tests.helpers import PATIENCE, cpu, nothing
 
 FAST, SLOW = 0.001, 0.06
@@ -96,7 +96,7 @@ def test_a_chain_crosses_a_link_that_no_one_of_its_tasks_would(stated):
 
 
 def test_trials_of_a_slow_device_are_bounded(monkeypatch, stated):
-    monkeypatch.setattr(exploring, "ALLOWANCE", 0.05)
+    monkeypatch.setattr(calibration, "ALLOWANCE", 0.05)
     g = tg.Graph()
     for index in range(6):
         op = stated(f"op{index}", sleep=True, cpu=0.002, npu=0.3)
@@ -107,9 +107,9 @@ def test_trials_of_a_slow_device_are_bounded(monkeypatch, stated):
 
 
 def test_a_large_graph_is_not_planned_again_for_each_new_shape(monkeypatch):
-    plans, advice, g = [], forecast.advice, tg.Graph()
-    monkeypatch.setattr(forecast, "_PATIENCE", 1e9)
-    monkeypatch.setattr(forecast, "advice", lambda problem: plans.append(1) or advice(problem))
+    plans, advice, g = [], lookahead.advice, tg.Graph()
+    monkeypatch.setattr(lookahead, "_PATIENCE", 1e9)
+    monkeypatch.setattr(lookahead, "advice", lambda problem: plans.append(1) or advice(problem))
     for length in range(1, 201):
         g.add(tg.ops.relu, g.add(np.ones, length, np.float32))
     with runtime() as rt:
@@ -135,7 +135,7 @@ def test_compiling_is_not_counted_as_running():
 
 def test_what_was_learned_outlives_the_process(monkeypatch, stated):
     def first_run():
-        monkeypatch.setattr(cache, "_books", {})
+        monkeypatch.setattr(storage, "_models", {})
         with runtime() as rt:
             return places(rt, pipeline([stated("kept", cpu=SLOW, npu=FAST)], items(1))[0])[0]
 

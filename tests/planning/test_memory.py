@@ -9,7 +9,7 @@ import pytest
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.planning.memory import frugal_places
+from taskgraph.planning.memory_order import frugal_places
 from taskgraph.planning.plan import plan_of
 from tests.helpers import cpu, nothing
 

@@ -7,7 +7,7 @@ import pytest
 import taskgraph as tg
 from benchmarks.peers.heft import heft
 from benchmarks.workloads.schedules import graph_of, machine_of, random_problem
-from taskgraph.planning import policies
+from taskgraph.scheduling import policies
 from tests.simulation.checker import check
 
 

@@ -174,6 +174,6 @@ def test_a_program_on_the_cpu_loads_no_planning():
     loaded = script("""
         import sys, taskgraph as tg
         g = tg.Graph(); g.add(abs, -1); tg.run(g)
-        print([name for name in sys.modules if "scheduling" in name or "planning.costs" in name])
+        print([name for name in sys.modules if name.startswith(("taskgraph.scheduling.loops", "taskgraph.costs"))])
     """)
     assert loaded == "[]\n"

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from taskgraph.core.state import DONE
+from taskgraph.costs.compile_time import seconds_of_work
 from taskgraph.device import Job
+from taskgraph.device.counters import DeviceCounters
 from taskgraph.device.span import Span
-from taskgraph.device.use import DeviceUse
 from taskgraph.offload.issuing.batch import Batch
 from taskgraph.offload.memory.directory import Directory
 from taskgraph.offload.replay.recording import TaskRecording
@@ -21,7 +22,6 @@ from taskgraph.offload.replay.slices import Slice
 from taskgraph.offload.run import Execution
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Device
-from taskgraph.planning.costs.compiling import seconds_of_work
 
 MEASURE_ONE_IN = 256
 _FIRST_MEASURED = 2
@@ -125,7 +125,7 @@ class Accounting:
             recording.seconds = (times[:, 2] / 1e9).tolist()
             recording.is_stale = True
 
-    def _sample(self, use: DeviceUse, used: int) -> None:
+    def _sample(self, use: DeviceCounters, used: int) -> None:
         if not (use.samples and use.samples[-1][1] == used):
             use.samples.append((time.perf_counter_ns(), used))
 
@@ -137,17 +137,17 @@ def is_measured(play: int) -> bool:
 def note_use(execution: Execution, recording: TaskRecording, directory: Directory) -> None:
     """The figures of a run that was one recording, played once."""
     device = recording.device
-    use = execution.device_use[device.name] = DeviceUse(device.info.memory, directory.allocators[device].used)
+    use = execution.device_use[device.name] = DeviceCounters(device.info.memory, directory.allocators[device].used)
     for _, kind, count, nbytes in recording.traffic:
         use.copies[kind], use.copied_bytes[kind] = count, nbytes
     if recording.fused:
         execution.note_fused(recording.fused.values())
 
 
-def _use(execution: Execution, device: Device) -> DeviceUse:
+def _use(execution: Execution, device: Device) -> DeviceCounters:
     use = execution.device_use.get(device.name)
     if use is None:
-        use = execution.device_use[device.name] = DeviceUse(device.info.memory)
+        use = execution.device_use[device.name] = DeviceCounters(device.info.memory)
     return use
 
 

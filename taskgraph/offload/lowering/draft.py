@@ -56,7 +56,7 @@ class Node:
 
     def __init__(self, command: Command, device: Device, kind: str, nbytes: int, after: list[int], task: int) -> None:
         self.command, self.device, self.task = command, device, task
-        self.kind, self.nbytes = kind, nbytes  # as in `DeviceUse`; or "compute", "publish" or "load"
+        self.kind, self.nbytes = kind, nbytes  # as in `DeviceCounters`; or "compute", "publish" or "load"
         self.after = after  # the numbers of earlier nodes
         self.after_downloads: Sequence[int] = ()  # those of them that write the host's bytes that this uses
         self.needed = True  # its task fails with it. False for a download that only starts early

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.core import device_entry
+from taskgraph.costs.shapes import stand_in
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.offload.lowering.binding import CONVERTED, VALUE, Call, Keys, argument_again, signature_of
@@ -29,7 +30,6 @@ from taskgraph.offload.memory.directory import Directory, Replica, State
 from taskgraph.offload.memory.holds import resident_cover
 from taskgraph.offload.memory.ranges import shifted
 from taskgraph.offload.run import Execution
-from taskgraph.planning.costs.history import stand_in
 
 
 class RunAnchor(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from taskgraph.costs.keys import size_of
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.regions import address_of
 from taskgraph.offload.lowering.binding import FRESH, NUMBER, Call
@@ -28,7 +29,6 @@ from taskgraph.offload.replay.slices import SLICE_SECONDS, UNKNOWN_SECONDS, Slic
 from taskgraph.offload.run import Execution
 from taskgraph.placement.learning import Learner
 from taskgraph.placement.sites import Device
-from taskgraph.planning.costs.keys import size_of
 
 _COPY_SECONDS_PER_BYTE = 2e-10
 _NO_SHIFT = array("q", [0])

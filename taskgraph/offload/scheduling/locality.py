@@ -13,7 +13,7 @@ from taskgraph.offload.memory.holds import resident_cover
 from taskgraph.offload.memory.ranges import covers, intersect, size
 from taskgraph.offload.scheduling.builder import Builder
 from taskgraph.placement.learning import Learner
-from taskgraph.placement.ready import Ready
+from taskgraph.placement.protocols import ReadyTask
 from taskgraph.placement.sites import Device
 
 
@@ -35,11 +35,11 @@ class Locality:
                     modified[replica.device] = modified.get(replica.device, 0) + nbytes
         return holders, modified
 
-    def is_resident(self, ready: Ready, array: NDArray[Any]) -> bool:
+    def is_resident(self, ready: ReadyTask, array: NDArray[Any]) -> bool:
         holds = ready.work.run.execution.holds
         return bool(holds and resident_cover(holds, Region.of(array)))
 
-    def is_built(self, ready: Ready, device: Device) -> bool:
+    def is_built(self, ready: ReadyTask, device: Device) -> bool:
         call = Call(ready.task, ready.op, ready.arguments, None)
         call.signature = signature_of(ready.op, ready.arguments)
         return self._builder_of(device).prebuild(call, lambda error: self._learner.note_build())

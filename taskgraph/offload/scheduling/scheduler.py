@@ -36,7 +36,7 @@ from taskgraph.offload.scheduling.reconfiguration import Reconfiguration
 from taskgraph.offload.scheduling.throttle import Throttle
 from taskgraph.offload.segments import Segment
 from taskgraph.placement.placer import Placer
-from taskgraph.placement.ready import Ready
+from taskgraph.placement.protocols import ReadyTask
 from taskgraph.placement.sites import Candidates, Device, Host, Site
 
 
@@ -221,7 +221,7 @@ class Scheduler:
                         raise
                     self._assign(cursor, self._host)  # where one of NumPy's functions takes any arguments
                     return True
-                ready = Ready(
+                ready = ReadyTask(
                     execution, execution.routing.choices, task, op, *bound, cursor.candidates, cursor.rank, cursor
                 )
                 site = self._placer.choose(ready, self._locality)

@@ -23,12 +23,12 @@ from functools import partial
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
+from taskgraph.dispatch.wrappers import is_compiled
 from taskgraph.errors import RunError
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import checked_options
 from taskgraph.graph.task import Item, Task
-from taskgraph.planning.callers import is_compiled
 from taskgraph.runtime.admission.active_runs import ActiveRuns
 from taskgraph.runtime.futures.future import NOTABLE, Arguments, RuntimeFuture
 from taskgraph.runtime.futures.notifier import Notifier
