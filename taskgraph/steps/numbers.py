@@ -15,6 +15,10 @@ import numpy as np
 from taskgraph.steps.statements import Formula
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+# The numbers that get stand-ins. A bool or an IntEnum doesn't, since no stand-in would pass `flag is True`.
+VARYING = frozenset(
+    {int, float, complex, *(np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efdFD")}
+)
 
 Guards: TypeAlias = dict[Formula, str]  # numbers that the code was made for, each with its `repr`
 
@@ -76,7 +80,7 @@ def known(value: Any) -> Any:
 
 def stand_in(guards: Guards, position: int, value: Any) -> Any:
     """For an argument that isn't an array."""
-    return Number(guards, value, operator.itemgetter(position)) if isinstance(value, NUMBERS) else value
+    return Number(guards, value, operator.itemgetter(position)) if type(value) in VARYING else value
 
 
 def formula_of(value: Any) -> Formula:

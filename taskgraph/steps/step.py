@@ -15,12 +15,13 @@ from taskgraph.graph.outputs import Outline
 from taskgraph.steps import programs
 from taskgraph.steps.backends import opencl
 from taskgraph.steps.fusing.calls import as_list, call_traced, value_of
-from taskgraph.steps.numbers import NUMBERS
+from taskgraph.steps.numbers import VARYING
 from taskgraph.steps.programs import Array, Launch, Layouts, Program
 from taskgraph.steps.refusals import StepError
 from taskgraph.steps.scalar.expressions import host_parts, part_dtypes
 from taskgraph.steps.scalar.ufuncs import is_supported
 from taskgraph.steps.statements import Function
+from taskgraph.steps.statics import Mutable, key_of
 
 if TYPE_CHECKING:
     from taskgraph.steps.backends.host import HostRunner
@@ -49,12 +50,11 @@ class Step:
         self._lock = threading.RLock()
 
     def program(self, arguments: Sequence[Any]) -> Program:
-        key = tuple([(x.shape, x.dtype) if isinstance(x, ARRAYS) else _kind(x) for x in arguments[: self._count]])
         try:
-            variants = self._programs.get(key, ())
-        except TypeError:
-            variants = ()  # `_described` says which argument it is
-        for program in variants:
+            key = tuple([(x.shape, x.dtype) if isinstance(x, ARRAYS) else _kind(x) for x in arguments[: self._count]])
+        except Mutable:
+            key = None  # `_described` says which argument it is
+        for program in self._programs.get(key, ()):
             if not program.guards or all(repr(formula(arguments)) == seen for formula, seen in program.guards.items()):
                 return program
         program = self._translate([self._described(*each) for each in enumerate(arguments[: self._count])])
@@ -72,9 +72,13 @@ class Step:
         if isinstance(value, ARRAYS):
             return Array(value.shape, value.dtype.newbyteorder("="))
         try:
-            hash(value)
-        except TypeError:
-            raise StepError(f"{label} is a {type(value).__name__}; pass a NumPy array, a number or a tuple") from None
+            key_of(value)
+        except Mutable as error:
+            (culprit,) = error.args
+            raise StepError(
+                f"{label} {'is' if culprit is value else 'holds'} a {type(culprit).__name__}, which could change "
+                "unseen; pass each array as an argument, and settings as numbers, tuples or a frozen dataclass"
+            ) from None
         return value
 
     def call(self, op: Op, arguments: Sequence[Any]) -> Any:
@@ -100,7 +104,7 @@ class Step:
 
     def statics(self, arguments: Sequence[Any]) -> Hashable:
         others = [x for x in arguments[: self._count] if not isinstance(x, ARRAYS)]
-        return (*map(_kind, others), *self.program(arguments).guards.values()) if others else ()
+        return (tuple(self.program(arguments).guards.values()), *map(_kind, others)) if others else ()
 
     def for_host(self, arguments: Sequence[Any]) -> "HostRunner":
         runner = self._runner(arguments)
@@ -150,8 +154,8 @@ def _own(result: Any, inputs: Sequence[Any]) -> Any:
 
 
 def _kind(value: Any) -> Any:
-    """A number is known by its type. Anything else, such as an `axis` of None or a tuple, is part of the code."""
-    return type(value) if isinstance(value, NUMBERS) else (type(value), value, type(value) is tuple and repr(value))
+    """A number is known by its type, since its value is an argument of the code."""
+    return type(value) if type(value) in VARYING else key_of(value)
 
 
 def _fit(program: Program, stage: Callable[[Layouts], Launch], arguments: Sequence[Any]) -> Fit:

@@ -1,5 +1,9 @@
+import dataclasses
+import enum
+import functools
 import inspect
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -173,6 +177,80 @@ def test_unusual_arrays_give_what_the_body_gives():
         assert_same(on_host(ndvi, odd, x[::-1]), ndvi(odd, x[::-1]))
     masked = on_host(ndvi, np.ma.masked_less(x, 0.5), x)
     assert (masked.mask == (x < 0.5)).all()
+
+
+class Mode(enum.IntEnum):
+    TWICE = 2
+
+
+class Gain(NamedTuple):
+    by: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    gain: Gain
+
+
+def test_flags_and_settings_reach_the_body_as_they_are():
+    @tg.fuse
+    def scaled(x, flag, settings):
+        return x * settings.gain.by * (2 if flag is True or flag is Mode.TWICE else 1)
+
+    x = np.arange(3)
+    for flag, by in (True, 1), (False, 1), (Mode.TWICE, 1), (True, 1.0):
+        arguments = x, flag, Settings(Gain(by))
+        assert_same(tg.execute(scaled, *arguments), scaled(*arguments))
+
+
+def test_an_argument_that_could_change_unseen_is_refused():
+    class Model:
+        def rate(self):
+            return 1
+
+    step = tg.fuse(lambda x, setting: x + 1)
+    for mutable in Model(), Model().rate, (1, Model()), functools.partial(max, Model()):
+        with pytest.raises(TypeError, match=r"'setting' (is|holds) a Model, which could change"):
+            step.source("cpu", floats(2), mutable)
+    for fixed in np.exp, np.sum, math.sin, ndvi, np, slice(2), np.float32, lambda: 0:
+        assert step.source("cpu", floats(2), fixed)
+
+
+def test_ravel_copies_where_numpy_does_and_a_mask_takes_a_number():
+    @tg.fuse
+    def shuffle(x: tg.InOut):
+        column = x[:, 0].ravel()
+        x[x < 0.5] = 0
+        x[x[:, 1] > 0] = x.max()
+        x[:, 2] = column
+
+    @tg.fuse
+    def clear(x: tg.InOut):
+        old = x.ravel()
+        x[:] = 0
+        return old + 1
+
+    check([on_host], shuffle, floats(9, 3))
+    with pytest.raises(TypeError, match="isn't contiguous"):
+        tg.execute(clear, floats(8)[::2])
+
+
+def test_an_output_is_written_whole_and_before_it_is_read():
+    @tg.fuse
+    def adding(x, out: tg.Out):
+        out += x
+
+    @tg.fuse
+    def in_parts(x, out: tg.Out, start, stop):
+        out.real[start:] = x[start:]
+        out.real[:stop] = x[:stop]
+        out.imag = 1
+
+    with pytest.raises(TypeError, match=r"`out \+= x`: 'out' is read before it is written"):
+        adding.source("gpu", floats(4), floats(4))
+    check([on_host], in_parts, floats(8), np.zeros(8, np.complex64), 2, 6)
+    with pytest.raises(TypeError, match="part of 'out' is never written"):
+        in_parts.source("gpu", floats(8), np.zeros(8, np.complex64), 3, 2)
 
 
 WEIGHTS = np.ones(4)

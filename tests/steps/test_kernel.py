@@ -202,6 +202,41 @@ def test_an_index_out_of_bounds_raises_on_the_host_and_touches_nothing_on_a_devi
         assert backends[-1](gather, x, np.array([1, index]), np.zeros(2, np.float32)).tolist() == [x[1], 0]
 
 
+def test_an_index_that_is_sure_to_be_out_of_bounds_raises_for_a_device_too():
+    @tg.kernel
+    def ahead(x, by, out: tg.Out):
+        for i in prange(len(out)):
+            out[i] = x[i + by]
+
+    with pytest.raises(IndexError, match=r"`out\[i\] = x\[i \+ by\]`.* axis 0 of 'x'"):
+        tg.execute(ahead, floats(4), 1, floats(4), on="npu")
+    with pytest.raises(IndexError):
+        ahead.source("gpu", floats(4), -5, floats(4))
+
+
+def test_what_only_looks_like_a_race_or_a_stray_index_is_translated():
+    @tg.kernel
+    def careful(x, chunks: tg.InOut, table: tg.Out, edges: tg.Out):
+        n = len(x)
+        for c in prange((n + 3) // 4):
+            for k in range(c * 4, min(c * 4 + 4, n)):
+                chunks[k] *= 2.0 ** (k - 3) + 2**-c
+        for k in prange(table.size):
+            table[k // 3, k % 3] = x[k + 1] if k + 1 < n else 0
+        for i in prange(n):
+            total = 0.0
+            for k in range(n):
+                total += x[i + k]
+                if i + k + 1 == n:
+                    break
+            if i == n - 1:
+                edges[i] = total
+                continue
+            edges[i] = x[i + 1] - total
+
+    check([on_host], careful, floats(9), floats(9), floats(3, 3), floats(9))
+
+
 def a_list(x, out):
     for i in prange(len(x)):
         out[i] = [1, 2][i]  # refused: use a tuple
@@ -240,6 +275,66 @@ def the_last_one_wins(x, out):
     for i in prange(len(x)):
         if x[i] > 0.5:
             out[0] = i  # refused: several iterations
+
+
+def two_stores_that_meet(x, out):
+    for i in prange(len(x) - 1):
+        out[i] = 0  # refused: that another uses
+        out[i + 1] = 1
+
+
+def an_index_that_repeats(x, out):
+    for i in prange(len(x)):
+        out[i % 2] = x[i]  # refused: several iterations
+
+
+def a_triangle(x, out):
+    for i in prange(len(x)):
+        for j in range(i + 1, len(x)):
+            out[j] = out[j] + x[i]  # refused: sum with += alone
+
+
+def a_clamped_window(x, out):
+    for i in prange(len(x)):
+        for j in range(max(i - 1, 0), min(i + 2, len(x))):
+            out[j] *= x[i]  # refused: that another uses
+
+
+def a_mask_of_64_bits(x, out):
+    for i in prange(len(x)):
+        out[i] = (-i & 0xFFFFFFFFFFFFFFFF) >> 33  # refused: np.uint64
+
+
+def bump(x, i):
+    x[i] += 1
+    return x[i]
+
+
+def a_term_that_changes_its_sum(x, out):
+    for i in prange(len(x)):
+        out[i] += bump(out, i)  # refused: a line of its own
+
+
+def only_the_interior(x, out: tg.Out):
+    for i in prange(1, len(x) - 1):
+        out[i] = x[i - 1]  # refused: annotate it tg.InOut
+
+
+def only_some(x, out: tg.Out):
+    for i in prange(len(x)):
+        if x[i] < 0.5:
+            continue
+        out[i] = x[i]  # refused: only in part
+
+
+def every_third(x, out: tg.Out):
+    for i in prange(0, len(x), 3):
+        out[i] = x[i]  # refused: only in part
+
+
+def counts_that_are_not_cleared(x, out: tg.Out):
+    for i in prange(len(x)):
+        out[int(x[i])] += 1  # refused: read before it is written
 
 
 def a_break(x, out):
@@ -290,7 +385,7 @@ def test_what_cant_be_translated_is_refused_with_the_line_and_advice(body):
     ((number, advice),) = [
         (n, line.partition("# refused: ")[2].strip()) for n, line in enumerate(lines, first) if "#" in line
     ]
-    body.__annotations__["out"] = tg.InOut
+    body.__annotations__.setdefault("out", tg.InOut)
     with pytest.raises(TypeError) as refusal:
         tg.kernel(body).source("cpu", floats(4), floats(4))
     where, _, message = str(refusal.value).partition(f"{advice}`: ")

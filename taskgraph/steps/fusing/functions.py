@@ -340,9 +340,9 @@ _RECORDED |= {function: _reshaping(function) for function in (np.expand_dims, np
 _RECORDED |= {f: _asking(f) for f in (np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size)}
 _RECORDED |= {
     np.astype: lambda tape, x, dtype, copy=True: x.astype(dtype, copy=copy),
-    np.copy: lambda tape, a: a.copy(),
+    np.copy: lambda tape, a, order="K": a.copy(),
     np.imag: lambda tape, val: val.imag,
-    np.ravel: lambda tape, a, order="C": a.reshape(-1, order=order),
+    np.ravel: lambda tape, a, order="C": a.ravel(order),
     np.real: lambda tape, val: val.real,
     np.reshape: lambda tape, a, shape, order="C": a.reshape(shape, order=order),
 }

@@ -1,6 +1,5 @@
 """Traces a body, and turns its groups into functions and launches."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ from taskgraph.device import Parameter
 from taskgraph.device.steps import Target
 from taskgraph.steps.fusing.functions import as_traced
 from taskgraph.steps.fusing.nests import Nest
+from taskgraph.steps.fusing.outputs import Output
 from taskgraph.steps.fusing.reductions import Reduction
 from taskgraph.steps.fusing.schedule import Group, Phase, conflict, fit_together, schedule, with_views
 from taskgraph.steps.fusing.tape import Operation, Tape, run_body, views_in
@@ -58,7 +58,9 @@ class Fused(Program):
         for position in range(len(arguments), len(arguments) + returns):
             self._build_in_place(position)
         self.arrays = {position: array for position, array in tape.arrays.items() if position >= 0}
-        self._check_outputs(len(arguments))
+        for output in tape.outputs.values():
+            if not output.is_complete:
+                tape.refuse(f"part of {output.name!r} is never written; set all of it, or annotate it tg.InOut")
         views = [view for each in tape.operations for view in (each.target, *views_in([each.value]))]
         self.dense = {view.array for view in views if view.flat and view.array >= 0}
 
@@ -67,6 +69,8 @@ class Fused(Program):
             return stand_in(self.guards, position, value)
         name, access = self._parameters[position]
         self._tape.arrays[position] = value
+        if access is Access.WRITE:
+            self._tape.outputs[position] = Output(name, value)
         read_only = None if access else f"{name!r} is only read; annotate it tg.InOut, or work on {name}.copy()"
         return Traced(self._tape, Memory(position, read_only), View.whole(position, value.shape))
 
@@ -103,13 +107,6 @@ class Fused(Program):
 
         kept = (each for each in tape.operations if each is not copies[0])
         tape.operations = [x._replace(target=moved(x.target), value=with_views(x.value, moved)) for x in kept]
-
-    def _check_outputs(self, count: int) -> None:
-        for position, (name, access) in enumerate(self._parameters[:count]):
-            if access is Access.WRITE:
-                targets = {each.target for each in self._tape.operations if each.target.array == position}
-                if sum(math.prod(view.shape) for view in targets) < math.prod(self.arrays[position].shape):
-                    self._tape.refuse(f"part of {name!r} is never written; set all of it, or annotate it tg.InOut")
 
     @cached_property
     def _launches(self) -> list[list[Group]]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from taskgraph.steps.fusing.outputs import Output
 from taskgraph.steps.fusing.views import View
 from taskgraph.steps.programs import Array, Shape, dense_strides
 from taskgraph.steps.refusals import StepError, is_users, locate
-from taskgraph.steps.scalar.expressions import DType, Expr, leaf, walk
+from taskgraph.steps.scalar.expressions import DType, Expr, leaf, parts, walk
 
 
 class Operation(NamedTuple):
@@ -39,6 +40,7 @@ class Tape:
     def __init__(self, name: str) -> None:
         self.name = name
         self.arrays: dict[int, Array] = {}
+        self.outputs: dict[int, Output] = {}  # the `tg.Out` arguments
         self.operations: list[Operation] = []
         self.flattened: dict[int, int] = {}  # by array: how many operations came before its first flat view
         self.refusal: StepError | None = None  # kept, in case the body catches it
@@ -54,6 +56,19 @@ class Tape:
     def record(self, operation: Operation) -> None:
         if math.prod(operation.target.shape) and operation.value is not self.element(operation.target):
             self.operations.append(operation)
+            if self.outputs:
+                self._follow_outputs(operation)
+
+    def _follow_outputs(self, operation: Operation) -> None:
+        """Assigning to `.real` keeps the imaginary part, which counts as neither reading nor writing it."""
+        pairs = zip(parts(operation.value), parts(self.element(operation.target)), strict=True)
+        changed = {part: new for part, (new, old) in enumerate(pairs) if new is not old}
+        for view, part in (each.value for each in walk(changed.values()) if each.op == "element"):
+            if (output := self.outputs.get(view.array)) and not output.has(view, part):
+                self.refuse(f"{output.name!r} is read before it is written; set it first, or annotate it tg.InOut")
+        if output := self.outputs.get(operation.target.array):
+            for part in changed:
+                output.write(operation.target, part)
 
     def is_whole(self, view: View) -> bool:
         return view == View.whole(view.array, self.arrays[view.array].shape)

@@ -33,7 +33,7 @@ from taskgraph.steps.statements import number
 
 USE_A_KERNEL = "write the loop with @tg.kernel, or make this a task of its own"
 _NO_VALUE = "an array's values aren't known when the step is traced"
-_METHODS = "all any clip conjugate dot max mean min prod ravel round squeeze std sum swapaxes var"
+_METHODS = "all any clip conjugate dot max mean min prod round squeeze std sum swapaxes var"
 
 
 class Memory:
@@ -143,18 +143,29 @@ class Traced(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         if self._scalar:
             raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+        if type(key) is Traced and key.dtype == BOOL and not shape_of(self.tape, value):
+            self._fill_where(key, value)
+            return
         target = self.viewed(self.view.index_by(self._basic(key)))
         while type(value) is Traced and value.ndim > target.ndim and value.shape[0] == 1:
             value = value[0]
         np.broadcast_to(hollow(shape_of(self.tape, value)), target.shape)
         target.write(operand(self.tape, value, target.dtype, target.shape))
 
+    def _fill_where(self, mask: "Traced", value: Any) -> None:
+        """`x[x < 0] = 0`"""
+        if mask.shape != self.shape[: mask.ndim]:
+            raise IndexError(f"a boolean index of shape {mask.shape} doesn't match an array of shape {self.shape}")
+        chosen = mask[(..., *[None] * (self.ndim - mask.ndim))].read(self.shape)
+        self.write(select(chosen, operand(self.tape, value, self.dtype, self.shape), self.read(self.shape)))
+
     def _basic(self, key: Any) -> tuple[Any, ...]:
         key = known(key if type(key) is tuple else (key,))
         for part in key:
             if type(part) is Traced and part.dtype == BOOL:
                 self.tape.refuse(
-                    "a mask selects by values; write np.where(mask, a, b), or x[...] = np.where(mask, a, x)"
+                    "a mask selects by values; write np.where(mask, a, b), x[mask] = number, "
+                    "or np.copyto(x, a, where=mask)"
                 )
             basic = part is None or part is ... or isinstance(part, slice | int | np.integer)
             if not basic or type(part) in (Traced, bool):
@@ -178,6 +189,19 @@ class Traced(NDArrayOperatorsMixin):
         if view is not None and view.flat:
             self.tape.flattened.setdefault(view.array, len(self.tape.operations))
         return self.copy().reshape(shape) if view is None else self.viewed(view)
+
+    def ravel(self, order: str = "C") -> "Traced":
+        """Unlike `reshape`, it copies unless the elements lie side by side. For an argument, that is yet to be seen."""
+        result = self.reshape(-1, order=order)
+        array = result._memory.array
+        if result.size < 2:
+            return result
+        if self._part is not None or result.view.place(dense_strides(self.tape.arrays[array].shape))[1] != (1,):
+            return result.copy()
+        if array < 0:
+            return result
+        self.tape.flattened.setdefault(array, len(self.tape.operations))
+        return result.viewed(result.view._replace(flat=True))
 
     def flatten(self) -> "Traced":
         return self.copy().reshape(-1)
@@ -238,13 +262,20 @@ class Traced(NDArrayOperatorsMixin):
     def __bool__(self) -> NoReturn:
         self.tape.refuse(
             f"{_NO_VALUE}, so they can't decide an if, while, and, or, min or max; "
-            "use np.where, & and |, np.minimum and np.maximum, or write the loop with @tg.kernel"
+            "use np.where, & and |, np.minimum and np.maximum, or write the loop with @tg.kernel" + self._if_a_total()
         )
 
     def __float__(self) -> NoReturn:
-        self.tape.refuse(f"{_NO_VALUE}, so they can't be Python numbers; use NumPy's functions and .astype(dtype)")
+        self.tape.refuse(
+            f"{_NO_VALUE}, so they can't be Python numbers; use NumPy's functions and .astype(dtype)"
+            + self._if_a_total()
+        )
 
     __int__ = __index__ = __complex__ = __round__ = __float__
+
+    def _if_a_total(self) -> str:
+        is_total = self._memory.array >= 0 and not self.tape.arrays[self._memory.array].shape
+        return ". To take a 0-d argument as a number, annotate it float or int" * is_total
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.tape.refuse(

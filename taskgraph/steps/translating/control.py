@@ -53,6 +53,15 @@ def is_prange(function: Any) -> bool:
     return getattr(function, "__name__", None) == "prange" and function.__module__.startswith("numba.")
 
 
+def _leaves(node: ast.stmt, jumps: tuple[type, ...] = (ast.Break, ast.Continue, ast.Return)) -> bool:
+    """Whether one of these jumps may leave the statement, or the body of the loop that it is."""
+    for child in ast.iter_child_nodes(node):
+        inner = (ast.Return,) if isinstance(child, ast.For | ast.While) else jumps
+        if isinstance(child, jumps) or (isinstance(child, ast.stmt) and _leaves(child, inner)):
+            return True
+    return False
+
+
 class Translator(Evaluator):
     _exits: Exits | None = None
     _returns: Returns | None = None
@@ -135,7 +144,10 @@ class Translator(Evaluator):
         if type(part) is not Part:
             self.bind(target, self.operate(function, [part, self.number(node)]))
         elif function in (operator.add, operator.sub):
-            self.memory.add(self.block, part, function, self.number(node), self.operate)
+            touched, term = len(self.memory.touches), self.number(node)
+            if any(x.position == part.position and x.kind != "read" for x in self.memory.touches[touched:]):
+                raise Refusal("the right side writes the array that it is added to; give it a line of its own")
+            self.memory.add(self.block, part, function, term, self.operate)
         else:
             self.memory.write(self.block, part, self.operate(function, [self.as_number(part), self.number(node)]))
 
@@ -146,12 +158,13 @@ class Translator(Evaluator):
         outer, values, guarded, pinned = self.block, self.values, self.guarded, self.memory.pinned
         blocks: list[Block] = []
         paths = []
+        certain, self.memory.certain = self.memory.certain and not _leaves(node), False
         for statements, pins in (node.body, self._pinned_by(node.test)), (node.orelse, set()):
             self.block, self.values, self.guarded, self.memory.pinned = [], dict(values), True, pinned | pins
             blocks.append(self.block)
             if self.run(statements):
                 paths.append(Path(self.block, self.values))
-        self.block, self.guarded, self.memory.pinned = outer, guarded, pinned
+        self.block, self.guarded, self.memory.pinned, self.memory.certain = outer, guarded, pinned, certain
         self.at(node)
         self.values = joins.meet(self.numbers, self.names, paths)
         outer.append(If(condition, blocks[0], blocks[1]))
@@ -211,7 +224,11 @@ class Translator(Evaluator):
         returned = len(self._returns.paths) if self._returns else 0
         carried = [name for name in changed if name in before and type(before[name]) is not Unusable]
         holders = {name: joins.holder(self.numbers, self.names, name, [before[name]]) for name in carried}
+        certain, touched = self.memory.certain, len(self.memory.touches)
+        runs_through = isinstance(node, ast.For) and fewest > 0 and not _leaves(node, (ast.Break, ast.Return))
         for _ in range(_MOST_ROUNDS):
+            self.memory.certain = certain and runs_through
+            del self.memory.touches[touched:]
             self.block, self.values, self.guarded, self._exits = [], before | holders, True, Exits()
             body, mine = self.block, self._exits
             if self._returns:
@@ -235,6 +252,7 @@ class Translator(Evaluator):
         else:
             raise Refusal("a variable keeps changing its type in this loop; start it with the type that it should have")
         self.block, self.guarded, self._exits = outer, guarded, exits
+        self.memory.certain = certain and not _leaves(node, (ast.Return,))
         joins.close(Path(outer, before), holders)
         # A name that is first set in the loop outlives it only if the loop is sure to have run.
         later = [name for name in changed if name not in carried and self._is_read_after(name, node)]
@@ -286,10 +304,10 @@ class Translator(Evaluator):
         helper.values = {each: self._named(each, value) for each, value in bound.arguments.items()}
         helper.guarded, helper._callers = self.guarded, (*self._callers, self.definition.function)
         helper._returns = returns = Returns(self.names("returned", BOOL))
-        where, body = self.memory.where, helper.block
+        where, certain, body = self.memory.where, self.memory.certain, helper.block
         if helper.run(helper.definition.tree.body):
             returns.paths.append(Path(body, {_RESULT: None}, [Jump("break")]))
-        self.memory.where = where
+        self.memory.where, self.memory.certain = where, certain
         if len(returns.paths) == 1 and returns.paths[0].block is body:
             self.block += body
             return returns.paths[0].values[_RESULT]

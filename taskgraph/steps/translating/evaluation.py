@@ -159,12 +159,12 @@ class Evaluator(ABC):
         """Evaluates only the side that is chosen, since the other may index out of bounds."""
         if condition.op == "constant":
             return then() if condition.value else otherwise()
-        outer, guarded, paths = self.block, self.guarded, []
+        outer, guarded, certain, paths = self.block, self.guarded, self.memory.certain, []
         for side in then, otherwise:
-            self.block, self.guarded = [], True
+            self.block, self.guarded, self.memory.certain = [], True, False
             value = side()
             paths.append(Path(self.block, {"chosen": value}))
-        self.block, self.guarded = outer, guarded
+        self.block, self.guarded, self.memory.certain = outer, guarded, certain
         results = [path.values["chosen"] for path in paths]
         if not any(path.block for path in paths) and all(map(is_number, results)):
             return library.choose(self.numbers, condition, *results)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from taskgraph.device import Parameter
-from taskgraph.steps.numbers import Number, formula_of
+from taskgraph.steps.numbers import Number, formula_of, sample_of
 from taskgraph.steps.programs import Array, Layouts
 from taskgraph.steps.scalar.casts import cast
 from taskgraph.steps.scalar.expressions import I64, U64, Expr, constant, convert, walk
@@ -57,6 +57,7 @@ class Memory:
         self._checks: dict[Expr, tuple[Expr, Expr]] = {}  # by the variable that each sets: its index and extent
         self.atomic: Collection[int] = frozenset()
         self.pinned: frozenset[tuple[Counter, int]] = frozenset()
+        self.certain = True  # no branch, jump or empty loop can skip the statement that is being translated
         self.where = ""  # the line that is being translated
 
     def shape(self, part: Part) -> tuple[Number, ...]:
@@ -84,9 +85,12 @@ class Memory:
         if known.within(-length.value, -1):
             return Scalar(index + extent, int, ranges.combine(operator.add, known, range_of(length)))
         name, axis = self.name(part.position), len(part.indices)
-        self.faults.append(
-            f"{self.where}: an index is out of bounds for axis {axis} of {name!r}, of size {length.value}"
-        )
+        fault = f"an index is out of bounds for axis {axis} of {name!r}, of size {length.value}"
+        if self.certain and known.terms is not None:  # then it does reach both ends of its span
+            low, high = ranges.span(known.terms, known.constant)
+            if low < -length.value or high >= length.value:
+                raise IndexError(f"{self.where}: {fault}")
+        self.faults.append(f"{self.where}: {fault}")
         checked = self._names("index")
         outside = convert(checked, U64) >= convert(extent, U64)  # one test, which an index that isn't negative passes
         from_end: Block = [assign((checked, compute(np.add, checked, extent))), If(outside, [Fail(len(self.faults))])]
@@ -114,7 +118,9 @@ class Memory:
         )
         return If(outside, [loop], [loop._replace(body=unchecked(loop.body))], rare=True)
 
-    def _address(self, part: Part, kind: Literal["read", "store", "flag", "add"]) -> tuple[Pointer, Expr]:
+    def _address(
+        self, part: Part, kind: Literal["read", "store", "flag", "add"], flag: Any = None
+    ) -> tuple[Pointer, Expr]:
         name, access = self._parameters[part.position]
         if self.shape(part):
             raise Refusal(f"a kernel works on one element at a time; index every axis of {name!r}, or use @tg.fuse")
@@ -122,7 +128,7 @@ class Memory:
             raise Refusal(f"{name!r} is only read; annotate it tg.Out or tg.InOut")
         if access:
             indices: list[Range] = [index.range for index in part.indices]
-            self.touches.append(Touch(part.position, indices, kind, self.where, self.pinned))
+            self.touches.append(Touch(part.position, indices, kind, self.where, self.pinned, self.certain, flag))
         address = size(f"p{part.position}o")
         for axis, index in enumerate(part.indices):
             address += index.expr * size(f"p{part.position}s{axis}")
@@ -136,7 +142,9 @@ class Memory:
         return Scalar(variable)
 
     def write(self, block: Block, part: Part, value: Any) -> None:
-        pointer, address = self._address(part, "flag" if on_host(value) else "store")
+        pointer, address = (
+            self._address(part, "flag", sample_of(value)) if on_host(value) else self._address(part, "store")
+        )
         block.append(assign(*store(pointer, address, self._stored(pointer, value))))
 
     def add(self, block: Block, part: Part, function: Any, term: Any, operate: Any) -> None:

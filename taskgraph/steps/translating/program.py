@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskgraph.access import Access
 from taskgraph.device import Parameter
 from taskgraph.device.steps import Target
 from taskgraph.steps.numbers import Guards, Number, formula_of, stand_in
@@ -34,7 +35,7 @@ from taskgraph.steps.statements import (
     statements_in,
     work_item,
 )
-from taskgraph.steps.translating import races, ranges
+from taskgraph.steps.translating import outputs, races, ranges
 from taskgraph.steps.translating.control import Exits, Translator, is_prange
 from taskgraph.steps.translating.joins import Unusable, close
 from taskgraph.steps.translating.memory import Memory, Part
@@ -43,6 +44,7 @@ from taskgraph.steps.translating.sources import Definition
 from taskgraph.steps.translating.values import Arithmetic, Refusal, Scalar, as_expr, on_host, range_of
 
 _MOST_AXES = 3
+_WHOLE = ("...", ":", ":, :", ":, :, :")
 _CARRIED = Unusable(
     "is set in a prange, whose iterations run at once, so it can't pass from one to another or out of the loop; "
     "add into an element, as in `total[0] += x[i]`, or use a reduction in @tg.fuse"
@@ -117,10 +119,14 @@ class _Kernel(Translator):
         self._target = target
         self.whole: Block = []
         self.stages: list[_Stage] = []
+        self._touches: list[races.Touch] = []  # of all the stages
         for position, (each, value) in enumerate(zip(definition.parameters, arguments, strict=True)):
             self.values[each] = Part(position) if position in arrays else stand_in(guards, position, value)
         try:
             self._body(definition.tree.body)
+            for position, (_, access) in enumerate(parameters):
+                if access is Access.WRITE:
+                    self._check_output(position)
         except Refusal as refusal:
             raise StepError(f"{name}: {self.memory.where}: {refusal}") from None
         except Exception as error:
@@ -155,7 +161,19 @@ class _Kernel(Translator):
                 else:
                     repeated += self.block
             self.whole += self.block
+            self._touches += self.memory.touches
         self._end_serial(repeated, serial, stale)
+
+    def _check_output(self, position: int) -> None:
+        touches = [touch for touch in self._touches if touch.position == position]
+        if (misuse := outputs.misuse(touches, self.memory.arrays[position].shape)) is not None:
+            (touch, problem), name = misuse, self.memory.name(position)
+            self.at(self.definition.tree)
+            self.memory.where = touch.where if touch else self.memory.where
+            raise Refusal(
+                f"{name!r} {problem}, and a tg.Out array starts undefined; "
+                f"begin with `{name}[...] = 0`, or annotate it tg.InOut"
+            )
 
     def _end_serial(self, repeated: Block, serial: Block, stale: set[Expr]) -> None:
         def is_stale(value: Any) -> bool:
@@ -176,11 +194,7 @@ class _Kernel(Translator):
     def _fills(self, node: ast.stmt) -> bool:
         """`x[:] = value` or `x[...] = value`, as before a histogram."""
         match node:
-            case ast.Assign([ast.Subscript(ast.Name(name), key)]) if ast.unparse(key).strip("()") in (
-                ":",
-                "...",
-                ":, :",
-            ):
+            case ast.Assign([ast.Subscript(ast.Name(name), key)]) if ast.unparse(key).strip("()") in _WHOLE:
                 return type(self.values.get(name)) is Part and bool(self.memory.shape(self.values[name]))
         return False
 
@@ -227,9 +241,10 @@ class _Kernel(Translator):
         me = work_item(f"axis{len(counters)}")
         counters += span.terms or ()
         counter, outer, body = self.names("i"), self.block, list[Statement]()
-        self.block = body
+        self.block, certain = body, self.memory.certain
+        self.memory.certain = certain and count > 0
         inside(Scalar(counter, int, span))
-        self.block, first = outer, as_expr(start, I64)
+        self.block, self.memory.certain, first = outer, certain, as_expr(start, I64)
         if self._target is None:
             outer.append(For(counter, first, as_expr(stop, I64), body, step))
             return
@@ -243,7 +258,8 @@ class _Kernel(Translator):
         start, stop, step, _ = self.iteration(node.iter)
         if not on_host(start, stop):
             raise Refusal(
-                "a prange's bounds must come from shapes and number arguments; loop to the largest, with an `if`"
+                "a prange's bounds must come from shapes and number arguments; loop to the largest, with an `if`, "
+                "or annotate a 0-d argument `int`"
             )
 
         def inside(counter: Scalar) -> None:

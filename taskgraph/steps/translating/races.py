@@ -6,16 +6,18 @@ determine every counter of the grid, as `[i, j]` and `[i * width + j]` do. Where
 | Accesses | Outcome |
 | --- | --- |
 | Both are `+=` or `-=` | They are atomic. |
-| A store to an index that comes from data | It is allowed. If two iterations do store there, either may win. |
-| A store of one value for all iterations, as a flag | It is allowed. |
+| Stores of one value for all iterations, as a flag | They are allowed. |
+| Other stores | They are refused if two iterations are seen to meet. If data decides, either iteration may win. |
 | Both are in a segment, `for k in range(starts[i], starts[i + 1])` | Segments are taken to lie apart. |
 | Anything else | It is refused. |
 """
 
 from collections.abc import Sequence, Set
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from taskgraph.steps.translating.ranges import Counter, Range, span
+import numpy as np
+
+from taskgraph.steps.translating.ranges import DIAGONAL, Counter, Range, span
 
 
 class Touch(NamedTuple):
@@ -24,6 +26,8 @@ class Touch(NamedTuple):
     kind: Literal["read", "store", "flag", "add"]
     where: str
     pinned: Set[tuple[Counter, int]]  # counters that an `if i == 0` around it has fixed
+    certain: bool  # no branch, jump or empty loop can skip it
+    flag: Any = None  # the value that it stores
 
 
 class Race(NamedTuple):
@@ -44,9 +48,23 @@ def examine(touches: Sequence[Touch], grid: Sequence[Counter]) -> tuple[set[int]
             elif kinds <= {"store", "flag"}:
                 if write is other and write.kind == "store" and all(x.terms is not None for x in write.indices):
                     return atomic, Race(write, other)
+                if (kinds != {"flag"} or write.flag != other.flag) and _seen_to_meet(write, other, grid):
+                    return atomic, Race(write, other)
             elif not any(a.in_segment and b.in_segment for a, b in zip(write.indices, other.indices, strict=True)):
                 return atomic, Race(write, other)
     return atomic, None
+
+
+def _seen_to_meet(a: Touch, b: Touch, grid: Sequence[Counter]) -> bool:
+    if not (a.certain and b.certain) or any(index.samples is None for index in (*a.indices, *b.indices)):
+        return False
+    count = max(counter.count for counter in grid)
+    ours, theirs = (
+        np.transpose(np.broadcast_arrays(*(index.samples for index in each.indices), DIAGONAL))[:count].tolist()
+        for each in (a, b)
+    )
+    iterations = {tuple(element): iteration for *element, iteration in ours}
+    return any(iterations.get(tuple(element), iteration) != iteration for *element, iteration in theirs)
 
 
 def _apart(a: Touch, b: Touch) -> bool:

@@ -3,15 +3,23 @@
 A kernel is translated for each set of shapes, so all of this is in plain numbers. Bounds let an index go unchecked.
 A linear form shows that iterations keep to their own elements. If either rests on a number argument, relying on it
 guards that argument.
+
+Where nothing can be proved, *samples* may still find a mistake. They are the integer's values in the first iterations
+along the grid's diagonal, with each inner loop at its start. So `i % 7` is seen to repeat, and data has no samples.
 """
 
 import itertools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from taskgraph.steps.numbers import known
+
+DIAGONAL = np.arange(1024)
+_ON_SAMPLES: dict[Any, Any] = {min: np.minimum, max: np.maximum}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +37,11 @@ class Range:
     constant: int = 0
     rests_on: tuple[Any, ...] = ()  # `Number`s
     in_segment: bool = False  # it follows a loop whose start differs by iteration, as over a row of a sparse matrix
+    samples: Any = field(default=None, compare=False)
 
     @staticmethod
     def of(value: int, *numbers: Any) -> "Range":
-        return Range((value, value), {}, value, numbers)
+        return Range((value, value), {}, value, numbers, samples=np.int64(value) if abs(value) < 1 << 62 else None)
 
     def rely(self) -> None:
         known(self.rests_on)
@@ -49,6 +58,9 @@ UNKNOWN = Range()
 
 def combine(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
     result = Range(_bounds(function, a, b), None, 0, a.rests_on + b.rests_on, a.in_segment or b.in_segment)
+    if a.samples is not None and b.samples is not None and result.bounds is not None:
+        with np.errstate(all="ignore"):
+            result = replace(result, samples=_ON_SAMPLES.get(function, function)(a.samples, b.samples))
     if a.terms is None or b.terms is None:
         return result
     if function in (operator.add, operator.sub):
@@ -93,9 +105,20 @@ def counting(start: Range, stop: Range, step: int, parallel: bool = False) -> tu
     fewest = min(len(range(0, bound, step)) for bound in length.bounds) if length.bounds else 0
     if length.terms == {}:
         counter = Counter(fewest, parallel)
-        steps = Range(span({counter: step}, 0), {counter: step}, 0, length.rests_on)
+        samples = np.minimum(DIAGONAL, max(fewest - 1, 0)) * step if parallel else np.int64(0)
+        steps = Range(span({counter: step}, 0), {counter: step}, 0, length.rests_on, samples=samples)
         return combine(operator.add, start, steps), fewest
     bounds = None
     if start.bounds and stop.bounds:
         bounds = (start.bounds[0], stop.bounds[1] - 1) if step > 0 else (stop.bounds[0] + 1, start.bounds[1])
-    return Range(bounds, None, 0, length.rests_on, in_segment=start.terms != {}), fewest
+    in_segment = start.terms != {} and not _neighbours_overlap(start, stop, step)
+    return Range(bounds, None, 0, length.rests_on, in_segment), fewest
+
+
+def _neighbours_overlap(start: Range, stop: Range, step: int) -> bool:
+    """As `range(i + 1, n)` does for neighbouring `i`, and `range(i * size, min(i * size + size, n))` doesn't."""
+    if start.samples is None or stop.samples is None:
+        return False
+    low, high, _ = np.broadcast_arrays(start.samples * np.sign(step), stop.samples * np.sign(step), DIAGONAL)
+    moved, in_step = (np.diff(low) != 0) | (np.diff(high) != 0), np.diff(low) % step == 0
+    return bool((moved & in_step & (np.maximum(low[1:], low[:-1]) < np.minimum(high[1:], high[:-1]))).any())

@@ -180,7 +180,7 @@ class Arithmetic:
                 return self.operate(operator.sub, [0, *values], guarded)
             result = self._call(ufunc, values, [dtype] * len(values))[0]
             return Scalar(result, {"b": bool, "i": int, "f": float, "c": complex}[result.dtype.kind])
-        a, b = (_wrapped(value) for value in values)
+        a, b = (_wrapped(function, value) for value in values)
         known_range = ranges.combine(function, range_of(a), range_of(b))
         if not _fits_int64(known_range):
             return Scalar(self._call(ufunc, (a, b), (I64, I64))[0], int, Range(in_segment=known_range.in_segment))
@@ -246,9 +246,18 @@ def _fits_int64(known_range: Range) -> bool:
 
 
 def _is_negative(value: Any) -> bool:
-    return on_host(value) and bool(known(derive(operator.lt, value, 0)))
+    """Of an exponent. One that follows a loop's counter, as in `2 ** -k`, counts if it is ever negative."""
+    if on_host(value):
+        return bool(known(derive(operator.lt, value, 0)))
+    span = range_of(value)
+    span.rely()
+    return _fits_int64(span) and not span.within(0, 1 << 63)
 
 
-def _wrapped(value: Any) -> Any:
-    """A mask or a hash's multiplier may need all 64 bits."""
-    return value - (1 << 64) if type(value) is int and 1 << 63 <= value < 1 << 64 else value
+def _wrapped(function: Callable[..., Any], value: Any) -> Any:
+    """A hash's multiplier may need all 64 bits. A mask of 64 bits would give a negative number, unlike Python."""
+    if type(value) is not int or not 1 << 63 <= value < 1 << 64:
+        return value
+    if function not in _MACHINE:
+        raise Refusal(f"a kernel's Python integers are int64, which can't hold {value:#x}; work in np.uint64")
+    return value - (1 << 64)
