@@ -19,9 +19,9 @@ def _broadcast(a: Outline, b: Outline) -> Outline | Layout:
     return np.broadcast_shapes(a.shape, b.shape), np.result_type(dtype, b.dtype)
 
 
-def _like_real(x: Outline) -> Outline | Layout:
-    if x.dtype.kind not in "biuf":
-        raise TypeError(f"expected an array of real numbers, got {x.dtype}")
+def _like_numbers(x: Outline) -> Outline | Layout:
+    if x.dtype.kind not in "biufc":
+        raise TypeError(f"expected an array of numbers, got {x.dtype}")
     return x if x.dtype.isnative else (x.shape, x.dtype.newbyteorder("="))
 
 
@@ -39,10 +39,10 @@ def multiply(a: In, b: In, out: Out) -> None:
     np.multiply(a, b, out=out)
 
 
-@op(out=_like_real)
+@op(out=_like_numbers)
 @for_subclasses(by_element)
 def relu(x: In, out: Out) -> None:
-    """`max(x, 0)`. NaN stays NaN."""
+    """`max(x, 0)`. NaN stays NaN, and complex numbers compare as in `np.maximum`."""
     np.maximum(x, x.dtype.type(0), out=out)
 
 

@@ -39,8 +39,8 @@ def dot(a: In, b: In, out: Out) -> None:
 
 
 def _like_rows(x: Outline) -> Layout:
-    if x.dtype.kind != "f":
-        raise TypeError(f"expected an array of floats, got {x.dtype}: cast it first")
+    if x.dtype.kind not in "fc":
+        raise TypeError(f"expected an array of floats or complex numbers, got {x.dtype}: cast it first")
     if x.ndim == 0:
         raise ValueError("expected an array with at least one axis, got a single number")
     return x.shape, common(x)

@@ -32,6 +32,13 @@ def test_the_references(op, dtype):
         check(op, arrays, op(*arrays))
 
 
+def test_relu_and_softmax_take_complex_numbers_as_numpy_does(site):
+    on, rt = site
+    z = (numbers((2, 2100), "float32") + 1j * numbers((2100,), "float32")).astype(np.complex64)
+    assert_array_equal(value(rt, ops.relu, z, on=on), np.maximum(z, 0), strict=True)
+    assert_allclose(value(rt, ops.softmax, z, on=on), np.exp(z) / np.exp(z).sum(1, keepdims=True), rtol=1e-3)
+
+
 def test_conv2d_neither_flips_nor_pads():
     assert_array_equal(ops.conv2d(np.arange(6).reshape(2, 3), np.array([[1, 10]])), [[10, 21], [43, 54]])
 

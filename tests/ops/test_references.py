@@ -52,7 +52,7 @@ def test_denoise_removes_noise_and_keeps_an_edge():
     [
         (lambda: ops.add(np.zeros(2), np.zeros(3)), ValueError, r"(?s)broadcast.*add\(<float64 array of shape \(2,\)>"),
         (lambda: ops.add(np.array(["a"]), 1), TypeError, "arrays of numbers"),
-        (lambda: ops.relu(np.zeros(2, complex)), TypeError, "real numbers"),
+        (lambda: ops.relu(np.array(["a"])), TypeError, "array of numbers"),
         (lambda: ops.denoise(np.zeros(5)), ValueError, r"\(height, width\)"),
         (lambda: ops.denoise(np.zeros((5, 5), np.uint8)), TypeError, "float image.*uint8"),
         (lambda: ops.enhance(np.zeros(5, np.uint8)), TypeError, "float image.*uint8"),

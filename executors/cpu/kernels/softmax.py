@@ -17,7 +17,7 @@ _BLOCK = 1024  # powers are added up a block at a time, and the blocks in float6
 
 
 def run(reference: Callable[..., None], x: Array, out: Array) -> None:
-    if x.size < WORTHWHILE or x.shape != out.shape:
+    if x.size < WORTHWHILE or x.shape != out.shape or x.dtype.kind == "c":
         reference(x, out)
     elif out.dtype == halves.HALF:
         halves.through_float32(partial(run, reference), [x], out)
