@@ -269,9 +269,10 @@ class CostPlacer(Placer):
             self._news = True
 
     def _notice_endings(self) -> None:
-        """Of tasks that failed or were skipped, which nobody reports."""
-        for queue in self._queues.values():
-            for key in [key for key in queue.given if key[0].progress[key[1]] < DONE]:
+        """Nobody reports a task that failed or was skipped, or that the host passed to a process or a cluster."""
+        for site, queue in self._queues.items():
+            highest = DONE if isinstance(site, Host) else DONE - 1
+            for key in [key for key in queue.given if key[0].progress[key[1]] <= highest]:
                 self._close_trial(queue.remove(key))
 
     def _reconsider(self, data: DataLocator) -> None:

@@ -1,5 +1,6 @@
 """What the compiled workers call back. Each hook takes an execution, a task and a value."""
 
+from collections.abc import Callable
 from ctypes import addressof
 from typing import Any
 
@@ -64,10 +65,12 @@ def _call(execution: Execution, task: int) -> Any:
     if type(function) is Op:
         given = execution.arguments(task)
         if function.plain is not None:
-            return function.plain(*given)
+            return _call_numpy(execution, task, function, function.plain, given)
         if composes(function):
             bound = Deferred(task, function, given)
             if _may_defer(execution, bound):
+                if not function.builtin:  # or the group's last task would get the blame
+                    function.step.check_numbers(bound.arguments)
                 return bound
             if bound.earlier:
                 if group := bound.compute(execution.pool.host):
@@ -84,6 +87,23 @@ def _call(execution: Execution, task: int) -> Any:
         return value
     first = plan.first_of_group[call]
     return function(*execution.operands(task)) if first < 0 else function(task - first, *execution.operands(task))
+
+
+def _call_numpy(execution: Execution, task: int, op: Op, call: Callable[..., Any], given: list[Any]) -> Any:
+    """On the CPU one of NumPy's functions is the plain call. Placement still needs its time, and word of its end."""
+    if execution.routing is None or not execution.is_timed:
+        return call(*given)
+    try:
+        arguments, outputs = op.bind(given)
+    except Exception:  # no device takes these arguments, so there is no choice to learn about
+        arguments = None
+    if arguments is None:
+        return call(*given)
+    results: list[Any] = []
+    execution.submission.devices.run_on_host(
+        execution, task, lambda *_: results.append(call(*given)), arguments, outputs
+    )
+    return results[0]
 
 
 def _may_defer(execution: Execution, bound: Deferred) -> bool:

@@ -16,7 +16,7 @@ from taskgraph.steps.fusing.program import Fused
 from taskgraph.steps.fusing.results import count_results
 from taskgraph.steps.step import Step
 from taskgraph.steps.translating.program import Translated
-from taskgraph.steps.translating.sources import definition_of
+from taskgraph.steps.translating.sources import Definition, definition_of
 
 Function = Callable[..., Any]
 
@@ -51,12 +51,15 @@ def kernel(function: Function | None = None, /, *, out: Function | None = None) 
     """
     if function is None:
         return functools.partial(kernel, out=out)
-    declared = _declared("kernel", function)
-    definition = definition_of(function)
+    return _kernel(function, _declared("kernel", function), definition_of(function), out)
+
+
+def _kernel(function: Function, declared: Sequence[inspect.Parameter], definition: Definition, out: Any) -> Op:
+    """A worker process is sent the definition, since it can't read a notebook's cells."""
     op = Op(_with_signature(function, declared, _by_position(function, declared)), out)
     translate = functools.partial(Translated, op.name, definition, op.parameters)
     op.step = Step(op, len(declared), translate, None)
-    op.step.remake = functools.partial(kernel, function, out=out)
+    op.step.remake = functools.partial(_kernel, function, declared, definition, out)
     return op
 
 

@@ -62,6 +62,11 @@ class Program(ABC):
         self.runner: Any = None  # its compiled code, once the host has needed it
         self.generated: dict[Target, Generated] = {}
 
+    @property
+    def numbers(self) -> Sequence[tuple[Formula, DType]]:
+        """Those that the host works out for a launch. Only a program that may be fused with others lists them."""
+        return ()
+
     @abstractmethod
     def for_host(self, layouts: Layouts, same: Mapping[int, int]) -> HostCode:
         """`same` maps an input to the output that it is, for pairs among `in_place`."""

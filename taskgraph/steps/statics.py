@@ -6,32 +6,31 @@ The body sees them as they are, so they become part of its code, and each value 
 import dataclasses
 import enum
 import inspect
-from collections.abc import Hashable
 from functools import partial
-from types import EllipsisType, NoneType
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from taskgraph.graph.op import Op
 
-_IMMUTABLE = NoneType | EllipsisType | str | bytes | range | enum.Enum | type | np.dtype | np.ufunc | Op
+_IMMUTABLE = EllipsisType | str | bytes | range | enum.Enum | type | np.dtype | np.ufunc | Op
 
 
 class Mutable(Exception):
     """A value could change with no change to its key. The argument is that value."""
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> Any:
     """Equal only for values that the body can't tell apart, which 1 and 1.0, or 0.0 and -0.0, are not."""
-    if isinstance(value, _IMMUTABLE):
+    if value is None or isinstance(value, _IMMUTABLE):
         return type(value), value
     if isinstance(value, int | float | complex | np.number | np.bool_):
         return type(value), repr(value)
     if (fields := _fields(value)) is not None:
         return type(value), *map(key_of, fields)
     if inspect.ismodule(value) or inspect.isfunction(value) or hasattr(value, "__wrapped__"):  # or NumPy's, or numba's
-        return value  # type: ignore[no-any-return]
+        return value
     raise Mutable(value)
 
 

@@ -102,6 +102,11 @@ class Step:
                     "a copy; pass a contiguous array, or index it as it is"
                 )
 
+    def check_numbers(self, arguments: Sequence[Any]) -> None:
+        """Raises what a launch would as it works out its numbers, such as a ZeroDivisionError."""
+        for formula, dtype in self.program(arguments).numbers:
+            host_parts(formula(arguments), dtype)
+
     def statics(self, arguments: Sequence[Any]) -> Hashable:
         others = [x for x in arguments[: self._count] if not isinstance(x, ARRAYS)]
         return (tuple(self.program(arguments).guards.values()), *map(_kind, others)) if others else ()

@@ -167,6 +167,15 @@ def test_numpys_functions_run_on_a_device_and_give_numpys_types(rt, on):
         assert {span.device for span in run.trace.spans if span.task != seen._index} == {f"{on}:0"}
 
 
+def test_many_of_numpys_functions_with_a_choice_of_places_all_run_and_are_measured(rt):
+    g, x = tg.Graph(), floats(8)
+    tasks = [g.add(np.add, x, k, on=("npu", "cpu")) for k in range(80)]
+    for _ in range(2):
+        run = rt.submit(g).wait(60)
+        assert_same(run[tasks], [x + k for k in range(80)])
+    assert "nothing had been measured" not in run.explain(tasks[0])
+
+
 def test_on_the_cpu_a_numpy_function_stays_the_plain_call(rt):
     masked, g = np.ma.masked_less(floats(9), 0.5), tg.Graph()
     texts = g.add(np.add, np.array(["a"]), "b", on=("gpu", "cpu"))
@@ -249,6 +258,15 @@ def test_in_a_group_the_task_at_fault_fails(rt, on):
         run.wait()
     assert failure.group_contains(ValueError, match="broadcast")
     assert [run.state(task) for task in (first, wrong)] == ["done", "failed"] and run.state(last) != "done"
+
+
+def test_a_fused_task_whose_numbers_raise_is_the_one_that_fails(rt):
+    g = tg.Graph()
+    first = g.add(scale, np.ones(4, np.uint8), g.input("k"), on="cpu")
+    g.add(scale, first, 2, on="cpu")
+    rt.run(g, {"k": 2})
+    run = rt.submit(g, {"k": 300})
+    assert isinstance(run.future().exception(60).exceptions[0], OverflowError) and run.state(first) == "failed"
 
 
 def test_built_in_operators_and_numpys_functions_are_fused_tile_by_tile(rt):

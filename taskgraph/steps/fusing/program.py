@@ -20,7 +20,8 @@ from taskgraph.steps.fusing.traced import Memory, Traced
 from taskgraph.steps.fusing.views import View
 from taskgraph.steps.numbers import stand_in
 from taskgraph.steps.programs import Array, DeviceCode, HostCode, Launch, Layouts, Program, Stage, groups_for
-from taskgraph.steps.statements import Function, Names, Pointer, identifier
+from taskgraph.steps.scalar.expressions import DType, walk
+from taskgraph.steps.statements import Formula, Function, Names, Pointer, identifier
 
 _NEARLY = 8  # loops whose extents differ by no more than this, as on a staggered grid, share a launch
 
@@ -107,6 +108,10 @@ class Fused(Program):
 
         kept = (each for each in tape.operations if each is not copies[0])
         tape.operations = [x._replace(target=moved(x.target), value=with_views(x.value, moved)) for x in kept]
+
+    @cached_property
+    def numbers(self) -> list[tuple[Formula, DType]]:
+        return [x.value[0] for x in walk(each.value for each in self._tape.operations) if x.op == "number"]
 
     @cached_property
     def _launches(self) -> list[list[Group]]:
