@@ -35,6 +35,6 @@ if __name__ == "__main__":
         step_e(hx, hy, ez)
 
     with tg.Runtime(opencl.OpenCLExecutor()) as rt:
-        simulate(rt, *fields, 200)
+        simulate(rt, *fields, steps=200)
     np.testing.assert_allclose(fields, expected, atol=1e-5)
     print(f"after 200 steps, the field's peak is {fields[0].max():.4f}")

@@ -34,7 +34,7 @@ def poisson(side):
     i, j = np.divmod(np.arange(side * side), side)
     present = np.stack([i > 0, j > 0, i >= 0, j < side - 1, i < side - 1], axis=1)
     columns = np.arange(side * side)[:, None] + [-side, -1, 0, 1, side]
-    values = np.broadcast_to(np.float32([-1, -1, 4, -1, -1]), present.shape)
+    values = np.broadcast_to(np.array([-1, -1, 4, -1, -1], np.float32), present.shape)
     return np.append(0, present.sum(axis=1).cumsum()), columns[present], values[present]
 
 

@@ -19,7 +19,7 @@ from skimage import color, data, draw, transform
 import taskgraph as tg
 
 MODEL = "timm/resnet18.a1_in1k"
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, DEVIATION = np.array([0.485, 0.456, 0.406], np.float32), np.array([0.229, 0.224, 0.225], np.float32)
 CATS = slice(281, 286)  # ImageNet's classes, from tabby to Egyptian cat
 STRIDE = 32  # pixels between the network's last features
 HEIGHT, WIDTH, CAT = 192, 320, 112
@@ -83,7 +83,8 @@ def detect(model, image):
 
 def annotate(frame, position):
     marked = frame.copy()
-    marked[draw.circle_perimeter(*position.round().astype(int), CAT // 2, shape=frame.shape)] = 255, 0, 0
+    row, column = position.round().astype(int)
+    marked[draw.circle_perimeter(row, column, CAT // 2, shape=frame.shape)] = 255, 0, 0
     return marked
 
 

@@ -43,7 +43,7 @@ def test_the_parker(case):
     case.holds()
 
 
-PARK = "if acquire_lock(parker.lock, microseconds, 0) != 0:"
+PARK = "if acquire_lock(parker.lock, microseconds, 0) == 0:"
 POST = "if parker.posted.exchange(1, SEQ_CST) == 0:"
 
 
@@ -57,7 +57,7 @@ POST = "if parker.posted.exchange(1, SEQ_CST) == 0:"
         "wasn't held",
     ),
     never_clears=(one_ringer, "parking", "parker.posted.exchange(0, SEQ_CST)", "pass", "deadlock"),
-    clears_after_a_timeout=(timing_out, "parking", PARK, PARK.replace("!=", ">="), "wasn't held"),
+    clears_after_a_timeout=(timing_out, "parking", PARK, PARK.replace("==", "<"), "wasn't held"),
     waits_for_the_listener=(
         frozen,
         "parking",

@@ -70,7 +70,7 @@ def test_a_graph_on_shared_memory_copies_nothing(opencl, device, monkeypatch):
             x += 0.25
             rt.run(g)
             assert_array_equal(y, np.maximum(x + x, 0))
-    assert recording.calls == {"nd_range_kernel": 4, "map_buffer": 2, "unmap": 2}
+    assert recording.calls == {"nd_range_kernel": 2, "map_buffer": 2, "unmap": 2}  # the two tasks are fused
 
 
 WIDE = Kernel(
