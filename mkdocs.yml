@@ -34,34 +34,47 @@ nav:
   - Home: index.md
   - Learn:
       - learn/tutorial.md
+      - learn/examples.md
       - learn/comparison.md
       - learn/npu-tutorial.md
   - Guides:
       - guides/graphs.md
       - guides/data.md
       - guides/running.md
+      - guides/streams.md
       - guides/steps.md
       - guides/devices.md
       - guides/operators.md
-      - guides/streams.md
-      - guides/processes.md
-      - guides/free-threading.md
-      - guides/futures.md
-      - guides/events.md
-      - guides/dask.md
       - guides/executors.md
+      - guides/processes.md
+      - guides/futures.md
+      - guides/dask.md
+      - guides/profiling.md
+      - guides/events.md
+      - guides/simulating.md
   - Reference:
       - api.md
       - reference/cli.md
-      - reference/monitor.md
-      - reference/npu.md
-      - reference/fpga.md
+      - reference/graphs.md
+      - reference/data.md
+      - reference/running.md
+      - reference/streams.md
+      - reference/futures.md
+      - reference/processes.md
+      - reference/dask.md
+      - reference/steps.md
+      - reference/operators.md
+      - reference/devices.md
+      - reference/placement.md
       - reference/opencl.md
-      - reference/files.md
-      - reference/pictures-and-traces.md
+      - reference/simulated-devices.md
+      - reference/npu.md
+      - reference/executors.md
       - reference/reports.md
-      - reference/planning.md
-      - reference/device-memory.md
-      - reference/checking-the-core.md
+      - reference/pictures.md
+      - reference/events.md
+      - reference/files.md
+  - Internals:
       - architecture.md
+      - reference/checking-the-core.md
   - Performance: performance.md

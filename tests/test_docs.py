@@ -24,9 +24,9 @@ def test_the_snippets_run(page, request, tmp_path, monkeypatch):
     if ".render(" in source:
         request.getfixturevalue("dot_program")
     monkeypatch.chdir(tmp_path)
-    script, module = tmp_path / "page.py", types.ModuleType("page")
+    script, module = tmp_path / "page.py", types.ModuleType("__main__")
     script.write_text(source, "utf-8")
-    monkeypatch.setitem(sys.modules, "page", module)
+    monkeypatch.setitem(sys.modules, "__main__", module)  # as in a script, so that worker processes get its functions
     exec(compile(source, script, "exec"), vars(module))
 
 
