@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 INSTALL_HINT = (
-    "Install your GPU's OpenCL driver, or one for the CPU: `pip install 'hetero-taskgraph[opencl-cpu]'` on x86-64, "
-    "or `apt install pocl-opencl-icd`."
+    "Install your GPU's OpenCL driver, or one for the CPU: `apt install pocl-opencl-icd`, or on x86-64, "
+    "`pip install '.[opencl-cpu]'` in taskgraph's folder."
 )
 
 # PoCL can be built to drive GPUs, but its packages aren't; such a device is still found when asked for.
