@@ -1,4 +1,4 @@
-"""When numba was compiling, or loading its cache, so that a first call isn't charged for that."""
+"""Notes when numba compiles or loads its cache, so that a first call isn't charged for that time."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.core import event
 
-_spells: deque[tuple[int, int, int]] = deque(maxlen=64)  # thread, start, end
+_intervals: deque[tuple[int, int, int]] = deque(maxlen=64)  # thread, start, end
 
 
 class _Listener(event.Listener):  # type: ignore[misc]
@@ -21,17 +21,17 @@ class _Listener(event.Listener):  # type: ignore[misc]
         if starts:  # none if the lock was taken before this module was loaded
             start = starts.pop()
             if not starts:
-                _spells.append((threading.get_ident(), start, time.perf_counter_ns()))
+                _intervals.append((threading.get_ident(), start, time.perf_counter_ns()))
 
 
 event.register("numba:compiler_lock", _Listener())
 
 
 def seconds_of_work(start_ns: int, end_ns: int, thread: int | None = None) -> float:
-    """The length of a stretch of time, less the compiling within it on that thread, or on any."""
+    """The time from start to end, less what `thread` spent compiling within it. None stands for every thread."""
     elapsed = end_ns - start_ns
-    if _spells and _spells[-1][2] > start_ns:
-        for spell_thread, start, end in _spells.copy():
-            if start_ns <= start and end <= end_ns and thread in (None, spell_thread):
+    if _intervals and _intervals[-1][2] > start_ns:
+        for compiler, start, end in _intervals.copy():
+            if start_ns <= start and end <= end_ns and thread in (None, compiler):
                 elapsed -= end - start
     return max(elapsed, 0) / 1e9

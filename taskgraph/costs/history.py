@@ -1,8 +1,4 @@
-"""What is known of one graph's tasks before they run: the shapes of their values, and their times in earlier runs.
-
-Shapes start from the arrays that the graph captured and from the values that earlier runs saw, and pass through the
-operators' `out=` rules. A value is stood in for by an array of its shape that takes no memory.
-"""
+"""What one plan's earlier runs showed: the shapes of its values, the sizes of its calls, and its tasks' times."""
 
 from __future__ import annotations
 
@@ -14,13 +10,13 @@ from taskgraph.planning.plan import Plan
 
 class History:
     def __init__(self) -> None:
-        self.values: dict[int, Any] = {}  # stand-ins
-        self.sizes: dict[int, Size] = {}  # of the operators' calls
+        self.values: dict[int, Any] = {}  # by task: a stand-in for its value (see `shapes`)
+        self.sizes: dict[int, Size] = {}  # by task, for operators
         self.seconds: dict[tuple[int, str], float] = {}  # by task and kind of device, the last time
         self.revision = 0  # counts the calls whose size has changed much
 
     def measured(self, plan: Plan) -> dict[tuple[int, str], float]:
-        """With the workers' own times, which cover plain functions too."""
+        """`seconds`, plus the times from the last traced run, which cover plain functions too."""
         ran = (row for events in plan.timings for row in events[["task", "start_ns", "time_ns"]].tolist())
         return {(task, "cpu"): (end - start) / 1e9 for task, start, end in ran} | self.seconds
 

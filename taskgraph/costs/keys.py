@@ -46,6 +46,7 @@ def op_key(op: Op, kind: str, dtypes: tuple[np.dtype[Any], ...]) -> str:
 
 
 def _facts(value: Any, depth: int) -> Iterator[str]:
+    """The code and constants that can be reached from a value, as strings that are the same in every process."""
     value = getattr(value, "py_func", value)
     inner: Iterable[Any] = ()
     if isinstance(value, float | str | bytes | bool) or (isinstance(value, int) and value.bit_length() < 128):
@@ -54,10 +55,12 @@ def _facts(value: Any, depth: int) -> Iterator[str]:
         yield value.co_code.hex()
         inner = (*value.co_names, *value.co_consts)
     elif isinstance(value, FunctionType):
-        inner = (value.__code__, *(value.__defaults__ or ()), *map(_held, value.__closure__ or ()))
+        inner = (value.__code__, *(value.__defaults__ or ()), *map(_cell_contents, value.__closure__ or ()))
     elif isinstance(value, functools.partial):
         inner = (value.func, *value.args, *value.keywords.values())
-    elif type(value) is tuple or (type(value) is list and depth == _DEPTH):  # other lists tend to be logs
+    elif type(value) is tuple or (
+        type(value) is list and depth == _DEPTH
+    ):  # a list in a closure tends to be a log, and changes
         inner = value[:_MOST_ITEMS]
     elif type(value) is dict:
         inner = [item for item in list(value.values())[:_MOST_ITEMS] if isinstance(item, float)]
@@ -67,7 +70,7 @@ def _facts(value: Any, depth: int) -> Iterator[str]:
         yield from _facts(item, depth - 1)
 
 
-def _held(cell: Any) -> Any:
+def _cell_contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

@@ -1,15 +1,17 @@
-"""Measured times, by operator (or direction of copy), device and size.
+"""A history-based performance model, as in StarPU: measured times by operator (or direction of copy), device and size.
 
 Sizes fall in classes half an octave wide. A class keeps its last few times, and its estimate is their lower median, so
-a spike, or a first call that compiled, is outvoted by the very next time. Between and near measured sizes, time is
-interpolated; further away it is only a guess.
+the very next time outvotes a spike or a first call that compiled: times of 90, 2 and 3 ms give 90, then 2, then 3.
+
+An unmeasured size is interpolated between its neighbours, or scaled from the nearest. The result counts as measured
+within about a factor of two of a measured size, and as a guess beyond that.
 """
 
 import math
 import threading
 from typing import NamedTuple
 
-KEPT = 5
+KEPT = 5  # times for each class of sizes
 MAX_ENTRIES = 4096  # of (what, device); the least recently measured go
 _NEAR = 2.1  # the ratio of sizes within which a time is scaled and trusted
 _NOTABLE = 1.25  # the change in an estimate that is worth planning again for
@@ -23,6 +25,8 @@ class Estimate(NamedTuple):
 
 
 class Times:
+    """The last times in one class of sizes. `announced` is their estimate when `revision` last counted it."""
+
     __slots__ = ("announced", "seconds", "size", "times")
 
     def __init__(self, size: int, times: list[float]) -> None:
@@ -37,7 +41,7 @@ class CostModel:
     def __init__(self) -> None:
         self.entries: dict[tuple[str, str], dict[int, Times]] = {}
         self.unsaved: set[tuple[str, str]] = set()
-        self.revision = 0  # counts notable changes
+        self.revision = 0  # grows when an estimate appears or moves notably, so that readers know to look again
         self.lock = threading.Lock()
 
     def record(self, what: str, device: str, size: int, seconds: float) -> float:
@@ -48,7 +52,7 @@ class CostModel:
             self.unsaved.add(key)
             known = classes.get(size_class)
             if known is None:
-                self.entries[key] = {**classes, size_class: Times(size, [seconds])}  # a reader may be going through it
+                self.entries[key] = {**classes, size_class: Times(size, [seconds])}  # a copy: readers take no lock
                 self.revision += 1
                 if len(self.entries) > MAX_ENTRIES:
                     oldest = next(iter(self.entries))

@@ -19,7 +19,7 @@ from taskgraph.planning.plan import Plan
 
 
 def stand_in(value: Any) -> Any:
-    """None for anything but an array, or a tuple with arrays."""
+    """The stand-in for an array, or for a tuple with arrays. None for any other value."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _hollow(value.shape, value.dtype)
     if type(value) is tuple and any(isinstance(item, np.ndarray) for item in value):
@@ -33,7 +33,10 @@ def _hollow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 
 def shapes(plan: Plan, seen: Mapping[int, Any], sizes: Mapping[int, Size]) -> tuple[dict[int, Any], dict[int, Size]]:
-    """Stand-ins by task, and the sizes of operators' calls: those `seen`, and all that follow from them."""
+    """Extends `seen` (stand-ins by task) and `sizes` (of operators' calls) with all that follows from them.
+
+    A plain function whose value hasn't been seen is assumed to return what another task's call of it returned.
+    """
     table, values, found = plan.table, dict(seen), dict(sizes)
     alike = {id(table.function(task)): value for task, value in values.items() if task not in plan.inputs.values()}
     answers: dict[Any, tuple[Any, Size]] = {}

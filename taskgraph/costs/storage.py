@@ -1,4 +1,4 @@
-"""Keeps the book of costs between processes, in one JSON file for each computer.
+"""Keeps the cost model between processes, in one JSON file for each computer.
 
 `TASKGRAPH_CACHE_DIR` names the folder; if it is empty, nothing is read or written. A save merges with what other
 processes have saved, and replaces the file in one step. A file that can't be used costs a warning, never a run.
@@ -55,13 +55,13 @@ _models: dict[str | None, StoredCostModel] = {}
 
 
 def shared_model() -> StoredCostModel:
-    """The one that this process's runtimes and simulations share."""
+    """The model that this process's runtimes and simulations share."""
     folder = os.environ.get("TASKGRAPH_CACHE_DIR")
     model = _models.get(folder)
     if model is None:
         try:
             model = _models.setdefault(folder, StoredCostModel(_path(folder)))
-        except RuntimeWarning:  # warnings are errors here: once is enough
+        except RuntimeWarning:  # warnings are set to raise; keep an empty model, so that only this call fails
             model = _models[folder] = StoredCostModel(None)
             model.path = _path(folder)
             raise
@@ -124,4 +124,4 @@ def _save_all() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_models.clear)  # a book's lock may be held by a thread that isn't there
+    os.register_at_fork(after_in_child=_models.clear)  # a model's lock may be held by a thread that isn't there

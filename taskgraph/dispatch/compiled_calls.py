@@ -25,11 +25,11 @@ _UNUSUAL_PARAMETERS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 class CompiledCalls:
     def __init__(self, plan: Plan, kinds: "array[int]") -> None:
-        self._kinds = kinds  # by call, and filled in as they are chosen
+        self._kinds = kinds  # by call; `choose` writes to it
         self._targets: dict[tuple[int, ...], Target | None] = {}
         self.trampolines = array("q", [0]) * plan.call_count
         self.machine_code = self.trampolines[:]
-        self._descriptions: list[Any] = []  # of arrays: their words point into these
+        self._descriptions: list[Any] = []  # keeps alive the array descriptors that `constant_words` point to
         # numba's types are interned, and slow to hash, so ids stand for them.
         self._types = {id(kind): kind for kind in RESULT_TYPES.values()}
         self._index_type = self._describe(0)[1]
@@ -47,8 +47,11 @@ class CompiledCalls:
         self.constant_words = array("q", words[places].tobytes())
         self._operand_types = array("q", types[of_operands].tobytes())
 
-    def models(self, plan: Plan, function_numbers: NDArray[np.intp]) -> NDArray[np.intp]:
-        """For each call, one that has the same function and types of constants, and so the same target; or -1."""
+    def exemplars(self, plan: Plan, function_numbers: NDArray[np.intp]) -> NDArray[np.intp]:
+        """For each call, its *exemplar*: one call that stands for all with the same function and types of constants.
+
+        Only exemplars need go through `choose`. A call that takes a result or needs assembling has none, and gets -1.
+        """
         table, count = plan.table, plan.call_count
         bounds = np.frombuffer(plan.operand_bounds, np.int32)[: count + 1]
         types = np.frombuffer(self._operand_types, np.int64)[: bounds[-1]]
@@ -57,22 +60,22 @@ class CompiledCalls:
         text = np.insert(types, bounds[:-1], functions).tobytes()
         starts = (8 * (bounds + np.arange(count + 1))).tolist()
         keys = list(map(text.__getitem__, map(slice, starts, starts[1:])))
-        models = np.fromiter(map(dict(zip(keys, range(count), strict=True)).__getitem__, keys), np.intp, count)
+        exemplars = np.fromiter(map(dict(zip(keys, range(count), strict=True)).__getitem__, keys), np.intp, count)
 
         unusual = np.frombuffer(self._kinds, np.uint8) != PYTHON
         positions = np.append(np.flatnonzero(types == _A_RESULT), [at for at in table.keys.copy() if at < len(types)])
         unusual[bounds.searchsorted(positions, "right") - 1] = True
         unusual[[call for call in table.layouts.copy() if call < count]] = True
-        return np.where(unusual | unusual[models], -1, models)
+        return np.where(unusual | unusual[exemplars], -1, exemplars)
 
-    def copy_from_models(self, models: NDArray[np.intp]) -> None:
-        """Once `choose` has seen the models."""
-        calls = np.flatnonzero(models >= 0)
+    def copy_from_exemplars(self, exemplars: NDArray[np.intp]) -> None:
+        """Gives each call the target that `choose` found for its exemplar."""
+        calls = np.flatnonzero(exemplars >= 0)
         for column in map(np.asarray, (self._kinds, self.trampolines, self.machine_code)):
-            column[calls] = column[models[calls]]
+            column[calls] = column[exemplars[calls]]
 
     def choose(self, plan: Plan, call: int, function: Any) -> bool:
-        """The calls whose results it takes must have come before."""
+        """Makes a call a compiled one, if it can be. The calls whose results it takes must have been chosen already."""
         bounds = plan.operand_bounds
         signature = self._operand_types[bounds[call] : bounds[call + 1]].tolist()
         if _A_RESULT in signature:
@@ -96,7 +99,7 @@ class CompiledCalls:
         return True
 
     def _describe(self, constant: Any) -> tuple[int, int]:
-        """Its word, and the id of its type."""
+        """The machine word that passes a constant, and the id of its numba type."""
         packed = pack(constant, address_of)
         if packed is None:
             return 0, _UNFIT

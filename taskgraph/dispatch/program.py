@@ -24,8 +24,11 @@ _ORDERED_FROM = 12  # tasks; fewer can't keep many values alive
 
 
 class Program:
-    """`queue_of` sends tasks to device queues, numbered from 1. With `managed`, the runtime makes every call, in an
-    order that it may shuffle. The plan must outlive this, and it holds no reference to it, so that neither is a cycle.
+    """Owns the arrays behind the core's `Program` struct.
+
+    `queue_of` sends tasks to device queues, numbered from 1. With `managed`, the runtime makes every call, in an order
+    that it may shuffle. The struct also points into the plan, which must outlive it. A program holds no reference to
+    its plan, since the plan caches the program and the two would make a cycle.
     """
 
     has_scalars = False  # whether a compiled task may store or load a result
@@ -35,7 +38,7 @@ class Program:
     callers: list[Callable[..., Any]] | None = None  # by call, if the graph's own functions don't all take the operands
     places: "array[int] | None" = None  # by task, if they start in an order that saves memory
     process_roots: Sequence[int] = ()  # roots that the workers never see: they go straight to worker processes
-    process_calls: Any = None  # the cache of whoever sends those
+    process_calls: Any = None  # `runtime.remote.processes` caches its prepared calls here
     _compiled: CompiledCalls | None = None
 
     def __init__(self, plan: Plan, queue_of: NDArray[np.uint8] | None = None, managed: bool = False) -> None:
@@ -104,7 +107,7 @@ class Program:
         if managed:
             kind_of_call[:] = array("B", (MANAGED if kind == PYTHON else kind for kind in kind_of_call))
         if managed or any(options.priority for options in options_by_call.values()):
-            # What has no function goes first, so that it never holds back a task of a higher priority.
+            # Joins and inputs go first, so that they never hold back a task of a higher priority.
             self._priorities = array("d", [0]) * plan.task_count + array("d", [math.inf]) * (
                 plan.size - plan.task_count
             )
@@ -115,7 +118,7 @@ class Program:
             self.struct.ranked, self.struct.priorities = True, self._priorities.buffer_info()[0]
 
     def _save_memory(self, plan: Plan, kind_of_call: "array[int]") -> None:
-        """Not for a graph of many compiled tasks: the order would send them through the lane, one by one."""
+        """Adopts an order that saves memory, unless it would send many compiled tasks through the lane one by one."""
         if np.frombuffer(plan.in_degrees, np.int32).max() < 2:  # no value waits for another
             return
         if self._compiled is not None:
@@ -137,11 +140,13 @@ class Program:
         functions, numbers = distinct(callers) if len(callers) >= IN_BULK_FROM else ((), None)
         if numbers is not None and any(map(is_compiled, functions)):
             compiled = self._start_compiling(plan, kind_of_call)
-            models = compiled.models(plan, numbers)
-            self._choose(plan, kind_of_call, callers, np.flatnonzero(models == np.arange(len(models))).tolist())
-            compiled.copy_from_models(models)
-            callers[:] = np.fromiter(callers, object)[np.where(models < 0, np.arange(len(models)), models)].tolist()
-            calls = np.flatnonzero(models < 0).tolist()
+            exemplars = compiled.exemplars(plan, numbers)
+            self._choose(plan, kind_of_call, callers, np.flatnonzero(exemplars == np.arange(len(exemplars))).tolist())
+            compiled.copy_from_exemplars(exemplars)
+            callers[:] = np.fromiter(callers, object)[
+                np.where(exemplars < 0, np.arange(len(exemplars)), exemplars)
+            ].tolist()
+            calls = np.flatnonzero(exemplars < 0).tolist()
         self._choose(plan, kind_of_call, callers, calls)
 
         kinds = set(kind_of_call)

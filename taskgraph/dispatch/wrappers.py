@@ -44,7 +44,7 @@ class Assembler:
 
 
 def assembling(function: Callable[..., Any], assemble: Assembler, indexed: bool) -> Callable[..., Any]:
-    """With `indexed`, the first value is the task's place in its group, and no operand."""
+    """Wraps a function to take operand values. With `indexed`, the task's place in its group comes before them."""
     skipped = int(indexed)
 
     def call(*values: Any) -> Any:
@@ -59,7 +59,7 @@ def is_compiled(function: Any) -> bool:
 
 
 def uses_threads(dispatcher: Any) -> bool:
-    """Whether it, or a function that it names, is `parallel=True`."""
+    """Whether an `@njit` function, or any function that it names, is `parallel=True`."""
     pending, seen = [dispatcher], {id(dispatcher)}
     while pending:
         current = pending.pop()
@@ -119,7 +119,7 @@ def _nogil_caller(dispatcher: Any) -> Callable[..., Any]:
 
 
 def _compile_for(dispatcher: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Gives the function a version before a wrapper is made. One that is inlined in its wrapper would never get one."""
+    """Compiles the function itself first. If it were only inlined in a wrapper, it would have no `code_version`."""
     with contextlib.suppress(Exception):  # the call raises it again, in numba's usual words
         if not dispatcher.overloads:
             dispatcher.get_call_template(tuple(map(typeof, args)), {name: typeof(x) for name, x in kwargs.items()})

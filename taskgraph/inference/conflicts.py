@@ -4,10 +4,13 @@ Two uses conflict when their data overlap and at least one writes. The later tas
 or through others, and no task waits without such a reason. The exception is an unbroken series of accumulations into
 the same data: they share a lock instead.
 
-`overlaps` says in advance which groups of data each datum overlaps. Each group keeps a log of its uses and one of
+`overlap_groups` says in advance which groups of data each datum overlaps. Each group keeps a log of its uses and one of
 its writes, as row numbers. A use waits for the entries in the logs it watches that are newer than the last write of
 its own datum, since that write already waited for the older ones. When a second task needs the same long stretch of
 a log, a *join* node, which does nothing, stands for the stretch: n writers and m readers take n + m edges, not n * m.
+
+For example, the tasks 0: write(a[:4]), 1: write(a[4:]), 2: read(a) and 3: write(a[4:]) get the edges 0 → 2 and 1 → 2
+(read after write), and 2 → 3 (write after read). Task 3 needs no edge from 1, since it waits for 1 through 2.
 
 The loop itself is `core.sweep`.
 """

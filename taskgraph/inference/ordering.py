@@ -1,7 +1,7 @@
 """The edges that carry no value: those given by the user, and those inferred from marks.
 
-A group takes part as a whole. What it waits for leads to one join before all its tasks, and what waits for it follows
-one join after them.
+A task group (from `add_many`) is ordered as a whole, so that its edges don't multiply by its size: its predecessors
+lead to one join before all its tasks, and its successors follow one join after them.
 """
 
 from array import array
@@ -22,9 +22,8 @@ class Ordering(NamedTuple):
     after: "array[int]"
     joins: int
     entries: dict[int, int]  # by call: the join before a group
-    locks: dict[
-        int, list[int]
-    ]  # by call: the locks that it takes to accumulate; empty if it only takes turns at chunks
+    # By call: the locks that it takes to accumulate. The list is empty for a call that only locks a store's chunks.
+    locks: dict[int, list[int]]
 
 
 UNORDERED = Ordering(array("i"), array("i"), 0, {}, {})

@@ -1,8 +1,10 @@
-"""Numbers the distinct data that a graph uses, and works out once which of it overlaps which.
+"""Numbers the distinct data that a graph uses, and works out once which of them overlap.
 
-The answer is given as groups. Group `d` is datum `d` alone, and larger groups have later numbers. A datum *watches*
-groups that together hold exactly the data that overlap it, itself included, less those that can't conflict with it
-because neither is ever written.
+Listing the overlapping pairs can take quadratic space, so the answer is given as groups. Group `d` is datum `d` alone,
+and larger groups have later numbers. A datum *watches* groups that together hold exactly the data that overlap it,
+itself included. Two data that are never written can't conflict, and needn't watch each other.
+
+For example, if a matrix is written by rows and read by columns, each column watches the one group of all rows.
 """
 
 import array
@@ -19,17 +21,18 @@ from taskgraph.graph.distinct import distinct
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.graph.stores import Extent
-from taskgraph.inference.boxes import Boxes, Forest, Ints, enclose
+from taskgraph.inference.boxes import Boxes, Ints, enclose
+from taskgraph.inference.kd_trees import Forest
 
-_FEW = 20  # up to this many neighbours are quicker to compare in pairs
+_FEW = 20  # up to this many data are quicker to compare in pairs
 _MAX_AXES = 12
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap)
 
 
 class OverlapGroups:
-    """The three tables give each datum a list of groups, as the place in `lists` where it starts. It ends at -1.
+    """`watches`, `member_of` and `replaces` each give a datum a list of groups, as an offset into `lists`.
 
-    A datum that is alone has the empty list, at 0, in all of them.
+    A list ends at -1. A datum that overlaps no other has the empty list, at offset 0, in all three.
     """
 
     def __init__(self, targets: Sequence[object], accesses: Sequence[int]) -> None:
@@ -50,7 +53,7 @@ class OverlapGroups:
                 self._relate_parts(pieces)
 
     def watch_themselves(self, data: Iterable[int]) -> None:
-        """Gives a group of their own to those that are alone."""
+        """Makes each datum that overlaps no other watch its own group, so that its accumulations are logged."""
         for datum in data:
             if datum >= 0 and not self.watches[datum]:
                 self.watches[datum] = self.member_of[datum] = self.replaces[datum] = self._list([datum])
@@ -61,6 +64,7 @@ class OverlapGroups:
         return place
 
     def _number(self, targets: Sequence[Any]) -> tuple["array.array[int]", int]:
+        """The datum of each target, and how many data there are."""
         targets, places = distinct(targets)
         data = []
         seen: dict[Hashable, int] = {}
@@ -76,13 +80,13 @@ class OverlapGroups:
                 key = id(target)
             datum = seen.get(key)
             if datum is None:
-                datum = seen[key] = self._meet(target, count)
+                datum = seen[key] = self._new_datum(target, count)
                 count += datum == count
             data.append(datum)
         return array.array("i", np.array(data, np.int32)[places].tobytes()), count
 
-    def _meet(self, target: Any, fresh: int) -> int:
-        """The datum of a target not seen in this form before: `fresh`, unless its bytes are known."""
+    def _new_datum(self, target: Any, fresh: int) -> int:
+        """The datum of a target not seen in this form before: `fresh`, unless another target has the same bytes."""
         kind = type(target)
         if kind is Part:
             self._parts.setdefault(target.task, {})[fresh] = target
@@ -201,7 +205,7 @@ def _clusters(regions: dict[Region, int]) -> Iterator[list[Region]]:
 
 
 def _stack(boxes: list[parts.Box]) -> Boxes:
-    """Rare axes are dropped, which only makes boxes larger."""
+    """Gives the boxes of a value's parts common axes. Rare axes are dropped, which only makes boxes larger."""
     uses: dict[Hashable, int] = {}
     for box in boxes:
         for axis in box:

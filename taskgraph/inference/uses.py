@@ -1,4 +1,4 @@
-"""Which data each task uses, and how.
+"""Which data each task uses, and how. A *use* is one task's access to one *target*: an array, or some other object.
 
 An operator's value is the array that it was given to write, so a use of that Task is a use of the array. Every other
 value doesn't exist yet, and is named by a `Part`.
@@ -22,7 +22,7 @@ from taskgraph.graph.parts import Part
 from taskgraph.graph.table import Table
 
 _ATOM, _ARRAY, _OTHER = range(3)
-_SORTS = dict.fromkeys(ATOMS, _ATOM) | {np.ndarray: _ARRAY}
+_CATEGORIES = dict.fromkeys(ATOMS, _ATOM) | {np.ndarray: _ARRAY}
 
 
 class Uses:
@@ -31,7 +31,7 @@ class Uses:
         self._call_count = call_count
         # By a constant's id. The views in it keep their addresses from reuse, should their owner move its memory.
         self._data: dict[int, list[Any]] = {}
-        # For each aliasing task, the data of each of its outputs. In task order, so chains need no recursion.
+        # For each aliasing task, the data of each of its outputs. Filled in task order, so aliases need no recursion.
         self._outputs: dict[int, list[list[Any]]] = {}
         for task, positions in list(table.aliases.items()):
             self._outputs[task] = [
@@ -103,16 +103,19 @@ class Uses:
         operands = np.fromiter(table.operands, np.int64, bounds[-1])
         of_constants = np.flatnonzero(operands < 0)  # each constant has one operand, and they are in the same order
         constants = table.constants[: len(of_constants)]
-        sorts = np.frombuffer(bytearray(map(_SORTS.get, map(type, constants), repeat(_OTHER))), np.uint8)
+        categories = np.frombuffer(bytearray(map(_CATEGORIES.get, map(type, constants), repeat(_OTHER))), np.uint8)
         if table.details:
-            sorts[np.isin(of_constants, list(table.details))] = _OTHER
-        positions, targets = of_constants[sorts == _ARRAY], list(compress(constants, (sorts == _ARRAY).tobytes()))
+            categories[np.isin(of_constants, list(table.details))] = _OTHER
+        positions, targets = (
+            of_constants[categories == _ARRAY],
+            list(compress(constants, (categories == _ARRAY).tobytes())),
+        )
 
         of_values = np.flatnonzero(operands >= 0)
         if len(of_values):
             of_values = of_values[np.isin(operands[of_values], list(self.written_values()))]
         others: list[int] = []
-        for position in np.concatenate((of_constants[sorts == _OTHER], of_values)).tolist():
+        for position in np.concatenate((of_constants[categories == _OTHER], of_values)).tolist():
             found = self.targets(position)
             targets += found
             others += [position] * len(found)
@@ -148,7 +151,7 @@ def _is_position(key: Any, items: list[Any]) -> bool:
 
 
 def _narrowed(target: Any, keys: tuple[Any, ...]) -> Any:
-    """As much of `target[key]...` as can be told in advance; never less than the truth."""
+    """`target[keys[0]][keys[1]]...` as far as that can be told in advance, and otherwise a target that contains it."""
     if type(target) is Part:
         return Part(target.task, target.keys + keys)
     for key in keys:

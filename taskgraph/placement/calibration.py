@@ -1,12 +1,20 @@
-"""When a task is given to a device in order to find out what it costs there.
+"""When to run a task on a device just to measure it there. Such a run is a *trial*.
 
-The CPU is measured first. A device is tried only where it would win if its kernel took no time, so one behind a slow
-link never is. It gets one trial at a time, and none for the rest of a run in which trials have lost more than
-`ALLOWANCE` and a tenth of its time. A real driver builds the kernel in the background first.
+A cost is known only once it has been measured, but a trial on a slow device delays the user's run. So:
 
-A first time may have been a spike or a compilation, so a loser is tried again: soon, if its only time is recent and the
-retry is cheap or that time looks like a device compiling; and after that whenever the loss is a small part of what the
-winner has spent since. The CPU gets no such benefit of the doubt: it is the usual loser, and numba's time is left out.
+- The CPU is measured first. A device is tried only if it would win with a kernel that took no time, which rules out a
+  device behind a slow link. A real driver builds the kernel in the background beforehand.
+- A device gets one trial at a time. Trials stop for the rest of a run once they have lost `ALLOWANCE` plus a tenth of
+  the run's time.
+
+One time may be a spike or a compilation, so a site that lost is tried again:
+
+- in the second run of such calls, if it has a single time of at most 3 s;
+- in the next run, if it is a device whose single time is within `COMPILE_SECONDS`. The CPU's times already leave out
+  numba's compiling;
+- whenever the expected loss is under `RETRY_SHARE` of the time that such calls have taken since its last try.
+
+This module keeps the figures for those rules, and `CostPlacer._consider_trial` applies them.
 """
 
 from __future__ import annotations
@@ -28,12 +36,12 @@ COMPILE_SECONDS = 0.15, 3.0  # a first call that takes about this long may well 
 
 @dataclass(slots=True)
 class TrialHistory:
-    """What this process has done with calls of one operator and size. Devices go by their names in the book."""
+    """What this process has done with calls of one operator and size. Devices go by their keys in the cost model."""
 
-    runs: int = 0
-    last_run: int = 0
-    spent: float = 0  # seconds
-    tried: dict[str, tuple[int, float]] = field(default_factory=dict)  # `runs` and `spent` when it last ran there
+    runs: int = 0  # that made such a call
+    last_run: int = 0  # the latest of them, as `TrialBudget.number`
+    spent: float = 0  # seconds, in all such calls
+    tried: dict[str, tuple[int, float]] = field(default_factory=dict)  # (runs, spent) at a device's last call
     refused: set[str] = field(default_factory=set)
 
     def seen_in(self, run: int) -> None:
@@ -61,7 +69,7 @@ class TrialHistory:
 _histories: WeakKeyDictionary[CostModel, dict[Hashable, TrialHistory]] = WeakKeyDictionary()
 
 
-def trial_history(model: CostModel, key: Hashable) -> TrialHistory:
+def trial_history_of(model: CostModel, key: Hashable) -> TrialHistory:
     histories = _histories.setdefault(model, {})
     if key not in histories and len(histories) >= MAX_ENTRIES:
         histories.clear()
@@ -72,24 +80,25 @@ class Findings:
     """What one run decided, and whether it left anything to find out."""
 
     def __init__(self) -> None:
-        self.sites: dict[int, Site] = {}  # in the order of the decisions. A trial counts at its usual site
+        self.sites: dict[int, Site] = {}  # by task, in order of release, as if there had been no trials
         self.decisions: dict[int, Decision] = {}
-        self.hopes: dict[Hashable, Callable[[], bool]] = {}  # sites worth a trial: whether each has had one
-        self.is_taken = self.is_complete = False  # a run is filling it in; that run is over
-        self.is_open = False  # a trial won, or a task was placed blind
-        self.builds = 0  # the learner's count, as the run began
+        self.wanted_trials: dict[Hashable, Callable[[], bool]] = {}  # each says whether it has been made
+        self.is_taken = False  # by the run that fills this in
+        self.is_complete = False  # that run is over
+        self.is_open = False  # a trial won or came close, a device refused a task, or a task had no known cost
+        self.builds = 0  # `Learner.builds` as the run began
 
     def is_conclusive(self, tasks: Sequence[int]) -> bool:
         is_whole = self.is_complete and len(self.sites) == len(tasks)
-        return is_whole and not self.is_open and all(was_tried() for was_tried in self.hopes.values())
+        return is_whole and not self.is_open and all(was_tried() for was_tried in self.wanted_trials.values())
 
 
 class TrialBudget:
-    """What trials have lost in one run."""
+    """The time that trials have lost in one run."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.number = time.perf_counter_ns()  # grows with each new run, in any runtime
+        self.number = time.perf_counter_ns()  # the run's start, which also orders the runs of all runtimes
         self.lost = 0.0  # seconds
 
     def allows(self) -> bool:

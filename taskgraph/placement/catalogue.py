@@ -26,7 +26,7 @@ class Catalogue:
 
     @property
     def devices(self) -> list[Device]:
-        """Those that are known so far."""
+        """The devices that have been given or discovered so far."""
         return [device for devices in self._kinds.values() for device in devices]
 
     def unnamed(self) -> list[Site]:

@@ -1,4 +1,4 @@
-"""Where each of a plan's tasks may run, on one runtime, and the placements that have been kept for it."""
+"""Where each of a plan's tasks may run on one runtime, and the records of where tasks went."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from taskgraph.planning.plan import Plan
 
 
 class Decision(NamedTuple):
+    """Where a task went and why, for `run.explain`."""
+
     site: str
     reason: str
     predictions: Any  # pairs of a site's name and its `Prediction`
@@ -29,7 +31,12 @@ class Assignment:
 
 
 class Choices:
-    """Raises `GraphError` for an `on=` that can't be met. It lives in its plan's cache, so it can't refer to that."""
+    """The candidates of a plan's tasks. Raises `GraphError` for an `on=` that can't be met.
+
+    It lives in the plan's cache, so a reference back to the plan would make a cycle.
+    """
+
+    was_refused = False  # a device refused a task that a settled placement gave it
 
     def __init__(self, plan: Plan, catalogue: Catalogue) -> None:
         self.revisions = [(op, op.revision) for op in set(plan.op_tasks.values())]
@@ -45,17 +52,18 @@ class Choices:
                     raise GraphError(f"task {plan.name(task)!r} can't run: {error}") from None
             if known[key] != (catalogue.host,):
                 self.candidates[task] = known[key]
-        self.open = [task for task, sites in self.candidates.items() if sites[1:]]  # those with a choice
+        self.open = [task for task, sites in self.candidates.items() if sites[1:]]  # the tasks with a choice
         self.any_thread = all(isinstance(site, Host) or site.executor._any_thread for s in known.values() for site in s)
-        self.cache: dict[Any, Any] = {}  # for the placer, and for routings
+        self.cache: dict[Any, Any] = {}  # the state of `lookahead` and `settling`, by class
 
     def is_current(self) -> bool:
+        """False once one of the operators has had a kernel registered, which may add a candidate."""
         return not [op for op, revision in self.revisions if op.revision != revision]
 
 
 def _candidates(op: Op | None, on: tuple[str, ...] | None, catalogue: Catalogue) -> Candidates:
     if prefers_process(on) or (catalogue.has_cluster and prefers_cluster(on)):
-        return (catalogue.host,)  # it leaves from there
+        return (catalogue.host,)  # a CPU worker hands it on
     allowed: list[Site] = catalogue.unnamed() if on is None else catalogue.named(on)
     able = tuple(site for site in allowed if isinstance(site, Host) or (op and site.executor.implements(op)))
     if able:

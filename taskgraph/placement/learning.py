@@ -1,7 +1,7 @@
-"""Measures a runtime's operators and copies as they run, and answers for what they will cost.
+"""Measures a runtime's operators and copies as they run, and describes its devices by those measurements.
 
-Operators are measured in a graph's first runs and in a sample of the rest, if it may use a device. Times go into the
-process's book of costs, and, with the shapes that were seen, into the history of the graph.
+Only a graph that may use a device is measured: in its first runs, and in a sample of the rest. Times go into the
+process's `CostModel`. They also go, with the shapes that were seen, into the plan's `History`.
 """
 
 import math
@@ -34,12 +34,12 @@ class Learner:
         self.builds = 0  # counts the kernels that have been built for trials
         self._host = host
         self._keys: dict[Site, tuple[str, str]] = {host: ("cpu", HOST)}
-        self._lanes: dict[Device, set[str]] = {}  # those that have run a kernel
+        self._lanes: dict[Device, set[str]] = {}  # each device's lanes that have run a kernel
         self._link_free_ns: dict[tuple[Device, str], int] = {}
         self._nodes: dict[Site, tuple[int, Node]] = {}
 
     def keys(self, site: Site) -> tuple[str, str]:
-        """Its kind, and its name in the book."""
+        """The site's kind, and its key in the cost model."""
         keys = self._keys.get(site)
         if keys is None:
             assert isinstance(site, Device)
@@ -76,7 +76,7 @@ class Learner:
             history_of(plan).values[task] = shape
 
     def saw_lane(self, device: Device, lane: str) -> None:
-        """One that has run a kernel."""
+        """Notes that a lane has run a kernel. A device is taken to run as many at once as it has such lanes."""
         lanes = self._lanes.setdefault(device, set())
         if lane not in lanes:
             lanes.add(lane)
@@ -88,13 +88,13 @@ class Learner:
     def ran_on_host(
         self, run: Run, task: int, arguments: Sequence[Any], value: Any, start_ns: int, end_ns: int
     ) -> float:
-        """For the worker that ran it."""
+        """Records a call on the CPU, and returns its seconds. Only the worker that made the call may call this."""
         op, seconds = run.plan.op_tasks[task], {task: seconds_of_work(start_ns, end_ns, threading.get_ident())}
         self.ran(run.plan, op, self.saw(run, task, op, arguments, value), self._host, seconds)
         return seconds[task]
 
     def ran(self, plan: Plan, op: Op, size: Size, site: Site, seconds: dict[int, float]) -> None:
-        """Some tasks made calls of one size."""
+        """Records calls of one operator and size. `seconds` is by task."""
         (kind, device), history = self.keys(site), history_of(plan)
         sizes = history.sizes
         if resized := [task for task in seconds if task not in sizes or sizes[task] != size]:
@@ -104,13 +104,14 @@ class Learner:
             self.model.record(op_key(op, kind, size[1]), device, size[0], each)
 
     def copied(self, device: Device, direction: str, nbytes: int, start_ns: int, end_ns: int) -> None:
-        """A copy that shared the link with an earlier one says little of what it would take alone."""
+        """Records a copy, unless it overlapped an earlier one on the link, which would have slowed it."""
         free_ns = self._link_free_ns.get((device, direction), 0)
         self._link_free_ns[device, direction] = max(free_ns, end_ns)
         if nbytes and free_ns <= start_ns < end_ns:
             self.model.record(direction, self.keys(device)[1], nbytes, (end_ns - start_ns) / 1e9)
 
     def _resized(self, plan: Plan, op: Op, size: Size, tasks: list[int]) -> None:
+        """Notes the tasks' new size, and forgets the times that they took at the old one."""
         history = history_of(plan)
         for task in history.sizes.keys() & tasks:
             history.revision += abs(class_of(history.sizes[task][0]) - class_of(size[0])) > 1
@@ -128,7 +129,7 @@ class Learner:
         (latency_in, bandwidth_in), (latency_out, bandwidth_out) = (
             self.model.link(direction, key, latency, bandwidth) for direction in ("h2d", "d2h")
         )
-        if info.shares_memory:  # it borrows the host's arrays
+        if info.shares_memory:  # such a device uses the host's arrays in place
             bandwidth_in = bandwidth_out = math.inf
         return Node(
             info.kind,

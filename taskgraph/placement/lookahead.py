@@ -1,9 +1,13 @@
-"""What a policy makes of a whole graph on a runtime's devices, with the costs and shapes known so far.
+"""What the rest of a graph costs after each task, on a runtime's devices, with the costs and shapes known so far.
 
-Every graph gets `auto`'s advice, which needs no compiled code. It is made again when costs or shapes have changed, but
-never so often as to take more than a twentieth of the time, beyond a fixed allowance for each run that meets new calls.
-Any other policy's schedule is made by the thread that submits a run, and again only once the costs have moved by a
-fifth.
+A task that is placed by its own cost alone never moves to a device whose upload only pays off over the following tasks.
+So each prediction includes the time *ahead*: the least that the graph needs from the task's end on that site.
+
+That table is computed in plain Python, so a run never waits for numba. It is computed again when costs or shapes have
+changed, but in no more than a twentieth of the time, beyond a fixed allowance for a run that meets new calls.
+
+A policy other than "auto" also gives a whole schedule. The thread that submits a run computes that, and computes it
+again only once the costs have moved by a fifth.
 """
 
 from __future__ import annotations
@@ -26,13 +30,14 @@ from taskgraph.planning.plan import Plan
 from taskgraph.scheduling import policies
 from taskgraph.scheduling.cost_matrix import blank_costs, hint_for
 from taskgraph.scheduling.dataflow import Dataflow
-from taskgraph.scheduling.policies.auto import advice
+from taskgraph.scheduling.policies.auto import ranks_and_lookahead
 from taskgraph.scheduling.problem import Floats, Problem
 
 Guess = Callable[[Op, Size, Any, Site], tuple[float, bool]]  # seconds, and whether they are known
 
-_PATIENCE = 20
-_URGENT_ROWS = 1500  # that allowance. Each task of a large graph may bring news, and planning for each is quadratic
+_PATIENCE = 20  # after a refresh that took t, the next waits for 20 t
+# A run's allowance, in tasks summed over its refreshes. A refresh for each task of a large graph would be quadratic.
+_URGENT_ROWS = 1500
 _UNKNOWN_SECONDS = 1e-3  # what a policy of the user's is told of a task that has no cost on any device
 
 
@@ -44,17 +49,17 @@ class Lookahead:
         self.columns = {site: column for column, site in enumerate(sites)}
         self.sizes: dict[int, Size] = {}
         self.ranks: list[float] = []
-        self.ahead: list[list[float]] = []  # by column too
-        self.shares: list[float] = []  # the part of its inputs' bytes that isn't also for other tasks
-        self.orders: dict[int, tuple[Site, float]] = {}  # from a policy: the site, and the start
-        self.reshaped = True
+        self.ahead: list[list[float]] = []  # by task, then by `columns[site]`
+        self.shares: list[float] = []  # the task's share of its inputs' copies, which other readers may split
+        self.planned: dict[int, tuple[Site, float]] = {}  # the site and start in the policy's schedule
+        self.reshaped = True  # some call's size differs from `sizes`
         self._revision = -1
         self._not_before = 0.0
         self._run = self._urgent_rows = 0
-        self._ordered_for: Floats | None = None
+        self._planned_costs: Floats | None = None
 
     def refresh(self, plan: Plan, learner: Learner, guess: Guess, run: int, urgent: bool) -> None:
-        """`run` is a number that grows with each run."""
+        """Updates `ranks`, `ahead` and `shares` if that is due. `run` is a number that grows with each run."""
         if run > self._run:
             self._run, self._urgent_rows = run, _URGENT_ROWS
         if not self.reshaped and self._revision == learner.model.revision:
@@ -67,29 +72,32 @@ class Lookahead:
         if self.reshaped:
             self._flow, self.sizes = _flow_of(plan)
             self.reshaped, self.shares = False, _shares(self._flow)
-        ranks, ahead = advice(self._problem(plan, learner, guess, self._flow, self.sizes, compiled=False)[0])
+        ranks, ahead = ranks_and_lookahead(
+            self._problem(plan, learner, guess, self._flow, self.sizes, compiled=False)[0]
+        )
         self.ranks, self.ahead = ranks.tolist(), ahead.tolist()
         self._not_before = began + _PATIENCE * (time.perf_counter() - began)
 
-    def order(self, plan: Plan, learner: Learner, guess: Guess, policy: str | policies.Policy) -> None:
-        """A built-in policy gives no orders for tasks whose costs are still to be found out."""
+    def apply_policy(self, plan: Plan, learner: Learner, guess: Guess, policy: str | policies.Policy) -> None:
+        """Updates `planned`. A built-in policy leaves out tasks with unmeasured costs, so that they get trials."""
         problem, unknown = self._problem(plan, learner, guess, *_flow_of(plan), compiled=True)
         costs = problem._costs
         if policy not in policies.BUILT_IN:
             known = np.where(unknown, math.inf, costs).min(axis=1, keepdims=True)
             np.copyto(costs, np.where(np.isinf(known), _UNKNOWN_SECONDS, known), where=unknown)
-        now, then = np.where(np.isfinite(costs), costs, 0), self._ordered_for
+        now, then = np.where(np.isfinite(costs), costs, 0), self._planned_costs
         if then is not None and np.abs(now - then).sum() <= 0.2 * then.sum():
             return
         slots = policies.solve(policy, problem).slots
         devices, starts = slots["device"].tolist(), slots["start"].tolist()
         blind = unknown[np.arange(len(devices)), devices] & (policy in policies.BUILT_IN)
-        self.orders = {task: (self.sites[devices[task]], starts[task]) for task in self._candidates if not blind[task]}
-        self._ordered_for = None if blind.any() else now
+        self.planned = {task: (self.sites[devices[task]], starts[task]) for task in self._candidates if not blind[task]}
+        self._planned_costs = None if blind.any() else now
 
     def _problem(
         self, plan: Plan, learner: Learner, guess: Guess, flow: Dataflow, sizes: dict[int, Size], compiled: bool
     ) -> tuple[Problem, Any]:
+        """The problem, and a mask of the costs in it that are only guesses. Column 0 is the CPU."""
         machine = learner.machine(self.sites[1:])  # type: ignore[arg-type]
         costs = blank_costs(plan, machine)
         unknown = np.zeros(costs.shape, bool)

@@ -1,10 +1,11 @@
-"""What the scheduler asks of placement, and the eager policy, which needs no costs.
+"""The interface that the scheduler calls for a task with a choice of sites, and its simplest form: the "eager" policy.
 
-Tasks with a choice wait in one line for each set of candidates, and the placer is asked about the first of each line
-whenever something has changed. It may answer, leave the task in line, or hold it and decide later.
+The scheduler keeps such tasks in one queue for each set of candidates. Whenever something has changed, it calls
+`choose` on the first of each queue. The placer names a site, leaves the task queued, or holds it and names a site in
+`decisions`.
 
-Under the eager policy a task follows data that only a device has, a small one stays on the host, and any other goes to
-whichever candidate has a free slot, the one with most of its inputs first. `CostPlacer` serves the other policies.
+"eager" needs no costs. A task follows data that only a device has; otherwise a small task stays on the host; otherwise
+it goes to the candidate with a free slot that has most of its inputs. `CostPlacer` serves the other policies.
 """
 
 from collections.abc import Iterator, Mapping, Sized
@@ -22,7 +23,7 @@ SMALL_BYTES = 32 << 10  # the host is done with this much before a copy could ev
 
 
 class Placer:
-    """For the coordinator, except `assign`."""
+    """Any thread may call `assign`. The rest need the coordinator's lock."""
 
     held: Sized = ()
 
@@ -36,14 +37,14 @@ class Placer:
         return None, True
 
     def choose(self, ready: ReadyTask, data: DataLocator) -> Site | Literal["held"] | None:
-        """None leaves the task in line."""
+        """The task's site; "held" if `decisions` will give it; or None to be asked again later."""
         site, reason = _eagerly(ready, data)
         if site is not None:
             ready.run.decisions[ready.task] = Decision(site.name, reason, ())
         return site
 
     def decisions(self, data: DataLocator) -> Iterator[tuple[ReadyTask, Site]]:
-        """The held tasks that can go now. Each is assigned before the next is asked for."""
+        """The held tasks that can go now. The caller must queue each on its site before it takes the next."""
         return iter(())
 
     def measured(self, run: Run, op: Op, size: Size, site: Site, seconds: dict[int, float]) -> None:
@@ -56,11 +57,12 @@ class Placer:
         """A task that had a choice has run."""
 
     def refused(self, run: Run, choices: Choices, task: int, device: Device, others: Candidates) -> None:
+        """`device` couldn't run the task, and `others` are the candidates that remain."""
         if len(others) == 1:
             run.decisions[task] = Decision(others[0].name, f"{device.name} couldn't run it", ())
 
     def forget(self, run: Run | None) -> None:
-        """A run, or a pass of one, is over; with None, all are."""
+        """Drops what is kept for a run, or for one pass of a repeated run, that has ended. None means every run."""
 
 
 def _eagerly(ready: ReadyTask, data: DataLocator) -> tuple[Site | None, str]:

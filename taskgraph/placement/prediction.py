@@ -1,4 +1,4 @@
-"""What a ready task would cost at each of its candidates: the copies that it lacks, itself, and the graph after it."""
+"""What a ready task would cost at each candidate: copying in its inputs, its call, and the rest of the graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from taskgraph.costs.keys import Size, op_key
 from taskgraph.costs.model import Estimate, class_of
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
-from taskgraph.placement.calibration import TrialHistory, trial_history
+from taskgraph.placement.calibration import TrialHistory, trial_history_of
 from taskgraph.placement.learning import Learner
 from taskgraph.placement.lookahead import Lookahead
 from taskgraph.placement.protocols import DataLocator, ReadyTask
@@ -24,13 +24,13 @@ _REFUSED_SECONDS = 1e6  # not infinite: the refusal may have been of one task al
 class Prediction(NamedTuple):
     """In seconds. Unless `source` is "measured" or "hinted", `run` is the least that it could be."""
 
-    total: float
-    copies: float
-    run: float
-    ahead: float
+    total: float  # the sum of the next three
+    copies: float  # of the inputs that the site lacks
+    run: float  # the call itself
+    ahead: float  # the rest of the graph, from `Lookahead`
     occupies: float  # how long it delays the site's other tasks
-    source: str
-    estimate: Estimate | None
+    source: str  # of `run`: "measured", "hinted", "refused" or "unmeasured"
+    estimate: Estimate | None  # from the cost model
 
     @property
     def is_known(self) -> bool:
@@ -41,42 +41,42 @@ class Predictor:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
 
-    def record(self, op: Op, size: Size) -> TrialHistory:
-        return trial_history(self._learner.model, (op_key(op, "cpu", size[1]), class_of(size[0])))
+    def trial_history(self, op: Op, size: Size) -> TrialHistory:
+        return trial_history_of(self._learner.model, (op_key(op, "cpu", size[1]), class_of(size[0])))
 
     def guess(self, op: Op, size: Size, options: Options, site: Site) -> tuple[float, bool]:
-        seconds, source, _ = self._run(op, size, options, site, self.record(op, size))
+        seconds, source, _ = self._run(op, size, options, site, self.trial_history(op, size))
         return seconds, source != "unmeasured"
 
     def alone(self, op: Op, size: Size, options: Options, site: Site) -> Prediction:
-        """Of the call itself, with no copies and nothing after it."""
-        run, source, estimate = self._run(op, size, options, site, self.record(op, size))
+        """A prediction of the call alone, with no copies and nothing after it."""
+        run, source, estimate = self._run(op, size, options, site, self.trial_history(op, size))
         return Prediction(run, 0, run, 0, run, source, estimate)
 
     def predictions(
-        self, ready: ReadyTask, size: Size, record: TrialHistory, lookahead: Lookahead, data: DataLocator
+        self, ready: ReadyTask, size: Size, history: TrialHistory, lookahead: Lookahead, data: DataLocator
     ) -> dict[Site, Prediction]:
         learner, task = self._learner, ready.task
         options = ready.run.plan.options(task)
         inputs = []
         for array in ready.arrays(reads=True):
             holders, modified = data.locate(array)
-            inputs.append((array.nbytes, holders, data.is_resident(ready, array), _home_seconds(modified, learner)))
+            inputs.append((array.nbytes, holders, data.is_resident(ready, array), _download_seconds(modified, learner)))
         written = sum(array.nbytes for array in ready.arrays(reads=False))
         predictions = {}
         for site in ready.candidates:
-            run, source, estimate = self._run(ready.op, size, options, site, record)
+            run, source, estimate = self._run(ready.op, size, options, site, history)
             node, down, up = learner.node(site), 0.0, 0.0
-            for nbytes, holders, is_resident, home_seconds in inputs:
+            for nbytes, holders, is_resident, download_seconds in inputs:
                 if not isinstance(site, Device):
-                    down += home_seconds
+                    down += download_seconds
                 elif site not in holders and not is_resident:
-                    down += home_seconds
+                    down += download_seconds
                     up += node.latency + nbytes / node.bandwidth_in
             copies = (down + up) * lookahead.shares[task] + (node.overhead if up else 0)
             occupies = run / node.lanes
             if isinstance(site, Device):
-                out = written / node.bandwidth_out if up else 0  # what came over the link tends to go back
+                out = written / node.bandwidth_out if up else 0  # if inputs go up, outputs tend to come down
                 up *= lookahead.shares[task]
                 occupies = occupies + up + out if node.serial else max(occupies, up, out)
             ahead = lookahead.ahead[task][lookahead.columns[site]]
@@ -84,14 +84,14 @@ class Predictor:
         return predictions
 
     def _run(
-        self, op: Op, size: Size, options: Options, site: Site, record: TrialHistory
+        self, op: Op, size: Size, options: Options, site: Site, history: TrialHistory
     ) -> tuple[float, str, Estimate | None]:
         kind, device = self._learner.keys(site)
         estimate = self._learner.estimate(op, size, site)
         launch = LAUNCH_SECONDS if isinstance(site, Device) else 0
         if estimate is not None and estimate.samples:
             return estimate.seconds + launch, "measured", estimate
-        if device in record.refused:
+        if device in history.refused:
             return _REFUSED_SECONDS, "refused", None
         hint = hint_for(options, kind)
         # One number for every device says nothing of which is faster, so it stands only for the CPU.
@@ -100,7 +100,7 @@ class Predictor:
         return (estimate.at_least if estimate else 0) + launch, "unmeasured", None
 
 
-def _home_seconds(modified: dict[Device, int], learner: Learner) -> float:
+def _download_seconds(modified: dict[Device, int], learner: Learner) -> float:
     """How long until the host's copy of an array is up to date."""
     seconds = 0.0
     for device, nbytes in modified.items():

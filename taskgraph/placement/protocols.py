@@ -29,20 +29,20 @@ class ReadyTask(NamedTuple):
     arguments: list[Any]  # bound
     value: Any
     candidates: Candidates
-    rank: tuple[Any, ...]  # priority, the run's age, whether no device task comes just before it, and the rest
-    work: Any  # the scheduler's own record
+    rank: tuple[Any, ...]  # the scheduler's order: priority, the run's age, follows no device task, tiebreaks
+    work: Any  # the scheduler's own record of the task, which a placer only hands back
 
     def arrays(self, reads: bool) -> Sequence[NDArray[Any]]:
-        """Those that it reads, or those that it writes."""
+        """The arrays that the task reads, or else those that it writes."""
         uses = (use for use in zip(self.arguments, self.op.accesses, strict=True) if isinstance(use[0], np.ndarray))
         return [array for array, access in uses if access is not None and (access.reads if reads else access.writes)]
 
 
 class DataLocator(Protocol):
     def locate(self, array: NDArray[Any]) -> tuple[set[Device], dict[Device, int]]:
-        """The devices that have all of it; and those that have some that the host lacks, with how many bytes."""
+        """The devices that hold the whole array; and, by device, how many of its bytes are newer than the host's."""
 
     def is_resident(self, ready: ReadyTask, array: NDArray[Any]) -> bool: ...
 
     def is_built(self, ready: ReadyTask, device: Device) -> bool:
-        """Starts the kernel's build if need be."""
+        """Whether the task's kernel is built for the device. If not, its build starts in the background."""

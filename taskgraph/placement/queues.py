@@ -1,4 +1,4 @@
-"""The tasks that a balancer holds for one site, and those that it has given to it."""
+"""One site's share of a `CostPlacer`'s tasks: those held for the site, and those released to it."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ from taskgraph.placement.prediction import Prediction
 from taskgraph.placement.protocols import ReadyTask, Run
 from taskgraph.placement.sites import Device, Site
 
-ENOUGH_SECONDS = 0.002  # of short tasks in hand, so that a site doesn't wait for the coordinator
-_MOST_IN_HAND = 64
+_ENOUGH_SECONDS = 0.002  # of short tasks are released ahead, so that a site doesn't wait for the coordinator
+_MOST_RELEASED = 64
 SOONEST = "the graph was expected to end soonest that way"
 
 
 class QueuedTask:
-    """A task, with its quotes and the site that it is meant for. `work` is None once it has left."""
+    """A ready task with its predictions and its home. `ready` becomes None when the task is released."""
 
-    __slots__ = ("home", "order", "predictions", "reason", "record", "trial", "usual", "work")
+    __slots__ = ("history", "home", "home_without_trial", "order", "predictions", "ready", "reason", "trial")
 
     def __init__(
-        self, work: ReadyTask, predictions: dict[Site, Prediction], record: TrialHistory, home: Site, order: Any
+        self, ready: ReadyTask, predictions: dict[Site, Prediction], history: TrialHistory, home: Site, order: Any
     ) -> None:
-        self.work: ReadyTask | None = work
-        self.predictions, self.record, self.home, self.order = predictions, record, home, order
+        self.ready: ReadyTask | None = ready
+        self.predictions, self.history, self.home, self.order = predictions, history, home, order
         self.trial = False
-        self.usual = home  # where it would have gone but for a trial
+        self.home_without_trial = home
         self.reason = SOONEST
 
     def __lt__(self, other: QueuedTask) -> bool:
@@ -37,60 +37,61 @@ class QueuedTask:
 class SiteQueue:
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.given: dict[tuple[Run, int], QueuedTask] = {}  # and not known to have ended
-        self.typical = 0.0  # seconds, for tasks that came without a choice
-        self._given_seconds = 0.0
-        self._since = 0.0  # when the oldest of those is thought to have started
+        self.released: dict[tuple[Run, int], QueuedTask] = {}  # by (run, task), until the task is known to have ended
+        self.typical_seconds = 0.0  # a moving average, to price the device's tasks that never came here
+        self._released_seconds = 0.0
+        self._since = 0.0  # when the oldest released task is thought to have started
         self.clear_held()
 
     def clear_held(self) -> None:
-        self.own: list[QueuedTask] = []  # heaps, in which tickets that have left stay until they surface
+        # Three heaps. A task may be in several sites' heaps, so a released one stays until it reaches the top.
+        self.own: list[QueuedTask] = []
         self.trials: list[QueuedTask] = []
-        self.offers: list[tuple[float, int, QueuedTask]] = []  # other sites' tasks, the best suited to this one first
+        self.stealable: list[tuple[float, int, QueuedTask]] = []  # other sites' tasks, the best speedup here first
         self.held_seconds = 0.0
 
-    def give(self, key: tuple[Run, int], entry: QueuedTask) -> None:
-        if not self.given:
-            self._given_seconds, self._since = 0.0, time.perf_counter()
-        self.given[key] = entry
-        self._given_seconds += entry.predictions[self.site].occupies
+    def release(self, key: tuple[Run, int], entry: QueuedTask) -> None:
+        if not self.released:
+            self._released_seconds, self._since = 0.0, time.perf_counter()
+        self.released[key] = entry
+        self._released_seconds += entry.predictions[self.site].occupies
 
     def remove(self, key: tuple[Run, int]) -> QueuedTask | None:
-        entry = self.given.pop(key, None)
+        entry = self.released.pop(key, None)
         if entry is not None:
-            self._given_seconds -= entry.predictions[self.site].occupies
+            self._released_seconds -= entry.predictions[self.site].occupies
             self._since = time.perf_counter()
         return entry
 
-    def seconds(self) -> float:
-        """Until it is through what it was given. Ready that is overdue is expected to take as long again."""
-        seconds = abs(self._given_seconds - (time.perf_counter() - self._since)) if self.given else 0.0
+    def busy_seconds(self) -> float:
+        """How long until the site has finished its released tasks. Work that is t late is expected to need t more."""
+        seconds = abs(self._released_seconds - (time.perf_counter() - self._since)) if self.released else 0.0
         if isinstance(self.site, Device):
-            seconds += max(self.site.load - len(self.given), 0) * self.typical
+            seconds += max(self.site.load - len(self.released), 0) * self.typical_seconds
         return seconds
 
     def has_room(self) -> bool:
-        count = self.site.load if isinstance(self.site, Device) else len(self.given)
+        count = self.site.load if isinstance(self.site, Device) else len(self.released)
         if count < self.site.slots:
             return True
-        return count < _MOST_IN_HAND and self.seconds() < ENOUGH_SECONDS and not self.is_on_trial()
+        return count < _MOST_RELEASED and self.busy_seconds() < _ENOUGH_SECONDS and not self.is_on_trial()
 
-    def is_supplied(self) -> bool:
-        return self.next_own() is not None or self.next_offer() is not None
+    def has_held_work(self) -> bool:
+        return self.next_own() is not None or self.next_stealable() is not None
 
     def is_on_trial(self) -> bool:
-        return any(entry.trial for entry in self.given.values())
+        return any(entry.trial for entry in self.released.values())
 
     def next_own(self) -> QueuedTask | None:
         """A device takes one trial at a time, before its other work."""
         for heap in (self.trials, self.own):
-            while heap and heap[0].work is None:
+            while heap and heap[0].ready is None:
                 heapq.heappop(heap)
             if heap and (heap is self.own or not self.is_on_trial()):
                 return heap[0]
         return None
 
-    def next_offer(self) -> QueuedTask | None:
-        while self.offers and self.offers[0][2].work is None:
-            heapq.heappop(self.offers)
-        return self.offers[0][2] if self.offers else None
+    def next_stealable(self) -> QueuedTask | None:
+        while self.stealable and self.stealable[0][2].ready is None:
+            heapq.heappop(self.stealable)
+        return self.stealable[0][2] if self.stealable else None

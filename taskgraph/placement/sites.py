@@ -11,14 +11,14 @@ class Host:
     name = "cpu:0"
 
     def __init__(self, threads: int, queue: int) -> None:
-        self.queue = queue  # of gates, and of tasks with a choice
+        self.queue = queue  # the core's queue for tasks that wait for a download, or have a choice of sites
         self.threads = threads
-        self.slots = 2 * threads  # one in hand for each worker hides the time until the coordinator looks again
+        self.slots = 2 * threads  # a spare task for each worker hides the wait for the coordinator
         self.reset()
 
     def reset(self) -> None:
-        self.placed: list[tuple[Any, int]] = []  # runs' tasks that had a choice and may not have ended
-        self.gated = 0  # more of those, which wait for downloads
+        self.placed: list[tuple[Any, int]] = []  # (run, task) for tasks that were placed here and may not have ended
+        self.gated = 0  # tasks that were placed here and still wait for downloads
 
     @property
     def load(self) -> int:
@@ -30,18 +30,20 @@ class Host:
             self.placed.append((run, task))
 
     def refresh(self) -> None:
-        """Workers finish tasks without telling the coordinator."""
+        """Drops the tasks that have ended, since workers finish them without telling the coordinator."""
         self.placed = [(run, task) for run, task in self.placed if not run.has_ended(task)]
 
 
 class Device:
+    """An executor as one runtime sees it: with a name, a queue in the core, and a load."""
+
     def __init__(self, executor: Executor, index: int, queue: int) -> None:
         self.executor = executor
         self.info = executor.describe()
         self.name = f"{self.info.kind}:{index}"
         self.queue = queue
-        self.slots = min(self.info.streams, 3) + 1  # one task in each of upload, compute and download, and one in hand
-        self.window = max(8, 4 * self.info.streams)  # the most launches in flight: beyond it, priorities still count
+        self.slots = min(self.info.streams, 3) + 1  # one task each to upload, compute and download, and a spare
+        self.window = max(8, 4 * self.info.streams)  # the most launches in flight; a later one can still be overtaken
         self._reaches: dict[Device, bool] = {}
         self.reset()
 

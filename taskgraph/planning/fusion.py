@@ -25,7 +25,7 @@ def composes(op: Op) -> bool:
 
 
 def fusion_groups(plan: Plan, places: Mapping[int, Hashable]) -> dict[int, Group]:
-    """By each of its members. `places` says where the steps that may be fused will run."""
+    """Maps each fused task to its group. `places` says where each step that may be fused will run."""
     consumers: dict[int, list[int]] = {}
     for task in places:
         for source in _whole_values(plan, task):

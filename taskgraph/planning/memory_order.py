@@ -1,7 +1,7 @@
-"""Whether a plan's tasks should start in an order that saves memory, instead of the workers' usual one.
+"""Decides whether a plan's tasks should start in an order that saves memory, instead of the workers' usual order.
 
-The usual order costs least, follows the order of adding, and is frugal enough for most graphs. So it is tried on paper
-beside those from `core.frugal`, and one of those is kept only if it is clearly better.
+The usual order costs least, follows the order of adding, and keeps few values alive in most graphs. So it is simulated
+beside the orders from `core.frugal`, counting live values, and one of those is kept only if its peak is clearly lower.
 
 The values' sizes are unknown, and differ: `sum(dot(a, b) for a, b in pairs)` keeps as many small products in one order
 as large arrays in the other. Values at one depth in the graph tend to be alike, so each depth's peak is compared too.
@@ -32,7 +32,7 @@ def frugal_places(plan: Plan) -> "array[int] | None":
     shared = _zeros(size, "depths", "stack", "sequence")
     usual = _counts(plan)
     spare_at_a_level, lowest = _call(plan, frugal.follow_usual_order, shared | usual), usual["peaks"]
-    # A search costs a fifth as much as running empty tasks. Spare it where the live values are spread thinly over the
+    # A search costs a fifth as much as running empty tasks. Skip it where the live values are spread thinly over the
     # depths, and are no more than a front across a square grid would be.
     depths_in_a_level = 1 + (int(np.frombuffer(shared["depths"], np.int32).max()) // LEVELS if size > LEVELS else 0)
     spare = lowest[LEVELS] - usual["gathered"][LEVELS]
@@ -66,7 +66,7 @@ def _call(plan: Plan, function: Callable[[int], Any], arrays: Arrays, oldest_fir
 
 
 def _counts(plan: Plan) -> Arrays:
-    """What each pass starts afresh."""
+    """Fresh counters for one simulated order."""
     return _zeros(LEVELS + 1, "live", "peaks", "gathered") | {"waiting": plan.in_degrees[:], "uses": plan.consumers[:]}
 
 

@@ -36,7 +36,7 @@ _templates: dict[tuple[int | None, ...], dict[str, Any]] = {}
 
 
 def plan_of(graph: Owner) -> "Plan":
-    """Works for a cyclic graph too, so that it can be drawn."""
+    """The graph's cached plan, or a new one. A cyclic graph has a plan too, so that it can be drawn."""
     plan: Plan | None = graph._plan
     if plan is not None:
         for dispatcher, version in plan.compiled_code:
@@ -51,7 +51,7 @@ def plan_of(graph: Owner) -> "Plan":
 def _from_template(graph: Owner) -> "Plan | None":
     """Loops and recursions make the same few small graphs over and over, which differ only in functions and constants.
 
-    So those with nothing but plain calls share their arrays and programs with the first graph of their shape.
+    So graphs with nothing but plain calls share their arrays and programs with the first graph of their shape.
     """
     table = graph._table
     if (
@@ -74,7 +74,7 @@ def _from_template(graph: Owner) -> "Plan | None":
 
 
 def code_version(dispatcher: Any) -> object:
-    """Stays the same object until `recompile()`, which replaces every overload. None before the first is compiled."""
+    """An `@njit` function's version: the same object until `recompile()`. None before its first compilation."""
     return next(iter(dispatcher.overloads.values()), None)
 
 
@@ -150,7 +150,7 @@ class Plan:
         self.cyclic = linking.link(addressof(self.links)) and len(self.topological_order()) < size
 
     def successors(self, task: int) -> Sequence[int]:
-        """With a repeat for each further edge between the same two."""
+        """A successor appears once for each edge to it."""
         return self.successor_list[self.successor_bounds[task] : self.successor_bounds[task + 1]]
 
     def predecessors(self, task: int) -> Sequence[int]:
@@ -170,7 +170,7 @@ class Plan:
         return order[: linking.sort_topologically(links, waiting.buffer_info()[0], order.buffer_info()[0])]
 
     def sources(self, task: int) -> list[int]:
-        """The tasks whose values it takes."""
+        """The tasks whose values this task takes."""
         call = self.call_of[task]
         return [task for task in self.operands[self.operand_bounds[call] : self.operand_bounds[call + 1]] if task >= 0]
 
@@ -178,7 +178,7 @@ class Plan:
         return self.table.name(task)
 
     def index_of(self, task: object, asker: str) -> int:
-        """Of a Task, or a task's name, that a user gave to a run or a simulation."""
+        """The number of a Task, or of a task's name. `asker` is "run" or "simulation", for the error message."""
         table = self.given_table
         if isinstance(task, Task):
             index = task._index if task._graph._table is table else None
@@ -195,24 +195,22 @@ class Plan:
 
     @property
     def given_table(self) -> Table:
-        """That of the user's graph."""
+        """The table of the user's graph, even if this plan was rewritten for reductions."""
         return self.table if self.table.source is None else self.table.source
-
-    @property
-    def has_run(self) -> bool:
-        """Whether a run that timed its tasks has ended with no failure."""
-        return "timings" in vars(self)
 
     def is_kept(self, task: int) -> bool:
         return self.consumers[task] == 0 or self.options(task).keep
 
     def contends(self, task: int) -> bool:
-        """Whether it needs resources, or a turn to accumulate or at a store's chunks."""
+        """Whether the task must acquire something first: resources, or a lock on an accumulator or a store's chunks."""
         return self.options(task).needs is not None or self.call_of[task] in self.locks
 
     def stays_in_process(self, task: int) -> bool:
-        """Whether it may run on the CPU, and makes or takes a value that borrows data, which a copy would cut off. Or
-        it has an `at=`, and a copy of the whole would come back over what other tasks had written."""
+        """Whether a task that may run on the CPU must do so, because copying its data to another process is wrong.
+
+        A copy of a value that borrows data would no longer share that data. And for a task with an `at=`, a copy of
+        the whole would come back over what other tasks had written.
+        """
         borrowed, details = self.table.borrowed, self.table.details
         if not ((borrowed or details) and self.has_writes and "cpu" in (self.options(task).on or ("cpu",))):
             return False
@@ -240,25 +238,25 @@ class Plan:
 
     @cached_property
     def pinned_tasks(self) -> dict[int, tuple[str, ...]]:
-        """Those with an `on=` that names a place, and its value."""
+        """The `on=` of each task whose `on=` names a device."""
         firsts, options = self._first_tasks, self.call_options()
         return {firsts[call]: each.on for call, each in options.items() if each.on is not None and each.on != AWAITED}
 
     @cached_property
     def _first_tasks(self) -> Sequence[int]:
-        """By call."""
+        """The first task of each call."""
         calls = range(self.call_count)
         return [self.table.tasks_of(call).start for call in calls] if self.table.groups else calls
 
     @cached_property
     def process_tasks(self) -> dict[int, Options]:
-        """Those whose `on=` names the worker processes."""
+        """The options of each task whose `on=` names the worker processes."""
         by_call, tasks_of = self.call_options(), self.table.tasks_of
         wanted = {on for on in {options.on for options in by_call.values()} if prefers_process(on)}
         return {tasks_of(call)[0]: options for call, options in by_call.items() if options.on in wanted}
 
     def direct_process_tasks(self) -> set[int]:
-        """Those of `process_tasks` that need nothing of a worker thread first: no choice of place, and no turn."""
+        """The `process_tasks` that can skip the worker threads: they have no other device, and nothing to acquire."""
         return {
             task
             for task, options in self.process_tasks.items()
@@ -270,12 +268,12 @@ class Plan:
         vars(self).setdefault("compiled_code", []).append((dispatcher, code_version(dispatcher)))
 
     def call_options(self) -> dict[int, Options]:
-        """Only for the calls that were given any."""
+        """The options of each call that was given any."""
         return {call: options for call, options in self.table.options.copy().items() if call < self.call_count}
 
     @cached_property
     def cache(self) -> WeakKeyDictionary[Any, Any]:
-        """For what others work out from the plan, under a key that they own."""
+        """What other packages derive from the plan, each under a key that it owns."""
         return vars(self).setdefault("cache", WeakKeyDictionary())  # type: ignore[no-any-return]  # two threads may be here
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from taskgraph.graph.details import private_copy, reducible
 from taskgraph.graph.marks import Reducer
 
-OWN = "the worker's own"  # as a key of `Privates`
+OWN = "the worker's own"  # `privates[OWN]` is the array of the thread that asks
 
 
 class Privates:
@@ -27,11 +27,11 @@ class Privates:
         return self._by_thread[thread]
 
     def give_away(self) -> None:
-        """This thread's task continues as a graph, which may write its array while the thread runs other tasks."""
+        """Makes this thread's next task take a new array, because a continuation may still be writing the old one."""
         self._by_thread.pop(threading.get_ident(), None)
 
     def combine(self) -> None:
-        """Does nothing the second time, even if the first raised."""
+        """Folds the private arrays into the target. A second call does nothing, even if the first raised."""
         arrays, self._arrays, self._by_thread = self._arrays, [], {}
         target, self.target = self.target, self.target if self._keeps_target else None
         function = self._reducer.combine

@@ -98,10 +98,10 @@ def _reductions(plan: Plan) -> Iterator[Reduction]:
     accesses = [table.marks.get(position, _READ) for _, position, _ in rows]
     series = infer(tasks, [target for _, _, target in rows], accesses, plan.task_count).series
     last_rows = {position: row for row, (_, position, _) in enumerate(rows) if accesses[row] is Access.ACCUMULATE}
-    open_ones: dict[int, Reduction] = {}  # by series
+    unfinished: dict[int, Reduction] = {}  # by series
     for position, row in last_rows.items():  # a tensor has a row for itself, and then one for its memory
         call, _, target = rows[row]
-        reducer, current = table.details.get(position), open_ones.pop(series[row], None)
+        reducer, current = table.details.get(position), unfinished.pop(series[row], None)
         if type(reducer) is not Reducer or not _may_be_private(plan, call, position):
             continue
         operand = table.operands[position]
@@ -115,11 +115,11 @@ def _reductions(plan: Plan) -> Iterator[Reduction]:
             yield current
         current.members.append((call, position))
         if series[row] >= 0:
-            open_ones[series[row]] = current
+            unfinished[series[row]] = current
 
 
 def _may_be_private(plan: Plan, call: int, position: int) -> bool:
-    """Not if the task's value leads to the array, and is used: then it accumulates into the array itself."""
+    """False if the task returns the array or a view of it to another task, which must then get the real array."""
     table = plan.table
     task = table.tasks_of(call)[0]
     return task not in table.borrowed and not (plan.consumers[task] and position in table.aliases.get(task, ()))
@@ -133,14 +133,14 @@ def _are_alike(a: Reducer, b: Reducer) -> bool:
 
 
 def _is_same_function(a: Any, b: Any) -> bool:
-    """A lambda that is written in a loop is a new object each time."""
+    """Compares code as well as identity, since a lambda that is written in a loop is a new object each time."""
     if type(a) is FunctionType is type(b) and a.__code__ is b.__code__:
         return not (a.__closure__ or a.__defaults__ or a.__kwdefaults__) or a is b
     return bool(a == b)
 
 
 def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
-    """Also points the members at their private arrays. Returns the new tasks."""
+    """Adds the tasks that start and combine a reduction, and returns them. Points its members at private arrays."""
     table = graph._table
     first_call, first_position = reduction.members[0]
     site = table.caller_code[first_call], table.caller_offset[first_call]
@@ -164,7 +164,7 @@ def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
     start = add(private_arrays.start_reduction, target, *settings, keep=True)
     reduction.start = start._index
 
-    hands: dict[Hashable, deque[Task]] = {}
+    pools: dict[Hashable, deque[Task]] = {}
     for call, position in reduction.members:
         table.keys.pop(position, None)
         if (where := places(table.tasks_of(call)[0])) is None:
@@ -172,9 +172,9 @@ def _add_tasks(graph: Owner, reduction: Reduction, places: Places) -> list[int]:
             table.options[call] = table.options.get(call, DEFAULTS)._replace(on=("cpu",))
             del table.marks[position]
             continue
-        hand = hands.setdefault(where[0], deque())
-        hand.append(add(private_arrays.private_array, (start, _READ, ())) if len(hand) < where[1] else hand.popleft())
-        table.operands[position] = hand[-1]._index
-    arrays = [(array, _READ, ()) for hand in hands.values() for array in hand]
+        pool = pools.setdefault(where[0], deque())
+        pool.append(add(private_arrays.private_array, (start, _READ, ())) if len(pool) < where[1] else pool.popleft())
+        table.operands[position] = pool[-1]._index
+    arrays = [(array, _READ, ()) for pool in pools.values() for array in pool]
     add(private_arrays.combine, target, (start, _UPDATE, ()), *arrays)
     return added

@@ -1,9 +1,15 @@
-"""Where each task may run on a machine, and for how long.
+"""The cost of each task on each device of a machine, in seconds: infinite where the task can't run.
 
-The time is the first there is of: this task's own in an earlier run; its operator's at about this size; its `cost=`;
-its operator's at any size. On a described machine, a task may run on the kinds that its `cost` dict names, or on any
-if `cost` is a number; with no `cost`, where it has been measured, or else on the CPU. On a runtime's machine it may run
-where it could there. `on=` narrows either.
+A task's time is the first of these that exists:
+
+1. its own time in an earlier run;
+2. its operator's measured time at about this size;
+3. its `cost=`;
+4. its operator's time, scaled from a distant size.
+
+On a `Machine` that the user described, a task may run on the kinds that its `cost` dict names, or on any if `cost` is a
+number. With no `cost`, it may run where it has been measured, or else on the CPU. On `rt.machine` it also needs an
+implementation for the device, unless its `cost` dict names the kind. `on=` narrows all of these.
 """
 
 from __future__ import annotations
@@ -27,7 +33,7 @@ from taskgraph.scheduling.problem import Floats, host_of
 
 
 def blank_costs(plan: Plan, machine: Machine) -> Floats:
-    """Zeros, with a row for each of a flow's. Inputs and the host's own rows are tied to the host."""
+    """Zeros, with a row for each row of a `Dataflow`. Inputs, the source and the sink can run only on the host."""
     costs, host = np.zeros((plan.size + 2, len(machine._nodes))), host_of(machine._nodes)
     if host >= 0:
         rows = [*plan.inputs.values(), plan.size, plan.size + 1]
@@ -36,7 +42,7 @@ def blank_costs(plan: Plan, machine: Machine) -> Floats:
     return costs
 
 
-def cost_table(
+def cost_matrix(
     plan: Plan, machine: Machine, model: CostModel, sizes: Mapping[int, Size], measured: Mapping[tuple[int, str], float]
 ) -> Floats:
     """NaN where a task may run, but nothing says for how long."""
@@ -67,9 +73,9 @@ def cost_table(
 
 
 def _fill_from_hints(plan: Plan, machine: Machine, costs: Floats) -> bool:
-    """The usual large graph, where every task has the same form of hint, needs no Python loop."""
+    """Fills `costs` with no Python loop, if every task has the same form of `cost=` and none has an `on=`."""
     options = plan.table.options
-    if not len(options) == plan.call_count == plan.task_count or any(map(operator.itemgetter(0), options.values())):
+    if not len(options) == plan.call_count == plan.task_count or any(map(operator.attrgetter("on"), options.values())):
         return False
     hints = list(map(operator.attrgetter("cost"), options.values()))
     forms = set(map(type, hints))

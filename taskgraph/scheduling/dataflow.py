@@ -1,8 +1,9 @@
-"""The data that passes along a plan's edges.
+"""A plan's edges, with the bytes that pass along each.
 
 An edge from `Graph.edge` carries its `nbytes`. An array goes from the tasks that last wrote it to each task that reads
-it. One that nothing has written comes from the row after the plan's last, and all that is written or kept goes to the
-row after that: those two stand for the host before and after the run.
+it. Two extra rows stand for the host: the *source* supplies the arrays that no task has written, and the *sink*
+receives all that is written or kept. So a schedule pays for the first uploads and the last downloads like any other
+copy.
 """
 
 from __future__ import annotations
@@ -25,18 +26,20 @@ _MOST_WRITERS = 64  # of one array that is read: beyond it, the latest stand for
 
 
 class Dataflow:
-    """`values` has stand-ins for the tasks' values, where their shapes are known. With no `host`, arrays start on every
-    device and may end on any."""
+    """`values` has stand-ins for the tasks' values, where their shapes are known.
 
-    def __init__(self, plan: Plan, values: Mapping[int, Any], host: bool, arrays: bool = True) -> None:
+    With no `host`, arrays start on every device and may end on any.
+    """
+
+    def __init__(self, plan: Plan, values: Mapping[int, Any], host: bool) -> None:
         self.source, self.sink, self.size = plan.size, plan.size + 1, plan.size + 2
         order = np.array(plan.topological_order(), np.int64)
         before, after = plan.edges()
         weighted = _weighted(plan)
-        if len(weighted) == len(before):  # each edge is there already
+        if len(weighted) == len(before):  # `weighted` already has every edge
             before = after = before[:0]
-        found = _Arrays(plan, values, host, len(weighted))
-        if values or plan.locks or (arrays and np.ndarray in map(type, plan.table.constants)) or plan.has_writes:
+        found = _ArrayEdges(plan, values, host, len(weighted))
+        if values or plan.locks or np.ndarray in map(type, plan.table.constants) or plan.has_writes:
             found.follow(order[order < plan.task_count].tolist())
 
         plain = np.zeros(len(before), EDGE)
@@ -62,7 +65,9 @@ def _weighted(plan: Plan) -> NDArray[Any]:
     return edges
 
 
-class _Arrays:
+class _ArrayEdges:
+    """Goes through the tasks in order, tracking each array's last writer, and adds an edge for each read."""
+
     def __init__(self, plan: Plan, values: Mapping[int, Any], host: bool, first_item: int) -> None:
         self.edges: list[tuple[int, int, int, float]] = []
         self.items: dict[Hashable, int] = {}
@@ -72,15 +77,15 @@ class _Arrays:
         self._parts: dict[int, dict[Hashable, tuple[int, int]]] = {}  # by value and part: its last writer, and bytes
 
     def follow(self, order: list[int]) -> None:
-        plan, turns = self._plan, dict[int, int]()
+        plan, last_holder = self._plan, dict[int, int]()
         for task in order:
             call = plan.call_of[task]
-            if plan.first_of_group[call] not in (-1, task):  # a group's first stands for it
+            if plan.first_of_group[call] not in (-1, task):  # a group's first task stands for the group
                 continue
             for lock in plan.locks.get(call, ()):  # accumulations go one at a time
-                if lock in turns:
-                    self.edges.append((turns[lock], task, -1, 0))
-                turns[lock] = task
+                if lock in last_holder:
+                    self.edges.append((last_holder[lock], task, -1, 0))
+                last_holder[lock] = task
             uses = [(target, access) for target, access in plan.accesses(task) if isinstance(target, Part | np.ndarray)]
             for target, access in uses:
                 if access.reads:

@@ -1,7 +1,7 @@
 """A graph on a machine, as arrays: what a policy is given, and the schedule that it gives back.
 
-Rows of tasks keep the graph's numbers. After them come a few that take no time and no lane: the plan's joins, and one
-each for the host's data at the start and at the end.
+Rows of tasks keep the graph's numbers. After them come a few that take no time and no lane: the plan's joins, and the
+source and sink of `dataflow`. A *lane* runs one task at a time, and a device has one or more.
 """
 
 from __future__ import annotations
@@ -118,6 +118,7 @@ class Problem:
     def _schedule(
         self, ranks: Floats, penalties: Floats = NO_PENALTIES, given: Any = None, eager: bool = False
     ) -> Schedule:
+        """`schedule` without its checks. `given` fixes each task's device, or is -1."""
         state = self._state()
         given = np.full(len(ranks), -1, np.int64) if given is None else np.array(given, np.int64)
         makespan = schedule(self._model, state, ranks, penalties, given, eager)
@@ -126,9 +127,11 @@ class Problem:
 
     @property
     def _model(self) -> tuple[Any, ...]:
+        """The arrays that the list scheduler only reads."""
         return self._tasks, self._edges, self._flow.successors, self._links, self._costs, self._resources
 
     def _state(self) -> tuple[Any, ...]:
+        """The arrays that it writes: slots, copies, each item's latest copy, gaps, the ready heap, and lanes' ends."""
         count, hops = len(self.costs), 2 if self._machine._live else 1
         most_copies = hops * int(np.count_nonzero(self._edges["nbytes"]))
         gaps = 1 + self._resources + count + 2 * most_copies * self._machine.contention
@@ -180,7 +183,7 @@ class Problem:
         return self._run(paths.longest, paths.compiled_longest, (*columns, delays, weights, weights.copy()))
 
     def _run(self, plain: Any, compiled: Any, arrays: Sequence[NDArray[Any]]) -> Floats:
-        """The last array is the result."""
+        """Runs a loop of `paths`, compiled or on lists, and returns its last argument, which holds the result."""
         arguments = [np.ascontiguousarray(array) if self._compiled else array.tolist() for array in arrays]
         (compiled if self._compiled else plain)(*arguments)
         return np.asarray(arguments[-1], np.float64)

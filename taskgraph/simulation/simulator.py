@@ -16,7 +16,7 @@ from taskgraph.formats.placeholder import Placeholder
 from taskgraph.graph.graph import Graph
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.scheduling import policies
-from taskgraph.scheduling.cost_matrix import cost_table
+from taskgraph.scheduling.cost_matrix import cost_matrix
 from taskgraph.scheduling.dataflow import Dataflow
 from taskgraph.scheduling.problem import Problem, host_of
 from taskgraph.simulation.result import Simulation
@@ -59,12 +59,12 @@ def simulate(
     # A loaded task does nothing, so its own time says nothing of the work that it stands for.
     measured = {key: time for key, time in measured.items() if type(plan.table.function(key[0])) is not Placeholder}
     if costs is not None:
-        _adopt(plan, costs, seen, measured)
+        _take_costs_from(plan, costs, seen, measured)
     if inputs is not None:
         seen |= _input_shapes(plan, inputs)
         measured = {key: seconds for key, seconds in measured.items() if key[0] not in plan.op_tasks}
     values, sizes = shapes(plan, seen, sizes) if plan.may_leave_cpu else (seen, sizes)
-    table = cost_table(plan, machine, shared_model(), sizes, measured)
+    table = cost_matrix(plan, machine, shared_model(), sizes, measured)
     unknown = _fill_unknown(plan, table)
     flow = Dataflow(plan, values, host_of(machine._nodes) >= 0)
     problem = Problem(plan, machine, flow, table)
@@ -72,7 +72,8 @@ def simulate(
     return Simulation(problem, policies.solve(policy, problem, **options), policies.name_of(policy), unknown)
 
 
-def _adopt(plan: Plan, run: "Run", seen: dict[int, Any], measured: dict[tuple[int, str], float]) -> None:
+def _take_costs_from(plan: Plan, run: "Run", seen: dict[int, Any], measured: dict[tuple[int, str], float]) -> None:
+    """Adds the shapes and times of another graph's run to `seen` and `measured`, matching tasks by name."""
     from taskgraph.runtime.run import Run
 
     if not isinstance(run, Run):
@@ -98,13 +99,13 @@ def _is_done(run: "Run", task: int) -> bool:
 def _input_shapes(plan: Plan, inputs: Mapping[str, Any]) -> dict[int, Any]:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must be a dict from names to values, not a {type(inputs).__name__}")
-    if strangers := [name for name in inputs if name not in plan.inputs]:
-        raise GraphError(f"graph {plan.graph_name!r} has no input named {strangers[0]!r}")
+    if unknown := [name for name in inputs if name not in plan.inputs]:
+        raise GraphError(f"graph {plan.graph_name!r} has no input named {unknown[0]!r}")
     return {plan.inputs[name]: shape for name, value in inputs.items() if (shape := stand_in(value)) is not None}
 
 
 def _fill_unknown(plan: Plan, table: Any) -> list[int]:
-    """A task that nothing is known of takes no time; but if that is all of them, a second each."""
+    """Gives tasks with no known cost 0 s, or 1 s each if no task has a cost. Returns those tasks."""
     blank = np.isnan(table)
     if not blank.any():
         return []

@@ -107,9 +107,9 @@ def test_trials_of_a_slow_device_are_bounded(monkeypatch, stated):
 
 
 def test_a_large_graph_is_not_planned_again_for_each_new_shape(monkeypatch):
-    plans, advice, g = [], lookahead.advice, tg.Graph()
+    plans, advice, g = [], lookahead.ranks_and_lookahead, tg.Graph()
     monkeypatch.setattr(lookahead, "_PATIENCE", 1e9)
-    monkeypatch.setattr(lookahead, "advice", lambda problem: plans.append(1) or advice(problem))
+    monkeypatch.setattr(lookahead, "ranks_and_lookahead", lambda problem: plans.append(1) or advice(problem))
     for length in range(1, 201):
         g.add(tg.ops.relu, g.add(np.ones, length, np.float32))
     with runtime() as rt:

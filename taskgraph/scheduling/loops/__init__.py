@@ -1,1 +1,5 @@
-"""The compiled loops of planning. Each is compiled when a policy first calls it, and cached on disk."""
+"""The loops of scheduling that numba compiles, each when a policy first calls it.
+
+They share a folder because an edit to any file in it discards their cached code. They allocate nothing: `Problem` makes
+the arrays, whose rows are declared in `records`.
+"""

@@ -16,6 +16,7 @@ _ROUNDS = 4  # each cools from the best so far
 
 @callee
 def _change(model: Any, slots: Any, ranks: Any, given: Any, dice: Any, last_device: int) -> None:
+    """One random move: a task to another device, two tasks swapped, a task reordered, or a suffix placed afresh."""
     _, _, _, devices, costs, _ = model
     count = len(given)
     kind, task, other = dice[0], int(dice[1] * count), int(dice[2] * count)
@@ -58,7 +59,7 @@ def anneal(model: Any, state: Any, scratch: Any, best: Any, makespan: float, bou
     slots, _, _, _, _, lane_ends = state
     current, ranks, given, penalties = scratch
     count, steps = len(best), max(len(dice) // _ROUNDS, 1)
-    score, last_device, eager = math.inf, count - count, count < 0
+    score, last_device, eager = math.inf, count - count, count < 0  # a literal 0 or False would compile callees twice
     for step in range(len(dice)):
         if step % steps == 0:
             _assign(best, current)

@@ -1,4 +1,4 @@
-"""Compiles planning's loops. They allocate nothing, so they count no references, and they release the GIL."""
+"""Compiles the scheduling loops. They allocate nothing, so they count no references, and they release the GIL."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

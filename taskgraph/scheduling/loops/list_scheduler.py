@@ -1,4 +1,4 @@
-"""List scheduling with insertion, which every policy ends in.
+"""List scheduling with insertion, the last step of every policy.
 
 Among the tasks whose predecessors are placed, the highest by (priority, rank) goes next. It takes the gap, on any lane,
 where its end plus its penalty on that device is least. Its copies are booked on the links as early as they fit.
@@ -67,6 +67,7 @@ def _arrival(model: Any, state: Any, index: int, target: int, earliest: float, b
 
 @inlined
 def _data_ready(model: Any, state: Any, task: int, device: int, earliest: float, book: bool) -> float:
+    """When all of a task's inputs can be on `device`. With `book`, the copies also take their time on the links."""
     tasks, edges, _, devices, _, _ = model
     slots, _, latest_copy, _, _, _ = state
     ready, link_free = max(earliest, slots[task]["ready"]), earliest
@@ -125,6 +126,7 @@ def _sift(tasks: Any, slots: Any, ranks: Any, eager: bool, heap: Any, size: int)
 
 @inlined
 def _place(model: Any, state: Any, task: int, penalties: Any, given: int, eager: bool) -> None:
+    """Tries the task on every lane of its candidates, and then books the best lane and the copies."""
     tasks, _, _, devices, costs, _ = model
     slots, _, _, gaps, _, lane_free = state
     slot, real = slots[task], tasks[task]["real"] > 0

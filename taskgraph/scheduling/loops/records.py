@@ -1,4 +1,4 @@
-"""The rows of the arrays that planning's loops read and write."""
+"""The rows of the arrays that the scheduling loops read and write."""
 
 import numpy as np
 
@@ -7,9 +7,9 @@ EDGE = np.dtype([("before", "i8"), ("after", "i8"), ("item", "i8"), ("nbytes", "
 
 TASK = np.dtype(
     [
-        ("first_in", "i8"),  # its stretch of the edges
+        ("first_in", "i8"),  # with `end_in`, the range of its incoming edges
         ("end_in", "i8"),
-        ("first_out", "i8"),  # its stretch of the successors
+        ("first_out", "i8"),  # with `end_out`, its range in the list of successors
         ("end_out", "i8"),
         ("priority", "f8"),
         ("real", "i8"),  # 0 for what takes no lane: joins, inputs, and the host's data at the start and the end
@@ -20,7 +20,7 @@ TASK = np.dtype(
 DEVICE = np.dtype(
     [(name, "i8") for name in ("first_lane", "end_lane", "link_in", "link_out")]
     + [(name, "f8") for name in ("per_byte_in", "per_byte_out", "latency", "overhead")]
-    + [("hub", "i8")]  # the device that its copies to any other go through, or -1
+    + [("hub", "i8")]  # the device that its incoming copies pass through, or -1
 )
 
 SLOT = np.dtype(
@@ -28,5 +28,5 @@ SLOT = np.dtype(
     + [(name, "i8") for name in ("device", "lane", "waiting", "turn")]  # turn: its place in the order of decisions
 )
 
-# `earlier` chains the copies of one item.
+# `earlier` links the copies of one item into a list. Row 0 is no copy, and its `earlier` counts the others.
 COPY = np.dtype([("start", "f8"), ("end", "f8")] + [(name, "i8") for name in ("edge", "source", "target", "earlier")])

@@ -24,7 +24,7 @@ def names() -> list[str]:
 
 
 def check(policy: str | Policy) -> None:
-    """Imports nothing."""
+    """Refuses an unknown name. It imports no policy, since that would load the compiled loops."""
     if not callable(policy) and policy not in names():
         raise ValueError(f"there is no policy called {policy!r}; the policies are {', '.join(names())}")
 

@@ -1,9 +1,11 @@
-"""The default: costs, the place of the data, and the critical path.
+"""The default policy: it weighs costs, the place of the data, and the critical path.
 
-Each task is advised by what the rest of the graph would take from each device, with the copies on the way, so a chain
-moves to a device when the whole of it gains, though its first task alone would lose. A runtime follows this advice and
-corrects it as devices fall idle. In virtual time nothing is unforeseen, so the corrections are made in advance: the
-advice is tried in a few orders, and with and without regard to who is busy, and the shortest schedule is kept.
+HEFT puts each task where it ends first, so a series of tasks never moves to a device if its first task alone would lose
+by the upload. Here each task is also charged what the rest of the graph would take from that device, copies included,
+as in PEFT. The series then moves whenever the whole of it gains.
+
+A runtime uses only `ranks_and_lookahead`, and corrects its mistakes by stealing (`placement.cost_placer`). A simulation
+has no idle device to react to, so `auto` tries five variants in advance and keeps the shortest schedule.
 """
 
 import numpy as np
@@ -11,13 +13,13 @@ import numpy as np
 from taskgraph.scheduling.problem import Floats, Problem, Schedule
 
 
-def advice(problem: Problem) -> tuple[Floats, Floats]:
-    """Ranks, and the time ahead of each task by device."""
+def ranks_and_lookahead(problem: Problem) -> tuple[Floats, Floats]:
+    """Each task's upward rank, and the least time from its end on each device to the end of the graph."""
     return problem.upward_ranks(), problem.look_ahead(_with_uploads(problem))
 
 
 def auto(problem: Problem) -> Schedule:
-    ranks, ahead = advice(problem)
+    ranks, ahead = ranks_and_lookahead(problem)
     as_added = -np.arange(len(ranks), dtype=np.float64)  # a program tends to add one item's tasks together
     homes = (_with_uploads(problem) + ahead).argmin(axis=1)
     tries = ((ranks, ahead), (ranks, None), (as_added, ahead), (problem.mean_over_devices(ahead), ahead))

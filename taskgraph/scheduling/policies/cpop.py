@@ -13,7 +13,7 @@ def cpop(problem: Problem) -> Schedule:
     upward = problem.upward_ranks()
     ranks = upward + problem.downward_ranks()
     path = np.array(_critical_path(problem, upward))
-    path = path[np.isfinite(problem.costs[path]).sum(axis=1) > 1]  # one with no choice has no say
+    path = path[np.isfinite(problem.costs[path]).sum(axis=1) > 1]  # a task with one possible device has no vote
     costs = problem.costs[path]
     able = np.isfinite(costs)
     # Where no device can run all of the path, the best of those that run most of it.
@@ -26,7 +26,7 @@ def cpop(problem: Problem) -> Schedule:
 def _critical_path(problem: Problem, upward: np.ndarray) -> list[int]:
     edges, tasks = problem._edges, problem._tasks
     onward = problem._mean_delays + upward[edges["after"]]
-    order = np.lexsort((edges["after"], -onward, edges["before"]))  # each task's longest way on is its first
+    order = np.lexsort((edges["after"], -onward, edges["before"]))  # each task's critical successor first
     successors, first, end = edges["after"][order].tolist(), tasks["first_out"].tolist(), tasks["end_out"].tolist()
     path = [int(np.where(tasks["first_in"] == tasks["end_in"], upward, -1).argmax())]
     while first[path[-1]] < end[path[-1]]:

@@ -1,5 +1,8 @@
-"""Needs no costs. Tasks go in the order that they become ready, each to the lane that is free first; of lanes that are
-free alike, to the one that can have its data soonest."""
+"""The policy that needs no costs.
+
+Tasks go in the order that they become ready, each to the lane that is free first. A tie goes to the lane that can have
+the task's data soonest.
+"""
 
 import numpy as np
 
