@@ -3,6 +3,7 @@
 //   version                      the library's name and version
 //   graph N M FROM TO FROM TO..  builds N tasks with M edges, and answers N
 //   time R                       runs the graph R times with empty tasks, and answers the mean seconds of a run
+//   repeat R                     the seconds of one run_n of R passes with empty tasks, if the peer has such a call
 //   work I                       runs it once with order-checking tasks of I iterations: the seconds and the checksum
 //   alone I                      the seconds that one such task takes when it is simply called
 #pragma once
@@ -76,6 +77,8 @@ int serve(Pool& pool, const std::string& version, Requests requests = {}) {
         for (int i = 0; i < repeats; ++i) seconds += empty.value().run();
         std::cout << seconds / repeats;
     };
+    if constexpr (requires { empty->run_n(1); })
+        requests["repeat"] = [&] { std::cout << empty.value().run_n(read_number()); };
     requests["work"] = [&] {
         stamps.iterations = read_number();
         stamps.values.assign(stamps.shape.size(), 0);

@@ -19,6 +19,10 @@ class Graph {
         return seconds_of([&] { executor_.run(flow_).wait(); });
     }
 
+    double run_n(std::size_t passes) {
+        return seconds_of([&] { executor_.run_n(flow_, passes).wait(); });
+    }
+
   private:
     tf::Executor& executor_;
     tf::Taskflow flow_;

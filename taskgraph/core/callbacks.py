@@ -1,7 +1,7 @@
 """The ways from a worker into Python, other than running a task."""
 
 from taskgraph.core import cpython
-from taskgraph.core.atomics import RELEASE, SEQ_CST
+from taskgraph.core.atomics import SEQ_CST
 from taskgraph.core.cpython import NULL, Object
 from taskgraph.core.dependencies import wake_for_lane
 from taskgraph.core.jit import compiled
@@ -48,9 +48,3 @@ def report_failure(pool: Pool, run: Run, task: int) -> None:
     error = cpython.take_exception()
     notify(pool.hooks.on_failure, run.owner, task, error)
     cpython.decref(error)
-
-
-@compiled
-def report_end(pool: Pool, run: Run) -> None:
-    run.ended.store(1, RELEASE)
-    notify(pool.hooks.on_end, run.owner, 0, pool.hooks.none)

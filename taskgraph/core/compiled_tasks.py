@@ -4,11 +4,11 @@ A run whose `python_is_stolen` sends its Python tasks the same way.
 """
 
 from taskgraph.core.atomics import RELAXED, RELEASE
-from taskgraph.core.callbacks import enter_python, leave_python, notify, report_end, report_failure
+from taskgraph.core.callbacks import enter_python, leave_python, notify, report_failure
 from taskgraph.core.compiled_call import call_compiled
 from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, worker_roots_end
-from taskgraph.core.deque import EMPTY, pop, push
+from taskgraph.core.deque import EMPTY, has_items, pop, push
 from taskgraph.core.event_writing import is_observed, is_wanted, record_finish, record_ready, record_start
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work
@@ -16,6 +16,7 @@ from taskgraph.core.parking import wake_one
 from taskgraph.core.python_tasks import run_stolen_task
 from taskgraph.core.queue import is_waiting
 from taskgraph.core.ring import TASK_READY
+from taskgraph.core.runs import end_pass, hands_over, repeats, rewind
 from taskgraph.core.state import (
     DONE,
     FAILED,
@@ -118,10 +119,9 @@ def _is_outranked(pool: Pool, worker: Worker, run: Run) -> bool:
     return lane_has_work(pool.lane) or worker.retired.load(RELAXED) != 0
 
 
-@compiled
-def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
-    """Runs `item`, and goes on with this worker's own tasks of the same run."""
-    run = run_of(pool, item)
+@inlined
+def _run_own_tasks(pool: Pool, worker: Worker, run: Run, item: int) -> bool:
+    """Runs `item`, and goes on with this worker's own tasks of the same run. Returns whether that ended the pass."""
     finished = 0  # subtracted at the end, so that workers don't fight over the run's counter
     while True:
         if task_of(item) == ROOTS:
@@ -130,7 +130,7 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
         outcome = _execute(pool, worker, run, task)
         if FREE_THREADED and outcome == RUNNING:
             if finished == 0:  # so nothing keeps the run from being gone
-                return
+                return False
             break
         run.progress[task].store(outcome, RELEASE)
         if is_watched(run, task):
@@ -148,7 +148,22 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
             push(worker.deque, item)
             wake_one(pool.idlers)
             break
-    if ends_run(run, finished):
-        enter_python(pool, worker)
-        report_end(pool, run)
-        leave_python(pool, worker)
+    return ends_run(run, finished)
+
+
+@compiled
+def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
+    """A loop of compiled tasks stays on this worker from pass to pass, with no GIL, until other work is waiting."""
+    run = run_of(pool, item)
+    while _run_own_tasks(pool, worker, run, item):
+        if not repeats(pool, run) or run.passes.value_count != 0:
+            if not hands_over(run):
+                enter_python(pool, worker)
+                end_pass(pool, run)
+                leave_python(pool, worker)
+            return
+        rewind(run)
+        item = item_of(run, ROOTS)
+        if has_items(worker.deque) or _others_are_waiting(pool, worker):
+            send(pool, TO_WORKERS, item)
+            return

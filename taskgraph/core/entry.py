@@ -1,20 +1,22 @@
 """The core's entry points: all that Python calls to run tasks. Importing this compiles them, or loads the cache."""
 
 from taskgraph.core import cpython, deque, parking, queue, ring, worker
-from taskgraph.core.atomics import ACQUIRE, RELAXED, RELEASE, SEQ_CST
+from taskgraph.core.atomics import ACQ_REL, ACQUIRE, RELAXED, RELEASE, SEQ_CST
 from taskgraph.core.cpython import FREE_THREADED
-from taskgraph.core.dependencies import send, wake_for_lane, worker_roots_end
-from taskgraph.core.jit import compiled, entry
-from taskgraph.core.lane import is_parallel, lane_has_work, publish_backlog, push_ready
+from taskgraph.core.dependencies import send, wake_for_lane
+from taskgraph.core.jit import entry
+from taskgraph.core.lane import lane_has_work, publish_backlog
 from taskgraph.core.pointers import address_of, size_of, view
 from taskgraph.core.python_tasks import finish_task
+from taskgraph.core.runs import publish_roots
 from taskgraph.core.state import (
+    CLAIMED,
+    HANDED_OVER,
     LANE_JOIN,
     READER_SEATS,
-    ROOTS,
     TO_LANE,
-    TO_QUEUE,
     TO_WORKERS,
+    UNCLAIMED,
     Lane,
     Pool,
     Run,
@@ -104,55 +106,34 @@ def free_pool(pool: Pool) -> None:
     free(address_of(pool.workers))
 
 
-# How `start` is called.
+# How a run starts.
 QUEUED = 0  # behind the runs that are already there
 AWAITED = 1  # likewise, and the caller is about to wait for it
 FIRST = 2  # ahead of them, as part of a task that is running. The caller must then `announce`, or serve the lane
 DRIVEN = 3  # as QUEUED, but the caller will serve the devices' queues itself, so the coordinator sleeps on
-
-
-@compiled
-def _publish_roots(pool: Pool, run: Run, manner: int) -> None:
-    program = run.program
-    pool.runs[run.slot] = run
-    if FREE_THREADED:
-        is_ordered = manner == FIRST or run.depth != 0 or program.ranked != 0
-        run.python_is_stolen = int(is_parallel(pool.lane) and not is_ordered)
-    run.next_lane_root = stolen_roots = worker_roots_end(run)
-    for position in range(program.lane_roots_end, program.roots_end):
-        root = program.roots[position]
-        queue.put(pool.device_queues[program.routes[root] - TO_QUEUE], item_of(run, root))
-    if program.roots_end > program.lane_roots_end and manner != DRIVEN:
-        parking.unpark(pool.doorbell)
-    if stolen_roots > 0:
-        all_asleep = pool.idlers.searching.load(RELAXED) <= 0
-        send(pool, TO_WORKERS, item_of(run, ROOTS))
-        if all_asleep and stolen_roots > 1:  # waking is slow, so the second doesn't wait for the first
-            parking.wake_first_sleeper(pool.idlers)
-    if program.lane_roots_end == stolen_roots:
-        return
-    if manner == FIRST:
-        push_ready(pool.lane, run, ROOTS)
-    else:
-        queue.put(pool.lane.inbox if program.ranked != 0 else pool.lane.arrivals, item_of(run, ROOTS))
-        wake_for_lane(pool)
+CLAIMING = 4  # as AWAITED, and the caller will end the run itself if it finds the end HANDED_OVER
 
 
 @entry
-def start(pool: Pool, run: Run, manner: int) -> None:
-    """Does nothing the second time, so a caller that was interrupted can just call it again."""
+def start(pool: Pool, run: Run, manner: int) -> bool:
+    """Returns whether the end was handed over. A second call does nothing, so an interrupted caller can just retry."""
     if run.started.exchange(1, SEQ_CST) != 0:
-        return
-    if manner != AWAITED:
-        _publish_roots(pool, run, manner)
-        return
+        return False
+    pool.runs[run.slot] = run
+    if manner != AWAITED and manner != CLAIMING:
+        publish_roots(pool, run, manner == FIRST, manner != DRIVEN)
+        return False
+    if manner == CLAIMING:
+        run.end.store(CLAIMED, RELAXED)
     # A short run ends before a sleeping caller could be woken. Neither side should find the GIL taken, either.
     thread_state = cpython.release_gil()
-    _publish_roots(pool, run, manner)
+    publish_roots(pool, run, False, True)
     deadline = now_ns() + WAIT_SPIN_NS
-    while (run.ended.load(ACQUIRE) == 0 or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
+    while (run.end.load(ACQUIRE) < HANDED_OVER or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
         yield_processor()
+    run.end.compare_exchange(CLAIMED, UNCLAIMED, ACQ_REL)
     cpython.take_gil(thread_state)
+    return run.end.load(ACQUIRE) == HANDED_OVER
 
 
 @entry

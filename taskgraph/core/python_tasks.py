@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from taskgraph.core import cpython
 from taskgraph.core.atomics import ACQ_REL, RELAXED, RELEASE
-from taskgraph.core.callbacks import call_hook, notify, report_end, report_failure
+from taskgraph.core.callbacks import call_hook, notify, report_failure
 from taskgraph.core.compiled_call import call_compiled
 from taskgraph.core.cpython import FREE_THREADED, NULL, Object
 from taskgraph.core.dependencies import begin_task, ends_run, is_last_predecessor, is_watched, send, wake_for_lane
@@ -18,6 +18,7 @@ from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work, push_ready
 from taskgraph.core.pointers import address_of
 from taskgraph.core.ring import TASK_READY
+from taskgraph.core.runs import end_pass
 from taskgraph.core.state import (
     COMPILED_BOOL,
     COMPILED_FLOAT,
@@ -58,7 +59,7 @@ def run_lane_task(pool: Pool, worker: Worker, run: Run, task: int) -> None:
         else:
             outcome = _run_compiled(pool, worker, run, task)
     if outcome != RUNNING and finish_task(pool, run, task, outcome):
-        report_end(pool, run)
+        end_pass(pool, run)
 
 
 @compiled

@@ -38,6 +38,12 @@ FAILED = -3
 SKIPPED = -4
 CANCELLED = -5
 
+# A run's `end` word.
+UNCLAIMED = 0
+CLAIMED = 1  # by the run's caller, for as long as it spins
+HANDED_OVER = 2  # the last task has finished, and that caller must end the run
+REPORTED = 3  # the last task has finished, and a worker is calling `on_end`
+
 ROOTS = (1 << 31) - 1  # in place of a task: the item stands for the run's roots that nobody has claimed
 MAX_COMPILED_OPERANDS = 64
 READER_SEATS = 32  # threads that can sleep at once until there are events
@@ -78,6 +84,17 @@ class Timing(Struct):
     worker: int
 
 
+class Passes(Struct):
+    """What a worker needs to start the next pass of a loop. Arrays are by task."""
+
+    finished: Atomic
+    most: Atomic  # the loop's length; or 0 if the runtime must see this pass end, as it must after a failure
+    size: int  # tasks and joins
+    in_degrees: Array[Int32]
+    value_count: int  # 0 if no value is a Python object
+    uses: Array[Int32]  # as a pass starts
+
+
 class Run(Struct):
     program: Program
     owner: Object  # the first argument of every hook
@@ -97,8 +114,9 @@ class Run(Struct):
     is_watched: Atomic  # whether `watched` has been set, which may happen at any time
     watched: Array[Byte]  # by task: whether a future waits for it
     python_is_stolen: int  # whether the workers keep its Python tasks in their deques. Set as it starts
+    passes: Passes  # null unless it is a loop
     started: Atomic
-    ended: Atomic
+    end: Atomic
     remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
     next_worker_root: int  # each belongs to the holder of that side's ROOTS item
     next_lane_root: int
@@ -158,7 +176,7 @@ class Worker(Struct):
     argument_capacity: int
     current_owner: Object  # of the Python task that it is running
     current_task: int
-    turns: int  # counts its looks for work, if FREE_THREADED
+    looks: int  # counts its looks for work
     retired: Isolated
     observed_run: int  # as in an event, while it runs a task that was observed when it started; else 0
     observed_task: int

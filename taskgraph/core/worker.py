@@ -11,7 +11,6 @@ from taskgraph.core import cpython
 from taskgraph.core.atomics import ACQUIRE, RELAXED, SEQ_CST, pause
 from taskgraph.core.callbacks import leave_python, notify
 from taskgraph.core.compiled_tasks import SLICE, run_compiled_tasks
-from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.deque import EMPTY, has_items, pop, steal
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import is_parallel, lane_has_work, next_ready, publish_backlog
@@ -54,10 +53,8 @@ def _find_work(pool: Pool, worker: Worker, lane_first: bool) -> int:
     if worker.retired.load(ACQUIRE) == 0:
         if lane_first and lane_has_work(pool.lane) and _joins(pool.lane):
             return LANE
-        item = EMPTY
-        if FREE_THREADED:  # a loop or an executor can keep the inbox from ever being empty
-            worker.turns += 1
-            item = pop(worker.deque) if worker.turns % 2 == 0 else EMPTY
+        worker.looks += 1  # a loop can keep the inbox from ever being empty, so the deque goes first half of the time
+        item = pop(worker.deque) if worker.looks % 2 == 0 else EMPTY
         if item == EMPTY:
             item = take(pool.inbox)
         if item == EMPTY:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from taskgraph.offload.routing import Routing
     from taskgraph.placement.choices import Decision
     from taskgraph.runtime.continuation import Continuation
+    from taskgraph.runtime.loop import Loop
     from taskgraph.runtime.submission import Submission
 
 _NO_SCALAR = array("q", [0])
@@ -124,12 +125,36 @@ class Execution:
             self.first_task = self.submission.trace_log.begin(self.entry())
         if self.pool.emitter is not None:
             self.pool.emitter.began(self)
+        if self.repeats:
+            self._offer_passes()
         if self.on_devices:
             manner = self.submission.devices.begin(self, manner)
         if self.program.process_roots:
             self.pool.processes.start(self, manner)
         else:
             entry.start(self.pool.address, self.address, manner)
+
+    def repeat(self, loop: Loop) -> None:
+        """Call before it starts."""
+        self.repeats, self.struct.passes = True, addressof(loop.passes)
+        if loop.until >= 0:
+            self.want(loop.until)
+
+    def ends_plainly(self) -> bool:
+        """Whether a pass leaves nothing to tidy up: no devices, timings, locks, reductions or remote tasks."""
+        plan = self.plan
+        if self.routing is not None or self.tracing or plan.locks or self.program.needs or plan.reductions:
+            return False
+        return self.pool.cluster is None and not (plan.may_leave_cpu and plan.process_tasks)
+
+    def _offer_passes(self) -> None:
+        """Before each pass that the runtime starts."""
+        loop = self.submission.loop
+        assert loop is not None
+        if loop.until < 0 and self.ends_plainly() and not self.struct.started:
+            for task in self.plan.inputs.values():
+                self.uses[task] += 1  # the next pass needs the value again
+            loop.leave_to_workers(self.plan, self.uses if self.values else None)
 
     def entry(self) -> Entry:
         attempts, failures = (vars(self).setdefault(name, {}) for name in ("_attempts", "_failures"))
@@ -167,7 +192,8 @@ class Execution:
 
     def count_passes(self, count: int) -> None:
         """A device has made passes of the loop by itself, before the one that is running."""
-        self.submission.passes += count
+        assert self.submission.loop is not None
+        self.submission.loop.passes.finished += count
 
     def until_array(self) -> NDArray[Any] | None:
         """The value that ends the loop, if it is an array."""
@@ -298,6 +324,8 @@ class Execution:
 
     def may_retry(self, task: int, error: BaseException) -> bool:
         """Counts an attempt that failed."""
+        if self.repeats and self.submission.loop is not None:
+            self.submission.loop.take_back()  # the next pass counts afresh
         if self.plan.options(task).retries and self.plan.has_writes and self._writes_what_it_reads(task):
             with contextlib.suppress(Exception):  # a strange exception may refuse notes
                 error.add_note("it was not retried: it writes memory that it also reads")
@@ -383,6 +411,14 @@ class Execution:
                 return
             execution = execution._leave()
 
+    def end_on_caller(self) -> None:
+        """In place of `end`, once a worker has handed over an end that was claimed. Ctrl-C may cut this short at any
+        point, so every step may be made again."""
+        if self.pool.emitter is not None:
+            self.pool.emitter.ended(self)
+        self.pool.unregister(self.slot, self)
+        self.submission.end(True)
+
     def _end_pass(self) -> None:
         """Starts the loop's next pass, or ends the run."""
         submission = self.submission
@@ -407,7 +443,7 @@ class Execution:
         assert loop is not None
         if self.failed or (self.stopped and self.outcome != DONE):
             return False
-        submission.passes += 1
+        loop.passes.finished += 1
         try:
             if loop.until >= 0 and pick(self.value(loop.until), loop.keys):
                 return False
@@ -482,7 +518,7 @@ class Execution:
             submission.trace_log.end()
         if self.pool.emitter is not None:
             self.pool.emitter.ended(self)
-        self.pool.unregister(self.slot)
+        self.pool.unregister(self.slot, self)
         if continuation is None:
             submission.end()
             return None

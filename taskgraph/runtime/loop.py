@@ -2,17 +2,35 @@
 
 import math
 import operator
-from typing import Any, NamedTuple
+import sys
+from array import array
+from typing import Any
 
+from taskgraph.core.state import Passes
 from taskgraph.errors import GraphError
 from taskgraph.graph.task import Item, Task
 from taskgraph.planning.plan import Plan
 
 
-class Loop(NamedTuple):
-    most: float  # passes
-    until: int  # the task whose value ends it, or -1
-    keys: tuple[Any, ...]  # into that value
+class Loop:
+    def __init__(self, most: float, until: int, keys: tuple[Any, ...]) -> None:
+        self.most = most  # passes
+        self.until = until  # the task whose value ends the loop, or -1
+        self.keys = keys  # into that value
+        self.passes = Passes.C()  # shared with the workers
+
+    def leave_to_workers(self, plan: Plan, uses: "array[int] | None") -> None:
+        """Lets the workers go from pass to pass by themselves. `uses` is None if no value is a Python object."""
+        passes = self.passes
+        if uses is not None:
+            self._uses = uses[:]
+            passes.value_count, passes.uses = plan.task_count, self._uses.buffer_info()[0]
+        passes.size, passes.in_degrees = plan.size, plan.in_degrees.buffer_info()[0]
+        passes.most = min(self.most, sys.maxsize)
+
+    def take_back(self) -> None:
+        """Has the workers report the end of the current pass."""
+        self.passes.most = 0
 
 
 def loop_of(plan: Plan, repeat: int | None, until: Task | Item | str | None) -> Loop | None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from taskgraph.core import entry
 from taskgraph.core.cpython import FREE_THREADED
+from taskgraph.core.state import HANDED_OVER
 from taskgraph.device import Cluster, Executor, HostExecutor, Processes, registry
 from taskgraph.dispatch.program import Program
 from taskgraph.events.options import EventOptions
@@ -361,9 +362,7 @@ class Runtime:
         execution = Execution(submission, plan, prepared, callers[0][0].struct.depth + 1 if callers else 0)
         try:
             if submission.loop is not None and plan.size:
-                execution.repeats = True
-                if submission.loop.until >= 0:
-                    execution.want(submission.loop.until)
+                execution.repeat(submission.loop)
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
             if sharing is not None:
@@ -402,16 +401,22 @@ class Runtime:
             execution.is_attended = True
             execution.start(entry.DRIVEN)
             self._devices[0].drive(execution, None)
-        else:
-            execution.start(entry.AWAITED if caller == Caller.WAITS else entry.QUEUED)
+        elif caller != Caller.WAITS:
+            execution.start(entry.QUEUED)
+        elif execution.repeats or self._pool.emitter is not None or not execution.ends_plainly():
+            execution.start(entry.AWAITED)
+        elif entry.start(self._pool.address, execution.address, entry.CLAIMING):
+            execution.end_on_caller()
 
     def _abandon(self, submission: Submission, execution: Execution) -> None:
         """After a refusal or a Ctrl-C at any point of `_submit`. No task may be left writing to the user's data."""
+        if execution.struct.end == HANDED_OVER:
+            execution.end_on_caller()
         with submission.lock:
             if submission.ended:
                 return
             if submission not in self._active_runs:
-                self._pool.unregister(execution.struct.slot)
+                self._pool.unregister(execution.slot, execution)
                 return
         submission.cancel()
         if not execution.struct.started:

@@ -9,10 +9,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from taskgraph.core.state import StopFlag
+from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.trace_log import TraceLog
 from taskgraph.runtime.workers.pool import this_thread
 
@@ -65,7 +66,6 @@ class Owner(Protocol):
 
 class Submission:
     loop: Loop | None = None
-    passes = 0  # that have finished
     ended = False
     cancelled = False
     cancel_was_asked = False  # even if a failure had stopped it first
@@ -85,6 +85,7 @@ class Submission:
     ) -> None:
         self.runtime: Owner = runtime  # until the end: a run keeps its runtime alive, but a result doesn't
         self.pool = runtime._pool
+        self._active_runs = runtime._active_runs
         self.tracing = runtime._trace
         self.plan = plan
         self.inputs = inputs
@@ -116,6 +117,11 @@ class Submission:
         return self.runtime._resources
 
     @property
+    def passes(self) -> int:
+        """Of a loop: how many have finished."""
+        return 0 if self.loop is None else self.loop.passes.finished
+
+    @property
     def stopped(self) -> bool:
         return bool(self.stop_flag.raised)
 
@@ -130,7 +136,7 @@ class Submission:
             self.cancelled |= not self.stopped  # a failure that came first stays the reason
             runtime = self.runtime
         self._stop(runtime)
-        runtime._active_runs.unblock(self)
+        self._active_runs.unblock(self)
 
     def _stop(self, runtime: Owner) -> None:
         self.stop_flag.raised = True
@@ -169,20 +175,25 @@ class Submission:
 
     def add_error(self, error: Exception) -> None:
         self.errors.append(error)
+        if self.loop is not None:
+            self.loop.take_back()
         if not self.keep_going:
             self._stop(self.runtime)
 
-    def end(self) -> None:
+    def end(self, is_interruptible: bool = False) -> None:
+        """`is_interruptible` is for the run's own caller, which calls this again if Ctrl-C cuts it short."""
         with self.lock:
-            runtime = self.runtime
-            runtime._active_runs.remove(self)
-            self.ended = True
-            del self.runtime, self.context, self.callers
-            self.footprint = None
-        for callback in self._callbacks:
-            callback()
-        self._callbacks.clear()
-        runtime._active_runs.start_unblocked(self)
+            if not self.ended:
+                self._blocks_others = self._active_runs.remove(self)
+                self.ended = True
+                del self.runtime, self.context, self.callers
+                self.footprint = None
+        while self._callbacks:
+            self._callbacks.pop(0)()
+        if self._blocks_others and is_interruptible:  # unblocking can't be resumed half-way
+            shielded(partial(self._active_runs.start_unblocked, self))
+        elif self._blocks_others:
+            self._active_runs.start_unblocked(self)
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         """`callback` must be quick and never raise: it runs on whichever thread ends the run."""
@@ -205,7 +216,7 @@ class Submission:
         with self.lock:
             if self.ended or self.pool.awaiter is None:
                 return
-            is_blocked = self.runtime._active_runs.is_blocked(self)
+            is_blocked = self._active_runs.is_blocked(self)
         self.pool.awaiter.check_wait(self, is_blocked)
 
     def wait(self, timeout: float | None = None) -> bool:

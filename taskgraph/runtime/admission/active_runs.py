@@ -147,9 +147,12 @@ class ActiveRuns:
             found = ((run, run.footprint or footprints(run.plan, run.inputs)) for run in self._order)
             return [run for run, theirs in found if any(map(data.conflicts, theirs))]
 
-    def remove(self, submission: Submission) -> None:
+    def remove(self, submission: Submission) -> bool:
+        """Returns whether other runs may be waiting for this one. May be called again, if Ctrl-C cut it short."""
         with self._lock:
-            del self._order[submission]
+            if submission in self._order:
+                del self._order[submission]
+                self._writers -= submission.plan.has_writes
             self._index.discard(submission)
             if not self._order:
                 self._pool.restore_library_threads()
@@ -157,14 +160,13 @@ class ActiveRuns:
                 self._resident_states = {
                     graph: state for graph, state in self._resident_states.items() if state.is_open
                 }
-            self._nested.discard(submission)
-            self._writers -= submission.plan.has_writes
+            if submission.callers:
+                self._nested.discard(submission)
+            return submission.reservations is not None or submission in self._blocked_by
 
     def start_unblocked(self, ended: Submission) -> None:
         if ended.reservations is not None:
             ended.reservations.end()
-        if not self._blocked_by:
-            return
         with self._lock:
             for submission in self._blocked_by.pop(ended, ()):
                 if submission not in self._blocked:

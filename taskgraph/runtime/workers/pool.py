@@ -153,9 +153,11 @@ class WorkerPool:
         self.executions[slot] = execution
         return slot
 
-    def unregister(self, slot: int) -> None:
-        del self.executions[slot]
-        self._free_slots.append(slot)
+    def unregister(self, slot: int, execution: object) -> None:
+        """Does nothing the second time, when the slot may be another execution's."""
+        if self.executions.get(slot) is execution:
+            del self.executions[slot]
+            self._free_slots.append(slot)
 
     @contextlib.contextmanager
     def stand_in(self, when_over: Callable[[Callable[..., None]], object] | None = None) -> Iterator[None]:
@@ -184,7 +186,7 @@ class WorkerPool:
         state.Lane.C.from_address(self._struct.lane).is_parallel = not sys._is_gil_enabled()  # type: ignore[attr-defined,unused-ignore]
 
     def limit_library_threads(self) -> None:
-        """When the first run takes off."""
+        """As a run starts while no other is in flight."""
         if self._library_threads is None:
             return
         thread_limits.refresh()
@@ -193,12 +195,12 @@ class WorkerPool:
             self._limited_libraries = thread_limits.per_thread
             if loaded_since:
                 shielded(self._replace_workers)
-        thread_limits.enter(self._library_threads)
+        thread_limits.enter(self, self._library_threads)
 
     def restore_library_threads(self) -> None:
-        """When the last run lands."""
+        """As the last run in flight ends."""
         if self._library_threads is not None:
-            thread_limits.leave()
+            thread_limits.leave(self)
 
     def _replace_workers(self) -> None:
         """Only a thread can set its own limit, and a worker does so as it starts."""

@@ -23,8 +23,8 @@ class ThreadLimits:
         self.per_thread: dict[str, _Limit] = {}  # by the library's path
         self._per_process: dict[str, _Limit] = {}
         self._modules = 0
-        self._users = 0
-        self._lowered: dict[str, tuple[_Limit, int, int]] = {}  # from, to
+        self._users: set[object] = set()  # the pools that have a run in flight
+        self._lowered: list[tuple[_Limit, int, int]] = []  # from, to
         self._lock = threading.RLock()
 
     def refresh(self) -> None:
@@ -46,30 +46,28 @@ class ThreadLimits:
             if (limit.get() or 0) > most:
                 limit.set(most)
 
-    def enter(self, most: int) -> None:
+    def enter(self, user: object, most: int) -> None:
         with self._lock:
-            self._users += 1
-            for path, limit in self._per_process.items():
+            self._users.add(user)
+            for limit in self._per_process.values():
                 current = limit.get() or 0
                 if current > most:
-                    self._lowered[path] = limit, self._lowered[path][1] if path in self._lowered else current, most
+                    self._lowered.append((limit, current, most))
                     limit.set(most)
 
-    def leave(self) -> None:
+    def leave(self, user: object) -> None:
+        """May be called again, if Ctrl-C cut it short."""
         with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._restore()
+            self._users.discard(user)
+            while self._lowered and not self._users:
+                limit, original, ours = self._lowered[-1]
+                if limit.get() == ours:  # otherwise the user has set it since
+                    limit.set(original)
+                del self._lowered[-1]
 
     def after_fork(self) -> None:
-        self._lock, self._users = threading.RLock(), 0
-        self._restore()
-
-    def _restore(self) -> None:
-        while self._lowered:
-            limit, original, ours = self._lowered.popitem()[1]
-            if limit.get() == ours:  # otherwise the user has set it since
-                limit.set(original)
+        self._lock, self._users = threading.RLock(), set()
+        self.leave(None)
 
 
 def _follows_openmp(library: Any) -> bool:
