@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import itertools
 import operator
 import os
 import random
@@ -189,6 +190,55 @@ def test_what_is_written_comes_back(rt, make, change, look):
     value(rt, change, tg.update(remote))
     change(local)
     assert look(remote) == look(local)
+
+
+def test_an_iterator_inside_a_written_object_goes_on(rt):
+    def draw(state):
+        return next(state.ids), next(state.queues[0]), next(state.named["a"])
+
+    state = types.SimpleNamespace(ids=itertools.count(), queues=[iter("ab")], named={"a": iter([5, 6])})
+    assert [value(rt, draw, tg.update(state)) for _ in range(2)] == [(0, "a", 5), (1, "b", 6)]
+    stuck = error_of(rt, lambda held: next(held[0][0]), tg.update([(iter([1]),)]))
+    assert "list_iterator inside a tuple" in str(stuck)
+
+
+def test_another_librarys_array_is_written_in_place(rt):
+    class Tensor:
+        shape = (2,)
+        __array_interface__ = property(lambda self: self.data.__array_interface__)
+
+        def __init__(self, data):
+            self.data = data
+
+        def __reduce__(self):
+            return Tensor, (self.data,)
+
+    data = np.zeros(2)
+    for target, find in (Tensor(data), lambda x: x), ([Tensor(data)], lambda x: x[0]):
+        value(rt, lambda x, find: operator.iadd(find(x).data, 1).sum(), tg.update(target), find)
+    assert data.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_new_view_of_a_written_array_is_still_a_view(rt, order):
+    def advance(ring):
+        ring.rest = ring.rest[1:]
+        ring.rest += 1
+
+    whole = np.zeros((3, 2), order=order)
+    ring = types.SimpleNamespace(whole=whole, rest=whole)
+    for _ in range(2):
+        value(rt, advance, tg.update(ring))
+    assert whole[:, 1].tolist() == [0, 1, 2]
+
+
+def test_a_child_that_a_task_forks_doesnt_answer_for_it(rt):
+    def forking():
+        if not (pid := os.fork()):
+            sys.exit(3)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    assert value(rt, forking) == 3
 
 
 def test_a_write_that_cannot_come_back_is_refused_or_stays_here(rt):

@@ -87,7 +87,9 @@ class Batch:
         if writes is None:
             return job
         self._writes[task] = writes
-        job = job._replace(originals=writes.originals, objects=len(writes.objects))
+        job = job._replace(
+            originals=writes.originals, objects=len(writes.objects), dense=writes.dense, opaque=writes.opaque
+        )
         return Parcel(self._pickled(writes.lay_out(arena), job))
 
     def _pickled(self, packer: Packer, value: Any) -> bytes:
@@ -149,9 +151,9 @@ class Batch:
             error.__cause__ = cause
             return Failure(error)
         if kind == b.EFFECTS and writes is not None:
-            value, changes = value
+            value, *changes = value
             try:
-                writes.bring_home(changes)
+                writes.bring_home(*changes)
             except Exception as error:
                 return Failure(error)
         return value

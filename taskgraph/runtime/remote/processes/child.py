@@ -11,12 +11,17 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.device import DeviceError
 from taskgraph.device.processes import Segment
 from taskgraph.graph.layout import Layout
+from taskgraph.graph.regions import address_of
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes import settings
@@ -41,26 +46,42 @@ class Job(NamedTuple):
     layout: Layout | None
     originals: Sequence[Any] = ()  # all that it may write, as `Writes` lists it
     objects: int = 0  # how many of those, from the first, aren't plain arrays
+    dense: Sequence[int] = ()  # the positions of the arrays whose new views can be made at home
+    opaque: Sequence[Any] = ()
 
     def __call__(self) -> Any:
         args, kwargs = (self.operands, {}) if self.layout is None else self.layout.assemble(self.operands)
         objects = self.originals[: self.objects]
-        before = [*map(state_of, objects)]
+        before, pickles = [*map(state_of, objects)], [*map(cloudpickle.dumps, self.opaque)]
         value = _resolved(self.function(*args, **kwargs))
-        return _Effects(value, self, [*map(changes, objects, before)]) if self.originals else value
+        if not self.originals:
+            return value
+        replacements = {at: each for at, each in enumerate(self.opaque) if cloudpickle.dumps(each) != pickles[at]}
+        return _Effects(value, self, ([*map(changes, objects, before)], replacements))
 
 
 class _Effects(NamedTuple):
     value: Any
     job: Job
-    changes: list[Any]
+    changes: tuple[list[Any], dict[int, Any]]  # as `Writes.bring_home` takes them
 
 
 class _EffectsPacker(Packer):
-    numbers: dict[int, int]
+    """Refers to what the task was given to write, and to new views of that, so that they aren't copies at home."""
 
-    def persistent_id(self, value: Any) -> int | None:
-        return self.numbers.get(id(value))
+    def __init__(self, arena: Arena, shared: Mapping[int, Segment], job: Job) -> None:
+        super().__init__(arena, shared)
+        self._positions = {id(original): at for at, original in enumerate(job.originals)}
+        self._dense = [(*byte_bounds(job.originals[at]), at) for at in job.dense]
+
+    def persistent_id(self, value: Any) -> Any:
+        position = self._positions.get(id(value))
+        if position is None and type(value) is np.ndarray and value.base is not None and value.flags.writeable:
+            low, high = byte_bounds(value)
+            for start, end, at in self._dense:
+                if start <= low < high <= end:
+                    return at, address_of(value) - start, value.shape, value.dtype, value.strides
+        return position
 
 
 def _resolved(value: Any) -> Any:
@@ -175,6 +196,8 @@ class _Batch:
                 else:
                     self._put_value(index, value, staying)
             except BaseException as error:
+                if os.getpid() != head[b.PID]:
+                    _end_fork(error)
                 self._put_error(index, error)
                 deadline = 0  # a failure may stop the run
             times[index + 1] = clock()
@@ -187,12 +210,10 @@ class _Batch:
     def _put_value(self, index: int, value: Any, staying: Container[int]) -> None:
         outbox, shared = self._outbox, {number: attached[number] for number in self._order.used}
         arrays = outbox.arrays
-        value, job, changed = value if type(value) is _Effects else (_resolved(value), None, [])
+        value, job, changed = value if type(value) is _Effects else (_resolved(value), None, ())
         try:
             if job is not None:
-                packer = _EffectsPacker(outbox, shared)
-                packer.numbers = {id(original): number for number, original in enumerate(job.originals)}
-                kind, data = b.EFFECTS, packer.pack((value, changed))
+                kind, data = b.EFFECTS, _EffectsPacker(outbox, shared, job).pack((value, *changed))
             else:
                 self._packer = self._packer or Packer(outbox, shared)
                 data = self._packer.pack(value)
@@ -222,6 +243,14 @@ class _Batch:
         board = self._board
         board.words[index] = self._outbox.put(data)
         board.ends[index], board.kinds[index] = self._outbox.end, kind
+
+
+def _end_fork(error: BaseException) -> NoReturn:
+    """A child that a task forked shares the worker's board, and must not answer for the task."""
+    code = error.code or 0 if isinstance(error, SystemExit) else error
+    if not isinstance(code, int):
+        traceback.print_exception(error)
+    os._exit(code if isinstance(code, int) else 1)
 
 
 def _summary(error: BaseException) -> str:

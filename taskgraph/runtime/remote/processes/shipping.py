@@ -149,8 +149,12 @@ class Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._segments, self._originals = segments, originals
 
-    def persistent_load(self, index: int) -> Any:
-        return self._originals[index]
+    def persistent_load(self, reference: Any) -> Any:
+        """An original's position, and with that the layout if it is a new view of that array."""
+        if type(reference) is int:
+            return self._originals[reference]
+        at, offset, shape, dtype, strides = reference
+        return np.ndarray(shape, dtype, self._originals[at].ravel("K").view(np.uint8), offset, strides)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

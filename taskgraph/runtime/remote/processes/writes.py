@@ -6,6 +6,9 @@ For each other object that changed, the worker sends back its shallow state, in 
 their originals. So `tg.update(tracker)` changes the same `tracker.history` list that the caller may be holding. Of a
 dict it sends only the entries that changed, so that tasks that write different entries don't undo each other's work.
 
+An object whose state can't be set, such as an iterator, is *opaque*. If its pickle has changed, the worker's copy takes
+its place in whatever holds it.
+
 Nothing at home changes unless the task succeeds. The exception is an array from `shared_empty`, which is never copied.
 """
 
@@ -13,9 +16,9 @@ import array
 import operator
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +27,14 @@ from numpy.typing import NDArray
 from taskgraph.device.processes import segment_of
 from taskgraph.errors import GraphError
 from taskgraph.graph.arguments import contents
-from taskgraph.graph.operands import bytes_of
+from taskgraph.graph.libraries import array_of, bytes_of, is_labelled
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.runtime.remote.packing import bytes_between, spans_of, view_key
 from taskgraph.runtime.remote.processes.shipping import ALIGNMENT, Arena, Packer
 
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None), object})
+_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+_IMMUTABLE = (os.PathLike, str, Number, np.generic, np.dtype, *_CODE)
 _HEAP_TYPE = 1 << 9
 
 
@@ -82,6 +87,12 @@ def _set_slots(target: Any, change: Any) -> None:
         object.__setattr__(target, name, value)
 
 
+def _viewed(target: Any) -> NDArray[Any]:
+    view = array_of(target)
+    assert view is not None
+    return view
+
+
 def _keys_and_values(pairs: dict[Any, Any]) -> Iterable[Any]:
     return *pairs, *pairs.values()
 
@@ -97,6 +108,7 @@ _ELEMENTS = _Form(
     lambda state: state.flat if state.dtype == object else (),
 )
 _PICKLED = _Form(lambda target: target.__reduce_ex__(4)[2], lambda target, state: target.__setstate__(state))
+_VIEWED = _Form(lambda target: np.array(array_of(target)), lambda target, state: np.copyto(_viewed(target), state))
 _CONTAINERS = (list | deque | set, _ITEMS), (dict, _PAIRS), (bytearray | array.array, _BUFFER)
 
 
@@ -107,6 +119,8 @@ def _forms(target: Any) -> list[_Form]:
         return [_ELEMENTS] if target.flags.writeable else []
     if isinstance(target, type | np.dtype):
         return []
+    if not is_labelled(target) and (view := array_of(target)) is not None:  # such as a torch tensor
+        return [_VIEWED] if view.flags.writeable else []
     forms = [form for sort, form in _CONTAINERS if isinstance(target, sort)]
     attributes = [_VARS] if hasattr(target, "__dict__") else []
     if forms or isinstance(target, SimpleNamespace):
@@ -135,12 +149,19 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
 
 
+def _memory_of(value: Any) -> NDArray[Any] | None:
+    view = None if is_labelled(value) else array_of(value)
+    return bytes_of(value) if view is None else view
+
+
 class Writes:
     """Of one task. Raises `GraphError` if they can't come home."""
 
     def __init__(self, operands: Sequence[Any], marked: Sequence[Any]) -> None:
         self.arrays: list[NDArray[Any]] = []
         self.objects: list[Any] = []
+        self.opaque: list[Any] = []
+        self._in_tuples: set[int] = set()
         self._collect(marked)
         self._copies: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self._spans: list[tuple[int, int, NDArray[Any]]] = []
@@ -151,6 +172,11 @@ class Writes:
     @property
     def originals(self) -> list[Any]:
         return [*self.objects, *self.arrays]
+
+    @property
+    def dense(self) -> list[int]:
+        """The positions in `originals` of the arrays that are laid out alike here and in the worker."""
+        return [at for at, each in enumerate(self.arrays, len(self.objects)) if each.flags.forc and each.nbytes]
 
     def _collect(self, marked: Sequence[Any]) -> None:
         pending, seen = list(marked), set()
@@ -165,6 +191,7 @@ class Writes:
                     self.arrays.append(held)
             elif isinstance(held, tuple | frozenset):
                 pending += held
+                self._in_tuples.update(map(id, held))
             elif type(held).__module__.startswith("numpy.random") and hasattr(held, "bit_generator"):
                 pending.append(held.bit_generator)
             elif forms := _forms(held):
@@ -174,11 +201,13 @@ class Writes:
                         pending += form.parts(form.get(held))
             elif id(held) in roots and not isinstance(held, os.PathLike | str | Number):  # those only give an order
                 raise _refusal(f"it writes to a {type(held).__qualname__}, which can't be changed from a copy")
+            elif not isinstance(held, _IMMUTABLE):
+                self.opaque.append(held)
 
     def _overlapping(self, operands: Sequence[Any]) -> list[Region]:
         """The regions that must keep their places in memory, relative to each other."""
         found = {id(x): x for x in (*contents(list(operands)), *self.originals)}.values()
-        others = [(x, memory) for x in found if (memory := x if isinstance(x, np.ndarray) else bytes_of(x)) is not None]
+        others = [(x, memory) for x in found if (memory := _memory_of(x)) is not None]
         written = {id(x) for x in self.originals}
         others = [(x, memory) for x, memory in others if memory.nbytes]
         placed = sorted(((Region.of(memory), x) for x, memory in others), key=lambda pair: pair[0].start)
@@ -215,13 +244,31 @@ class Writes:
                 )
         return self._dense.get(view_key(original))
 
-    def bring_home(self, changed: Sequence[Any]) -> None:
+    def bring_home(self, changed: Sequence[Any], replacements: Mapping[int, Any]) -> None:
+        """`replacements` are for the opaque objects that changed, by position."""
+        new = {id(self.opaque[at]): value for at, value in replacements.items()}
+        if stuck := [type(new[key]).__qualname__ for key in new.keys() & self._in_tuples]:
+            raise _refusal(f"it changed a {stuck[0]} inside a tuple, which can't be changed from a copy")
         for original, copy in self._copies:
             np.copyto(original, copy)
         for target, by_form in zip(self.objects, changed, strict=True):
             for form, change in zip(_forms(target), by_form, strict=True):
                 if change is not None:
                     form.set(target, change)
+                if new and form in (_ITEMS, _PAIRS, _VARS, _SLOTS, _ELEMENTS):
+                    _replace(target, form, new)
+
+
+def _replace(holder: Any, form: _Form, new: Mapping[int, Any]) -> None:
+    state = form.get(holder)
+    if new.keys().isdisjoint(map(id, form.parts(state))):
+        return
+    if form is _ITEMS:
+        form.set(holder, [new.get(id(item), item) for item in state])
+    elif form is _ELEMENTS:
+        form.set(holder, np.frompyfunc(lambda item: new.get(id(item), item), 1, 1)(state))
+    else:
+        form.set(holder, ([], [(key, new[id(item)]) for key, item in state.items() if id(item) in new]))
 
 
 class _WritesPacker(Packer):
