@@ -18,7 +18,7 @@ validation:
 theme:
   name: material
   font: false  # the default font comes from another site
-  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
+  features: [content.code.copy, navigation.footer, navigation.tabs, toc.integrate]
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
