@@ -16,7 +16,7 @@ class Buffer:
     def __init__(self, nbytes: int) -> None:
         self.data = np.empty(nbytes, np.uint8)
         self.lost = False  # the device was reconfigured under it
-        self.untouched = True  # the first engine to use it does the poisoning, which would hold up the coordinator
+        self.untouched = True  # poisoning is left to the first engine, since it would hold up the coordinator
 
 
 class Window(NamedTuple):

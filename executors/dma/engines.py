@@ -4,8 +4,8 @@ A job whose predecessors have ended waits for an engine of its role, oldest firs
 until the modelled end, and rings the doorbell. A job starts, in the model, when its engine and its predecessors ended
 in the model, so a thread that wakes late catches up instead of passing its delay on.
 
-The host may need longer than the model. A job is then stretched, unless its work says exactly how long it took: such a
-job keeps that length, and starts late instead.
+The host may need longer for the real work than the model gives. The job's span is then stretched, unless its work
+returns `Modelled`: that span keeps its modelled length and starts late instead, by the job's `lag`.
 """
 
 import heapq
@@ -30,7 +30,7 @@ class Modelled(NamedTuple):
 
 
 class EngineJob(Job):
-    __slots__ = ("ended", "followers", "lag", "model", "modelled", "number", "role", "unmet", "work")
+    __slots__ = ("ended", "lag", "model", "modelled", "number", "role", "successors", "waiting_for", "work")
 
     def __init__(self, role: str, work: Callable[[], object], model: Callable[[int], int]) -> None:
         super().__init__()
@@ -38,8 +38,8 @@ class EngineJob(Job):
         self.work: Callable[[], object] | None = work
         self.model = model  # from the start to the modelled end, in ns
         self.number = 0
-        self.unmet = 0
-        self.followers: list[EngineJob] = []
+        self.waiting_for = 0
+        self.successors: list[EngineJob] = []
         self.ended = False
         self.modelled: Modelled | None = None
         self.lag = 0
@@ -52,8 +52,8 @@ class EngineJob(Job):
         return [(lane, self.start_ns + start, self.start_ns + end) for lane, start, end in pipes]
 
 
-class _Line:
-    """The jobs that are ready for one group of engines."""
+class _EngineGroup:
+    """The engines of one role, and the jobs that are ready for them."""
 
     def __init__(self, lock: threading.Lock, lanes: Sequence[str]) -> None:
         self.ready: list[tuple[int, EngineJob]] = []
@@ -72,13 +72,15 @@ class Engines:
         self._in_flight = 0
         self._closed = False
         if serial:
-            self._lines = dict.fromkeys(counts, _Line(self._lock, ["stream 0"]))
+            self._groups = dict.fromkeys(counts, _EngineGroup(self._lock, ["stream 0"]))
         else:
-            self._lines = {role: _Line(self._lock, [f"{role} {i}" for i in range(n)]) for role, n in counts.items()}
+            self._groups = {
+                role: _EngineGroup(self._lock, [f"{role} {i}" for i in range(n)]) for role, n in counts.items()
+            }
         self._threads = [
-            threading.Thread(target=self._serve, args=(line,), name=f"taskgraph {name} {lane}", daemon=True)
-            for line in set(self._lines.values())
-            for lane in line.idle
+            threading.Thread(target=self._serve, args=(group,), name=f"taskgraph {name} {lane}", daemon=True)
+            for group in set(self._groups.values())
+            for lane in group.idle
         ]
         for thread in self._threads:
             thread.start()
@@ -91,11 +93,11 @@ class Engines:
             for earlier in after:
                 assert isinstance(earlier, EngineJob)
                 if earlier.ended:
-                    _follow(job, earlier)
+                    _inherit(job, earlier)
                 else:
-                    earlier.followers.append(job)
-                    job.unmet += 1
-            if not job.unmet:
+                    earlier.successors.append(job)
+                    job.waiting_for += 1
+            if not job.waiting_for:
                 self._make_ready(job)
         return job
 
@@ -108,51 +110,52 @@ class Engines:
         with self._lock:
             self._drained.wait_for(lambda: not self._in_flight)
             self._closed = True
-            for line in self._lines.values():
-                line.changed.notify_all()
+            for group in self._groups.values():
+                group.changed.notify_all()
         for thread in self._threads:
             thread.join()
 
     def _make_ready(self, job: EngineJob) -> None:
-        line = self._lines[job.role]
-        heapq.heappush(line.ready, (job.number, job))
-        line.changed.notify()
+        group = self._groups[job.role]
+        heapq.heappush(group.ready, (job.number, job))
+        group.changed.notify()
 
-    def _serve(self, line: _Line) -> None:
+    def _serve(self, group: _EngineGroup) -> None:
         with np.errstate(all="ignore"):  # hardware doesn't warn of an overflow
-            while self._serve_one(line):
+            while self._serve_one(group):
                 self._doorbell.ring()
 
-    def _serve_one(self, line: _Line) -> bool:
+    def _serve_one(self, group: _EngineGroup) -> bool:
         with self._lock:
-            while not line.ready:
+            while not group.ready:
                 if self._closed:
                     return False
-                line.changed.wait()
-            _, job = heapq.heappop(line.ready)
-            job.lane = min(line.idle, key=line.idle.__getitem__)
-            free_ns = line.idle.pop(job.lane)
+                group.changed.wait()
+            _, job = heapq.heappop(group.ready)
+            job.lane = min(group.idle, key=group.idle.__getitem__)
+            free_ns = group.idle.pop(job.lane)
         _perform(job, free_ns)
         with self._lock:
-            line.idle[job.lane] = job.end_ns
+            group.idle[job.lane] = job.end_ns
             self._end(job)
         return True
 
     def _end(self, job: EngineJob) -> None:
         job.ended = True
         self._ended.append(job)
-        for follower in job.followers:
-            _follow(follower, job)
-            follower.unmet -= 1
-            if not follower.unmet:
-                self._make_ready(follower)
-        job.followers.clear()
+        for successor in job.successors:
+            _inherit(successor, job)
+            successor.waiting_for -= 1
+            if not successor.waiting_for:
+                self._make_ready(successor)
+        job.successors.clear()
         self._in_flight -= 1
         if not self._in_flight:
             self._drained.notify_all()
 
 
-def _follow(job: EngineJob, earlier: EngineJob) -> None:
+def _inherit(job: EngineJob, earlier: EngineJob) -> None:
+    """Passes an ended predecessor's end time, and its failure, on to a job."""
     job.start_ns = max(job.start_ns, earlier.end_ns)
     if earlier.error is not None:
         job.error = DeviceError("a copy or kernel that this one waited for failed")

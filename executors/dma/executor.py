@@ -33,7 +33,7 @@ from taskgraph.device import (
     Unsupported,
 )
 
-_REHEARSAL_ELEMENTS = 8192  # enough that a kernel takes its compiled path
+_WARM_UP_ELEMENTS = 8192  # enough that a kernel takes its compiled path
 
 
 class Prepared(NamedTuple):
@@ -187,7 +187,7 @@ class SimulatedExecutor(Executor):
         """The host's own kernel for a built-in operator."""
         function = fastest(op)
         if function is not op.reference:
-            _rehearse(Prepared(function, _accesses(op), 0), arguments)
+            _warm_up(Prepared(function, _accesses(op), 0), arguments)
         return function
 
     def _submit(self, job: EngineJob, after: Sequence[Job]) -> Job:
@@ -216,14 +216,14 @@ def _compute(kernel: Prepared, arguments: Sequence[Any]) -> object:
     return kernel.function(*values)
 
 
-def _rehearse(kernel: Prepared, arguments: Sequence[Any]) -> None:
+def _warm_up(kernel: Prepared, arguments: Sequence[Any]) -> None:
     """Runs a built-in kernel on small arrays, so that compiling it counts as building and not as the device's time."""
     samples = list(arguments)
     for i, argument in enumerate(arguments):
         if isinstance(argument, DeviceArray):
-            side = math.ceil(_REHEARSAL_ELEMENTS ** (1 / max(1, min(2, argument.ndim))))
+            side = math.ceil(_WARM_UP_ELEMENTS ** (1 / max(1, min(2, argument.ndim))))
             sample = DeviceArray(None, tuple(min(n, side) for n in argument.shape), argument.dtype)
-            if sample.size > 16 * _REHEARSAL_ELEMENTS:
+            if sample.size > 16 * _WARM_UP_ELEMENTS:
                 return
             samples[i] = sample._replace(buffer=Buffer(sample.nbytes))
     with contextlib.suppress(Exception), np.errstate(all="ignore"):  # the real call will raise whatever matters

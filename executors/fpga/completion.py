@@ -1,4 +1,4 @@
-"""How the host learns that a job has ended. Each stands between the card's engines and the runtime's doorbell."""
+"""How the host learns that a job has ended. Either class sits between the engines and the runtime's doorbell."""
 
 import threading
 import time

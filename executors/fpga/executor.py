@@ -108,17 +108,17 @@ class FPGAExecutor(SimulatedExecutor):
     def launch(self, kernel: Prepared, arguments: Sequence[Any], after: Sequence[Job]) -> Job:
         if not self.is_loaded(kernel):
             raise DeviceError(
-                f"the kernel is in bitstream {_home(kernel).name!r}, and {self.bitstream.name!r} is loaded"
+                f"the kernel is in bitstream {_bitstream_of(kernel).name!r}, and {self.bitstream.name!r} is loaded"
             )
         return super().launch(kernel, arguments, after)
 
     def is_loaded(self, kernel: Prepared) -> bool:
-        return _home(kernel) == self.bitstream
+        return _bitstream_of(kernel) == self.bitstream
 
     def load(self, kernel: Prepared) -> Job:
         for buffer in self._buffers:
             buffer.lost = True
-        self.bitstream = _home(kernel)
+        self.bitstream = _bitstream_of(kernel)
         self.counters.loads += 1
         duration_ns = math.ceil(self.bitstream.load_seconds * 1e9)
         return self._submit(EngineJob("upload", lambda: None, lambda start: start + duration_ns), ())
@@ -144,5 +144,5 @@ class FPGAExecutor(SimulatedExecutor):
         return super()._submit(job, after)
 
 
-def _home(kernel: Prepared) -> Bitstream:
+def _bitstream_of(kernel: Prepared) -> Bitstream:
     return kernel.function.bitstream if isinstance(kernel.function, Kernel) else STANDARD

@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike
 from executors.npu import chips
 from executors.npu.chips import Chip
 from executors.npu.language.core import Core, running
+from executors.npu.language.core_races import CoreAccesses, overlapping
 from executors.npu.language.memory import GLOBAL, Array, Memory
-from executors.npu.language.sharing import Sharing, overlapping
 from executors.npu.language.tensors import DTYPES, GlobalTensor, Lease
 from executors.npu.timing import Timing, schedule
 from taskgraph.device import DeviceArray, signature
@@ -78,9 +78,9 @@ class Kernel:
             raise ValueError(
                 f"{self.name}: block_dim is {block_dim}, and the {chip.name} has {chip.vector_cores} cores"
             )
-        steps = [core.steps for core in self._run(chip, block_dim, arguments, True, {})]
-        key = chip, tuple(hash(tuple(map(tuple, own))) for own in steps)
-        return recall(key) or remember(key, schedule(chip, steps))
+        instructions = [core.instructions for core in self._run(chip, block_dim, arguments, True, {})]
+        key = chip, tuple(hash(tuple(map(tuple, own))) for own in instructions)
+        return cached_timing(key) or cache_timing(key, schedule(chip, instructions))
 
     def _run(
         self,
@@ -91,13 +91,13 @@ class Kernel:
         local: dict[str, Array],
         record: Callable[..., None] | None = None,
     ) -> list[Core]:
-        """The last three are as for a `Core`."""
+        """Runs the function once for each core. `checking`, `local` and `record` are as for a `Core`."""
         arrays = {id(value): (i, value) for i, value in enumerate(arguments) if isinstance(value, np.ndarray)}
         names = {
             key: repr(self._names[i]) if i < len(self._names) else f"argument {i}" for key, (i, _) in arrays.items()
         }
         groups = [
-            (group, Sharing() if checking and block_dim > 1 and any(a.flags.writeable for a in group) else None)
+            (group, CoreAccesses() if checking and block_dim > 1 and any(a.flags.writeable for a in group) else None)
             for group in overlapping(array for _, array in arrays.values())
         ]
         cores = [Core(chip, index, block_dim, checking, local, record) for index in range(block_dim)]
@@ -113,9 +113,9 @@ class Kernel:
                     raise
                 finally:
                     running.reset(token)
-        for _, sharing in groups:
-            if sharing is not None:
-                sharing.check()
+        for _, core_accesses in groups:
+            if core_accesses is not None:
+                core_accesses.check()
         return cores
 
 
@@ -130,11 +130,11 @@ def kernel(function: Callable[..., object] | None = None, /, **options: Any) -> 
     return functools.partial(Kernel, **options) if function is None else Kernel(function, **options)
 
 
-def recall(key: Hashable) -> Timing | None:
+def cached_timing(key: Hashable) -> Timing | None:
     return _timings.get(key)
 
 
-def remember(key: Hashable, timing: Timing) -> Timing:
+def cache_timing(key: Hashable, timing: Timing) -> Timing:
     with _timings_lock:
         if len(_timings) >= _MAX_TIMINGS:
             del _timings[next(iter(_timings))]
@@ -143,13 +143,13 @@ def remember(key: Hashable, timing: Timing) -> Timing:
 
 
 def _tensors(
-    core: Core, groups: Sequence[tuple[list[Array], Sharing | None]], names: dict[int, str]
+    core: Core, groups: Sequence[tuple[list[Array], CoreAccesses | None]], names: dict[int, str]
 ) -> dict[int, GlobalTensor]:
-    """By the id of the array, as `names` are."""
+    """One core's tensor for each array. Like `names`, it is keyed by the array's id."""
     tensors = {}
-    for group, sharing in groups:
+    for group, core_accesses in groups:
         for array in group:
-            memory = Memory(names[id(array)], GLOBAL, array, sharing)
+            memory = Memory(names[id(array)], GLOBAL, array, core_accesses)
             tensors[id(array)] = GlobalTensor(core, memory, Lease(), array)
             if array is not group[0]:
                 memory.join(tensors[id(group[0])].memory)

@@ -1,8 +1,9 @@
-"""Launches the built-in kernels, each as cheaply as what is known of it allows.
+"""Launches the built-in kernels, and replays them when the shapes repeat.
 
-They read no data with the scalar unit, and hand tiles over only through queues, so their instructions depend on shapes
-alone and run in the order of issue. A shape's first launch is checked and timed. Its NumPy calls are also kept, and a
-later launch on the same device makes those calls again, on the new arrays, without running the kernel's Python.
+Running a kernel's Python, with its checks, costs far more than its NumPy calls do. A built-in kernel reads no data with
+the scalar unit, and hands tiles over only through queues, so its instructions depend on shapes alone. So only a shape's
+first launch is checked and timed. Its NumPy calls are kept on a *tape*, which later launches on the same device play on
+their own arrays.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from executors.npu.chips import Chip
 from executors.npu.language.memory import Array
 from executors.npu.language.tensors import GlobalTensor, Tensor
-from executors.npu.launch import Kernel, recall, remember
+from executors.npu.launch import Kernel, cache_timing, cached_timing
 from executors.npu.timing import Timing, schedule
 
 MAX_CALLS = 200_000  # kept by one device: some tens of megabytes
@@ -72,9 +73,9 @@ class Launcher:
             self.timings.append(timing)
             return
         arguments = tuple(a.view() if isinstance(a, np.ndarray) else a for a in arguments)  # one may be given twice
-        tape, recalled = _Tape(arguments), recall((self.chip, key))
-        cores = kernel._run(self.chip, block_dim, arguments, recalled is None, self._local, tape.record)
-        timing = recalled or remember((self.chip, key), schedule(self.chip, [core.steps for core in cores]))
+        tape, cached = _Tape(arguments), cached_timing((self.chip, key))
+        cores = kernel._run(self.chip, block_dim, arguments, cached is None, self._local, tape.record)
+        timing = cached or cache_timing((self.chip, key), schedule(self.chip, [core.instructions for core in cores]))
         self.timings.append(timing)
         if len(tape.calls) <= MAX_CALLS:
             self._tapes[key] = tape, timing

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from executors.npu.chips import Chip
-from executors.npu.language.pipes import NAMES, SCALAR, Step
+from executors.npu.language.pipes import NAMES, SCALAR, Instruction
 
 Interval: TypeAlias = tuple[float, float]
 
@@ -44,7 +44,7 @@ class Timing:
 
 
 def in_turn(timings: Iterable[Timing]) -> Timing:
-    """Launches one after another."""
+    """The timing of several launches, one after another."""
     seconds = memory_seconds = 0.0
     intervals: dict[str, list[Interval]] = {}
     for timing in timings:
@@ -58,12 +58,12 @@ def in_turn(timings: Iterable[Timing]) -> Timing:
 class _Progress:
     """How far one core has got."""
 
-    def __init__(self, number: int, steps: Sequence[Sequence[Step]]) -> None:
+    def __init__(self, number: int, instructions: Sequence[Sequence[Instruction]]) -> None:
         self.number = number
-        self.steps = steps
-        self.busy: list[list[Interval]] = [[] for _ in steps]
-        self.completed: list[list[float]] = [[0.0] for _ in steps]  # by instruction, counted from 1
-        self.movable = [pipe for pipe, own in enumerate(steps) if own]  # neither finished nor waiting for memory
+        self.instructions = instructions
+        self.busy: list[list[Interval]] = [[] for _ in instructions]
+        self.completed: list[list[float]] = [[0.0] for _ in instructions]  # by instruction, counted from 1
+        self.movable = [pipe for pipe, own in enumerate(instructions) if own]  # neither finished nor waiting for memory
 
     def advance(self, requests: list[tuple[float, int, int]]) -> None:
         """Times all that can be timed without global memory."""
@@ -74,10 +74,10 @@ class _Progress:
                 moved |= self._advance_pipe(pipe, requests)
 
     def _advance_pipe(self, pipe: int, requests: list[tuple[float, int, int]]) -> bool:
-        steps, busy, issuing = self.steps[pipe], self.busy[pipe], self.busy[SCALAR]
+        instructions, busy, issuing = self.instructions[pipe], self.busy[pipe], self.busy[SCALAR]
         before = len(busy)
-        for number in range(before, len(steps)):
-            cycles, _, traffic, clock, stretch, offset = steps[number]
+        for number in range(before, len(instructions)):
+            cycles, _, traffic, clock, stretch, offset = instructions[number]
             try:
                 start = max(map(list.__getitem__, self.completed, clock))
                 if stretch >= 0:
@@ -95,7 +95,7 @@ class _Progress:
 
     def occupy(self, pipe: int, start: float, end: float) -> None:
         busy, completed = self.busy[pipe], self.completed[pipe]
-        completed.append(max(completed[-1], end + self.steps[pipe][len(busy)][1]))
+        completed.append(max(completed[-1], end + self.instructions[pipe][len(busy)][1]))
         busy.append((start, end))
 
     @property
@@ -103,8 +103,8 @@ class _Progress:
         return max(completed[-1] for completed in self.completed)
 
 
-def schedule(chip: Chip, steps_by_core: Sequence[Sequence[Sequence[Step]]]) -> Timing:
-    cores = [_Progress(number, steps) for number, steps in enumerate(steps_by_core)]
+def schedule(chip: Chip, instructions_by_core: Sequence[Sequence[Sequence[Instruction]]]) -> Timing:
+    cores = [_Progress(number, instructions) for number, instructions in enumerate(instructions_by_core)]
     requests: list[tuple[float, int, int]] = []
     for core in cores:
         core.advance(requests)
@@ -113,7 +113,7 @@ def schedule(chip: Chip, steps_by_core: Sequence[Sequence[Sequence[Step]]]) -> T
     while requests:
         start, number, pipe = heapq.heappop(requests)
         core = cores[number]
-        cycles, _, traffic, *_ = core.steps[pipe][len(core.busy[pipe])]
+        cycles, _, traffic, *_ = core.instructions[pipe][len(core.busy[pipe])]
         memory_busy += traffic * cycles_per_byte
         memory_free = max(memory_free, start) + traffic * cycles_per_byte
         core.occupy(pipe, start, max(start + cycles, memory_free))

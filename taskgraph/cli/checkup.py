@@ -18,7 +18,7 @@ from taskgraph.device import Executor, registry
 from taskgraph.graph.op import Op
 from taskgraph.runtime.operators import verify
 from taskgraph.testing import CHECKS, ConformanceError, check_executor, measurements
-from taskgraph.testing.driver import Driver, Subject
+from taskgraph.testing.harness import Harness, Subject
 from taskgraph.testing.suite import outcome
 
 TIMEOUT = 30.0  # seconds for one job; a build may take twice that
@@ -156,22 +156,22 @@ def _tally(passed: int, total: int, skipped: Sequence[str]) -> str:
     return f"{passed} of {total} passed" + (f"; not offered: {', '.join(skipped)}" if skipped else "")
 
 
-def _link(driver: Driver) -> str:
+def _link(driver: Harness) -> str:
     link = measurements.link(driver)
     rates = f"{link.upload / 1e9:.3g} GB/s up and {link.download / 1e9:.3g} GB/s down for {size(link.nbytes)}"
     return f"{rates}; {link.latency * 1e6:.0f} us for a tiny copy"
 
 
-def _launch(driver: Driver) -> str:
+def _launch(driver: Harness) -> str:
     launches = measurements.launches(driver)
     return f"{launches.alone * 1e6:.0f} us alone; {launches.chained * 1e6:.0f} us each in a chain"
 
 
-def _overlap(driver: Driver) -> str:
+def _overlap(driver: Harness) -> str:
     return f"{measurements.overlap(driver):.0%} between uploads and kernels"
 
 
-def _denormals(driver: Driver) -> str:
+def _denormals(driver: Harness) -> str:
     return "float32 below 1.2e-38 becomes zero, unlike in NumPy" if measurements.flushes_denormals(driver) else "kept"
 
 

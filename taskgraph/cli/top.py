@@ -11,7 +11,7 @@ from rich.live import Live
 from taskgraph.cli.dashboard import dashboard
 from taskgraph.cli.terminal import CommandError
 from taskgraph.observe.monitor.client import Client
-from taskgraph.observe.monitor.folder import listening
+from taskgraph.observe.monitor.discovery import listening
 
 _HOW = "Start it with `taskgraph run`, with TASKGRAPH_MONITOR=1, or with tg.Runtime(monitor=True)."
 _FIRST_ANSWER_SECONDS = 60  # the process may have to compile the code that reads events

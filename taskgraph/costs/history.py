@@ -10,7 +10,7 @@ from taskgraph.planning.plan import Plan
 
 class History:
     def __init__(self) -> None:
-        self.values: dict[int, Any] = {}  # by task: a stand-in for its value (see `shapes`)
+        self.values: dict[int, Any] = {}  # by task: a stand-in for its value
         self.sizes: dict[int, Size] = {}  # by task, for operators
         self.seconds: dict[tuple[int, str], float] = {}  # by task and kind of device, the last time
         self.revision = 0  # counts the calls whose size has changed much

@@ -1,5 +1,7 @@
-"""An operator reads its inputs before it writes: on a device because outputs get their own buffers, on the host by
-copying any input that a written array overlaps."""
+"""Keeps an operator from overwriting an input that it has yet to read, as `add(x[1:], x[:-1], x[1:])` would.
+
+On a device, outputs get buffers of their own. On the host, any input that overlaps a written array is copied first.
+"""
 
 from collections.abc import Sequence
 from typing import Any

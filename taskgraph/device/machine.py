@@ -1,4 +1,4 @@
-"""A machine as planning sees it: devices, each with its own memory, and the links between them."""
+"""A machine as a scheduling policy sees it: devices, each with its own memory, and the links between them."""
 
 import copy
 import math
@@ -37,7 +37,7 @@ class Machine:
     dict by kind. With `contention`, a device sends one copy at a time, and receives one at a time.
     """
 
-    _live = False  # it describes a runtime: the CPU's threads share a memory, through which all copies go
+    _live = False  # True for `rt.machine`, where the CPU's threads share one memory and all copies go through it
 
     def __init__(
         self,

@@ -14,12 +14,12 @@ from taskgraph.core import event_entry
 from taskgraph.core.ring import USER_EVENTS
 from taskgraph.events.backlog import BACKLOGS, Backlog
 from taskgraph.events.event import AnyType, Event
+from taskgraph.events.filters import Filter
 from taskgraph.events.handlers import DELAYS, SPIN_SECONDS, Handlers, Subscription
 from taskgraph.events.hub import NAP_SECONDS, Hub, handling
 from taskgraph.events.options import positive
 from taskgraph.events.reader import Reader
 from taskgraph.events.recorder import new_recorder
-from taskgraph.events.vocabulary import Filter
 
 Types: TypeAlias = AnyType | Iterable[AnyType] | None
 Devices: TypeAlias = str | Iterable[str] | None
@@ -35,10 +35,9 @@ class Events:
         self._hub = hub
         self._kinds = kinds  # of the executors that the runtime was given
         self._handlers = Handlers(hub)
-        self._process = os.getpid()
         self._closed = self._cancelling = False
-        self._held_bytes = 0  # of long payloads, since this last emptied the rings for their sake
-        self._reactions = 0  # counts what handlers have recorded and submitted
+        self._held_bytes = 0  # of payloads since `record` last emptied the rings, which bounds their memory
+        self._reactions = 0  # events and runs that handlers have started; closing waits until this stops growing
 
     def subscribe(
         self,
@@ -89,9 +88,9 @@ class Events:
         """Adds an event. Its type is any string, integer or member of an Enum."""
         hub = self._hub
         self._check_open()
-        code = hub.vocabulary.codes.get(type) if type.__class__ is str else None
+        code = hub.codebook.codes.get(type) if type.__class__ is str else None
         if code is None:
-            code = hub.vocabulary.code_of(type)
+            code = hub.codebook.code_of(type)
         if payload.__class__ is not bytes:
             try:
                 payload = memoryview(payload).tobytes()
@@ -112,11 +111,11 @@ class Events:
         """What `tg.record_event` needs in order to record this type. Give it to an `@njit` task as an argument."""
         self._check_open()
         hub = self._hub
-        return new_recorder(event_entry.record_natively, hub.pool, hub.vocabulary.code_of(type), hub.owner)
+        return new_recorder(event_entry.record_natively, hub.pool, hub.codebook.code_of(type), hub.owner)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every handler has had the events recorded so far."""
-        self._check_process()
+        self._hub.check_process()
         if self._is_handling():
             raise RuntimeError("a handler can't wait for the handlers, since it is one of them")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -130,19 +129,15 @@ class Events:
 
     def _filter(self, types: Types, device: Devices) -> Filter:
         self._check_open()
-        return Filter(self._hub.vocabulary, types, device, self._kinds)
+        return Filter(self._hub.codebook, types, device, self._kinds)
 
     def _backlog(self, overload: str, capacity: int) -> Backlog:
         if not isinstance(overload, str) or overload not in BACKLOGS:
             raise ValueError(f"overload must be one of {', '.join(map(repr, BACKLOGS))}, not {overload!r}")
         return BACKLOGS[overload](positive("capacity", capacity), self._hub.ring_slots)
 
-    def _check_process(self) -> None:
-        if self._process != os.getpid():
-            raise RuntimeError("these events belong to the process that forked this one")
-
     def _check_open(self) -> None:
-        self._check_process()
+        self._hub.check_process()
         if self._closed:
             raise RuntimeError("this runtime is closed")
 
@@ -159,7 +154,7 @@ class Events:
 
     def _admits_handler(self) -> bool:
         """Whether this thread is one of our handlers, and so may start a run although the runtime is closing."""
-        if self._cancelling or self._closed or self._process != os.getpid() or not self._is_handling():
+        if self._cancelling or self._closed or self._hub.process != os.getpid() or not self._is_handling():
             return False
         self._reactions += 1
         return True

@@ -1,11 +1,13 @@
 """The threads that call handlers.
 
-A subscription with events waits for a *turn*: one batch, or a short time if its handler is slow. It has one turn at a
-time, which keeps its events in order, and any idle thread takes the next turn, so a slow handler strands nobody behind
-it. Turns go by deadline. That is the time when the subscription began to wait, put off by a delay for its priority, so
-a high one overtakes a low one, but not for ever.
+A few threads serve any number of subscriptions, so a slow handler must not hold up the others. A subscription with
+events therefore waits for a *turn*, which lasts for one batch or `TURN_SECONDS`, whichever ends first. Any idle thread
+takes the next turn. A subscription has one turn at a time, which keeps its events in order.
 
-One idle thread watches the rings, and runs what it finds itself, which saves waking another.
+Turns go by deadline: the time when the subscription began to wait, plus the delay for its priority. So a "high"
+subscription overtakes a "low" one that has waited for less than 0.1 s, but can't starve it.
+
+One idle thread watches the rings, and takes the first turn that results, which saves waking another thread.
 """
 
 from __future__ import annotations
@@ -23,11 +25,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from taskgraph.events.backlog import Backlog
-from taskgraph.events.batch import Piece
+from taskgraph.events.chunk import Chunk
 from taskgraph.events.event import Event
+from taskgraph.events.filters import Filter
 from taskgraph.events.hub import NAP_SECONDS, Hub, handling
 from taskgraph.events.subscriber import Subscriber
-from taskgraph.events.vocabulary import Filter
 
 if TYPE_CHECKING:
     from taskgraph.events.loop import LoopThread
@@ -36,7 +38,7 @@ DELAYS = {"high": 0.0, "normal": 0.02, "low": 0.1}  # seconds
 TURN_SECONDS = 0.002
 SPIN_SECONDS = 50e-6
 
-_at_work: set[Handlers] = set()
+_running: set[Handlers] = set()
 
 
 class Subscription(Subscriber):
@@ -49,7 +51,7 @@ class Subscription(Subscriber):
         self._handlers = handlers
         self._handler = handler
         self._delay = DELAYS[priority]
-        self._in_hand: deque[Event] = deque()  # for whoever has the turn
+        self._undelivered: deque[Event] = deque()  # decoded; only the thread with the turn touches it
         self._busy = False  # it has a turn, or waits for one
         self._abandoned = False
 
@@ -58,7 +60,7 @@ class Subscription(Subscriber):
 
         Called by the handler itself, it drops the rest instead. No handler ever waits here.
         """
-        self._check_process()
+        self._hub.check_process()
         with self._hub.lock:
             self._handlers.end(self, abandon=handling.get() is self)
             try:
@@ -68,28 +70,28 @@ class Subscription(Subscriber):
                 self._abandoned = True
                 raise
 
-    def _offer(self, piece: Piece, batch: int) -> None:
-        super()._offer(piece, batch)
+    def _offer(self, chunk: Chunk, serial: int) -> None:
+        super()._offer(chunk, serial)
         if not self._busy and self._backlog.count:
-            self._handlers.line_up(self)
+            self._handlers.queue_turn(self)
 
     def _call(self, deadline: float) -> tuple[Event, Awaitable[object]] | None:
-        """Goes through the events in hand. Stops at one whose handler has yet to be awaited, and returns it."""
-        in_hand, handler, clock = self._in_hand, self._handler, time.perf_counter
-        while in_hand and not self._abandoned:
-            event = in_hand.popleft()
+        """Calls the handler on `_undelivered`. If it returns a coroutine, stops and returns that with its event."""
+        undelivered, handler, clock = self._undelivered, self._handler, time.perf_counter
+        while undelivered and not self._abandoned:
+            event = undelivered.popleft()
             try:
                 result = handler(event)
                 if result is not None and isinstance(result, Coroutine):  # not just any awaitable: a Run is one
                     return event, result
             except BaseException:
-                self._complain(event)
+                self._log_failure(event)
             self._delivered += 1
             if clock() > deadline:
                 break
         return None
 
-    def _complain(self, event: Event) -> None:
+    def _log_failure(self, event: Event) -> None:
         with contextlib.suppress(Exception):  # the log's own handlers are the user's code too
             logging.getLogger("taskgraph.events").exception("the handler %r failed on %r", self._handler, event)
 
@@ -100,13 +102,13 @@ class Handlers:
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
         self.subscriptions: set[Subscription] = set()  # until they are closed and have had their last turn
-        self._line: list[tuple[float, int, Subscription]] = []  # a heap of those that wait for a turn
-        self._tickets = itertools.count()
+        self._turns: list[tuple[float, int, Subscription]] = []  # a heap of those that wait for a turn
+        self._tiebreak = itertools.count()
         self._idle = 0  # subscriptions with no events
         self._work = threading.Condition(hub.lock)
-        self._watched = False
-        self._serving = 0  # threads
-        self._threads: list[threading.Thread] = []  # those too that are just ending
+        self._watched = False  # a thread is waiting on the rings
+        self._serving = 0  # threads in `_serve`
+        self._threads: list[threading.Thread] = []  # including those that are just ending
         self._loop: LoopThread | None = None
         self._stopping = False
 
@@ -119,7 +121,7 @@ class Handlers:
         self.subscriptions.add(subscription)
         self._idle += 1
         self._work.notify()
-        _at_work.add(self)
+        _running.add(self)
 
     def end(self, subscription: Subscription, abandon: bool) -> None:
         subscription._abandoned |= abandon
@@ -130,11 +132,11 @@ class Handlers:
                 self._idle -= 1
                 self._forget(subscription)
 
-    def line_up(self, subscription: Subscription) -> None:
-        turn = time.perf_counter() + subscription._delay, next(self._tickets), subscription
-        self._idle -= not subscription._busy  # no call from here to the push, so Ctrl-C can't leave it out of line
+    def queue_turn(self, subscription: Subscription) -> None:
+        turn = time.perf_counter() + subscription._delay, next(self._tiebreak), subscription
+        self._idle -= not subscription._busy  # no call from here to the push, so Ctrl-C can't land between
         subscription._busy = True
-        heapq.heappush(self._line, turn)
+        heapq.heappush(self._turns, turn)
 
     def stop(self, join: bool) -> None:
         """The threads deliver what there is, and end. Without `join` it takes no lock, so a finalizer may call it."""
@@ -163,11 +165,11 @@ class Handlers:
         hub = self.hub
         with hub.lock:
             while (subscription := self._next()) is not None:
-                pieces = [] if subscription._in_hand else subscription._backlog.take(hub.options.batch_size)[0]
+                chunks = [] if subscription._undelivered else subscription._backlog.take(hub.options.batch_size)[0]
                 hub.lock.release()
                 try:
-                    for piece in pieces:
-                        subscription._in_hand += piece.decode(hub.vocabulary)
+                    for chunk in chunks:
+                        subscription._undelivered += chunk.decode(hub.codebook)
                     handling.set(subscription)
                     unfinished = subscription._call(time.perf_counter() + TURN_SECONDS)
                     handling.set(None)
@@ -182,17 +184,17 @@ class Handlers:
                 self._loop.stop()
                 self._loop = None
             if not self._serving:
-                _at_work.discard(self)
+                _running.discard(self)
 
     def _next(self) -> Subscription | None:
         hub = self.hub
         while self.subscriptions:
             hub.collect()
-            if self._line:
-                subscription = heapq.heappop(self._line)[-1]
-                if self._line and self._watched:
+            if self._turns:
+                subscription = heapq.heappop(self._turns)[-1]
+                if self._turns and self._watched:
                     hub.stir()
-                elif self._line or (self._idle and not self._watched):
+                elif self._turns or (self._idle and not self._watched):
                     self._work.notify()
                 return subscription
             stirs = hub.native.stirs
@@ -214,12 +216,12 @@ class Handlers:
     def _end_turn(self, subscription: Subscription) -> None:
         backlog = subscription._backlog
         if subscription._abandoned:
-            subscription._in_hand.clear()
+            subscription._undelivered.clear()
             while backlog.take(backlog.capacity)[1]:
                 pass
             subscription._discarded = backlog.queued - subscription._delivered
-        if subscription._in_hand or backlog.count:
-            self.line_up(subscription)
+        if subscription._undelivered or backlog.count:
+            self.queue_turn(subscription)
         else:
             subscription._busy = False
             if subscription._closed:
@@ -227,7 +229,7 @@ class Handlers:
             else:
                 self._idle += 1
         if self.hub.congested:
-            self.hub.reconsider()
+            self.hub.update_congestion()
         if not subscription._busy or not self.hub.congested:
             self.hub.progress.notify_all()
 
@@ -247,7 +249,7 @@ class Handlers:
             try:
                 await unfinished[1]
             except BaseException:
-                subscription._complain(unfinished[0])
+                subscription._log_failure(unfinished[0])
             subscription._delivered += 1
             unfinished = subscription._call(deadline) if time.perf_counter() < deadline else None
         with self.hub.lock:
@@ -258,11 +260,11 @@ class Handlers:
 
 def _stop_all() -> None:
     """For runtimes that were dropped without being closed. A thread that wants the GIL during teardown crashes it."""
-    for handlers in list(_at_work):
+    for handlers in list(_running):
         if handlers._stopping:
             handlers.stop(join=True)
 
 
 atexit.register(_stop_all)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_at_work.clear)
+    os.register_at_fork(after_in_child=_running.clear)

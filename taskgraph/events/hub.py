@@ -1,18 +1,19 @@
-"""From the rings to the subscriptions, and back-pressure the other way.
+"""Moves events from the workers' rings to the subscribers, and holds writers back when a subscriber falls behind.
 
-There is no thread for this. Whoever needs it empties the rings: a reader, an idle handler thread, a writer whose ring
-is full, or the end of a run. That never waits, so no subscription can hold up another's events.
+No thread is dedicated to this. Whoever needs the rings emptied does it: a reader, an idle handler thread, a writer
+whose ring is full, or the end of a run. Emptying never waits, so no subscriber can hold up another's events.
 
-While a lossless subscription is behind, writers wait for it; but only as long as it moves. One that stands still may be
-waiting for those very writers, so they go on without it, and its events go to disk.
+While a lossless subscriber is behind, the hub is *congested* and writers wait. But a subscriber that makes no progress
+may itself be waiting for those writers, which would be a deadlock. So writers then go on, and its events go to disk.
 
-The thread may be the main one, where Ctrl-C can land on entering a function, after a call, or in a loop. Events that
-have left the rings are then handed on again, and a sink that has had them knows them by their batch's number.
+The emptying thread may be the main one, where Ctrl-C can interrupt a delivery after its events have left the rings. The
+delivery is then repeated, and a sink that has already had it recognises its serial number.
 """
 
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sized
@@ -24,11 +25,12 @@ import numpy as np
 
 from taskgraph.core import entry, event_entry, state
 from taskgraph.core.merge import Cursor, Merge
-from taskgraph.events.batch import NO_BLOBS, WORDS, Label, Piece, tokens_in
+from taskgraph.events.chunk import NO_BLOBS, WORDS, Chunk, RunLabel, tokens_in
+from taskgraph.events.codes import Codebook
+from taskgraph.events.filters import Filter
 from taskgraph.events.options import EventOptions
 from taskgraph.events.staging import STAGED, Staging
 from taskgraph.events.timings import EVENT
-from taskgraph.events.vocabulary import Filter, Vocabulary
 
 NAP_SECONDS = 0.05  # the longest sleep: Ctrl-C must get through, and `core.event_writing` may miss a sleeper
 
@@ -37,10 +39,12 @@ handling: ContextVar[Any] = ContextVar("handling", default=None)
 
 
 class Sink(Protocol):
+    """What the hub delivers to: a subscriber, or the monitor's tally."""
+
     _filter: Filter
 
-    def _offer(self, piece: Piece, batch: int) -> None:
-        """Under the hub's lock, on any thread, so it must be quick. The last batch may come again."""
+    def _offer(self, chunk: Chunk, serial: int) -> None:
+        """Under the hub's lock, on any thread, so it must be quick. The last `serial` may come again."""
 
     def _holds_up_writers(self) -> bool: ...
 
@@ -49,27 +53,33 @@ class Hub:
     """`pool` is the address of the native pool, and `owner` keeps that alive."""
 
     def __init__(
-        self, pool: int, owner: object, workers: Sized, options: EventOptions, describe: Callable[[int], Label | None]
+        self,
+        pool: int,
+        owner: object,
+        workers: Sized,
+        options: EventOptions,
+        describe: Callable[[int], RunLabel | None],
     ) -> None:
         self.pool, self.owner, self.options = pool, owner, options
+        self.process = os.getpid()
         self.native = state.Pool.C.from_address(pool)
         self.lock = threading.Lock()  # for the rings' reader, and for every backlog
         self.progress = threading.Condition(self.lock)  # some subscriber has got further
-        self.vocabulary = Vocabulary()
+        self.codebook = Codebook()
         self.sinks: tuple[Sink, ...] = ()
-        self.wanted = 0
+        self.wanted = 0  # a bit for each type that some sink wants; writers skip the rest
         self.congested = False
-        self.labels: dict[int, Label] = {}  # of the runs in flight that have had an event
+        self.labels: dict[int, RunLabel] = {}  # of the runs in flight that have had an event
         self._describe = describe
         self._workers = workers
-        self._recent: Mapping[int, Label] = {}  # the labels of the last events
+        self._recent: Mapping[int, RunLabel] = {}  # the labels of the last events
         self._blobs: dict[int, bytes] = {}  # of the events in the rings
         self._tokens = itertools.count(-1, -1)
-        self._seats = list(range(state.READER_SEATS))
+        self._seats = list(range(state.READER_SEATS))  # the core's unused locks for `wait` to sleep on
 
         self._staged, self._selected, runs = Staging(), Staging(), _words(STAGED)
         self._runs = runs.data
-        self._batch = 0
+        self._serial = 0
         self._cursors = _words(Cursor.SIZE // 8 * (entry.MAX_WORKERS + 1))
         self._merge = Merge.C(self._cursors.ctypes.data, self._staged.clear(), runs.ctypes.data)
         self._merge_address = addressof(self._merge)
@@ -77,15 +87,19 @@ class Hub:
         self._relieve = self.relieve
         self.native.relieve = id(self._relieve)
 
+    def check_process(self) -> None:
+        if self.process != os.getpid():
+            raise RuntimeError("these events belong to the process that forked this one")
+
     # Writing.
 
     def write(self, code: int, source: int, key: int, task: int, *fields: int) -> None:
-        """Never waits, so a caller that may do so should call `relieve` first if the hub is `congested`."""
+        """Adds a record, and never waits. A caller that can wait should first call `relieve` if `congested`."""
         while not event_entry.record(self.pool, code, source, key, task, *fields):
             self.drain()
 
     def fields_of(self, payload: bytes) -> tuple[int, ...]:
-        """A record's size and three words. A payload that doesn't fit waits here, and the size is its token."""
+        """A payload as a size and three words. A longer payload stays in `_blobs`, and its token replaces the size."""
         if len(payload) <= event_entry.INLINE_BYTES:
             return len(payload), *WORDS.unpack(payload.ljust(event_entry.INLINE_BYTES, b"\0"))
         token = next(self._tokens)
@@ -93,7 +107,7 @@ class Hub:
         return token, 0, 0, 0
 
     def source_of(self, device: str) -> int:
-        devices = self.vocabulary.devices
+        devices = self.codebook.devices
         if device not in devices:
             with self.lock:
                 if device not in devices:
@@ -106,7 +120,7 @@ class Hub:
         """For a writer: empties the rings, and waits for the subscriptions that are behind."""
         with self.lock:
             self.collect()
-            while self.reconsider() and handling.get() is None:
+            while self.update_congestion() and handling.get() is None:
                 self.progress.wait(NAP_SECONDS)
 
     # Reading. From here on the caller holds the lock, except for `drain` and `wait`.
@@ -129,8 +143,11 @@ class Hub:
                 self._distribute(count)
             raise
 
-    def collect_for(self, sink: Sink, most: int) -> Piece | None:
-        """A short cut past the backlog, if `sink` is the only one. Even if the piece is empty, there may be more."""
+    def collect_for(self, sink: Sink, most: int) -> Chunk | None:
+        """Events straight from the rings, bypassing the backlog; or None unless `sink` is the only sink.
+
+        An empty chunk doesn't mean that the rings are empty: the filter may have rejected all that were read.
+        """
         most = most if most < STAGED else STAGED
         if self.sinks != (sink,) or self._blobs:  # a long payload must be let go even if its event doesn't pass
             return None
@@ -140,10 +157,10 @@ class Hub:
         if self._blobs:  # another thread has just added one
             for token in (blobs := self._blobs_of(count)):
                 del self._blobs[token]
-        return Piece(self._staged.take(count), self._labels(), blobs)
+        return Chunk(self._staged.take(count), self._labels(), blobs)
 
     def forget(self, key: int) -> None:
-        """A run has had its last event."""
+        """Delivers the last events of a run that has ended, and drops its label."""
         self.collect()
         self.labels.pop(key, None)
         self._recent = {}
@@ -152,8 +169,8 @@ class Hub:
     def ring_slots(self) -> int:
         return self.options.ring_size * (len(self._workers) + 1)
 
-    def _labels(self) -> Mapping[int, Label]:
-        """For the events just staged."""
+    def _labels(self) -> Mapping[int, RunLabel]:
+        """The labels of the runs whose events have just been staged."""
         count = self._merge.run_count
         if count > 1 or (count and self._runs[0] not in self._recent):
             self._recent = labels = {}
@@ -165,7 +182,7 @@ class Hub:
     def _stage(self) -> int:
         if self._staged.given_away:
             self._merge.target = self._staged.clear()
-        self._batch += 1
+        self._serial += 1
         count: int = event_entry.collect(self.pool, self._merge_address, STAGED, 0)
         return count
 
@@ -180,25 +197,25 @@ class Hub:
         for sink in self.sinks:
             passed = event_entry.select(sink._filter.address, self._merge.target, count, self._selected.clear())
             if passed == count:
-                everything = everything or Piece(self._staged.take(count), labels, blobs)
-                sink._offer(everything, self._batch)
+                everything = everything or Chunk(self._staged.take(count), labels, blobs)
+                sink._offer(everything, self._serial)
             elif passed:
-                sink._offer(Piece(self._selected.take(passed), labels, blobs), self._batch)
+                sink._offer(Chunk(self._selected.take(passed), labels, blobs), self._serial)
         self._merge.undelivered = 0
         for token in blobs:
             del self._blobs[token]
 
-    def reconsider(self) -> bool:
+    def update_congestion(self) -> bool:
         """Returns whether writers should wait."""
-        congested = any([sink._holds_up_writers() for sink in self.sinks])  # noqa: C419  (each keeps a clock)
+        congested = any([sink._holds_up_writers() for sink in self.sinks])  # noqa: C419  (each must be asked)
         if congested != self.congested:
             self.native.congested = self.congested = congested
             self.progress.notify_all()
         return congested
 
     def add(self, sink: Sink) -> None:
-        self.collect()  # earlier events aren't for it
-        sink._filter.learn(self.vocabulary.devices)
+        self.collect()  # the new sink mustn't get earlier events
+        sink._filter.learn(self.codebook.devices)
         self._set_sinks((*self.sinks, sink))
 
     def remove(self, sink: Sink) -> None:
@@ -213,10 +230,11 @@ class Hub:
             wanted |= sink._filter.bits
         self.wanted = wanted
         event_entry.want(self.pool, wanted)
-        self.reconsider()
+        self.update_congestion()
         self.stir()
 
     def stir(self) -> None:
+        """Wakes the threads in `wait`."""
         event_entry.stir(self.pool)
 
     def wait(self, stirs: int, spin: float, timeout: float) -> None:

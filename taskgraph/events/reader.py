@@ -5,10 +5,10 @@ import time
 
 from taskgraph.events.backlog import Backlog, Lossless
 from taskgraph.events.batch import Batch
+from taskgraph.events.filters import Filter
 from taskgraph.events.hub import Hub
 from taskgraph.events.options import positive
 from taskgraph.events.subscriber import Subscriber
-from taskgraph.events.vocabulary import Filter
 
 # A long spin comes back to Python now and then: code that has dropped out of the caches is several times slower.
 LONG_SPIN_SECONDS = 100e-6
@@ -27,15 +27,15 @@ class Reader(Subscriber):
         max_events = positive("max_events", max_events)
         if timeout is not None and math.isnan(timeout):
             raise ValueError("timeout must be a number of seconds or None, not nan")
-        self._check_process()
+        self._hub.check_process()
         hub, backlog = self._hub, self._backlog
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
-        takes_short_cuts = type(backlog) is Lossless  # the others' counts shouldn't depend on who else is reading
+        may_bypass_backlog = type(backlog) is Lossless  # or drops would depend on who else reads
         while True:
             with hub.lock:
-                if takes_short_cuts and not backlog.count and (piece := hub.collect_for(self, max_events)):
-                    batch = Batch([piece], count := piece.count, hub.vocabulary)
+                if may_bypass_backlog and not backlog.count and (chunk := hub.collect_for(self, max_events)):
+                    batch = Batch([chunk], count := chunk.count, hub.codebook)
                     backlog.queued += count
                     self._delivered += count
                     if count:
@@ -44,17 +44,17 @@ class Reader(Subscriber):
                     hub.collect()
                 stirs = hub.native.stirs
                 if backlog.count or self._closed or (now := time.monotonic()) >= deadline:
-                    pieces, count = backlog.take(max_events)
+                    chunks, count = backlog.take(max_events)
                     self._delivered += count
                     if hub.congested:
-                        hub.reconsider()
-                    return Batch(pieces, count, hub.vocabulary)
+                        hub.update_congestion()
+                    return Batch(chunks, count, hub.codebook)
             spin = max(began + self._spin - now, 0)
             hub.wait(stirs, spin, min(deadline - now, LAP_SECONDS if spin > LONG_SPIN_SECONDS else math.inf))
 
     def close(self) -> None:
         """It gets no more events. Those that it has can still be polled."""
-        self._check_process()
+        self._hub.check_process()
         with self._hub.lock:
             self._hub.remove(self)
             self._closed = True

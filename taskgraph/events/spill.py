@@ -8,10 +8,10 @@ from collections import deque
 from tempfile import TemporaryFile
 from typing import IO
 
-from taskgraph.events.batch import Piece
+from taskgraph.events.chunk import Chunk
 
 SEGMENT_BYTES = 64 << 20  # a file's space comes back only once all of it has been read
-_PIECES_AT_ONCE = 256
+_CHUNKS_AT_ONCE = 256
 
 
 class Spill:
@@ -19,7 +19,7 @@ class Spill:
 
     def __init__(self) -> None:
         self._written: deque[tuple[IO[bytes], int, int]] = deque()  # a file, a position and a size for each group
-        self.unwritten: list[Piece] = []  # the newest; the backlog adds to these two
+        self.unwritten: list[Chunk] = []  # the newest. `Lossless.offer` appends here without a call, for Ctrl-C
         self.unwritten_load = 0
         self._files: deque[IO[bytes]] = deque()
         self._refused = False
@@ -29,9 +29,9 @@ class Spill:
         return bool(self._written or self.unwritten)
 
     def write_if_due(self) -> None:
-        if not self._refused and (len(self.unwritten) >= _PIECES_AT_ONCE or self.unwritten_load >= 4096):
+        if not self._refused and (len(self.unwritten) >= _CHUNKS_AT_ONCE or self.unwritten_load >= 4096):
             try:
-                place = self._write(pickle.dumps([piece.detached() for piece in self.unwritten]))
+                place = self._write(pickle.dumps([chunk.detached() for chunk in self.unwritten]))
             except OSError as error:
                 self._refused = True
                 logging.getLogger("taskgraph.events").warning("unread events are piling up in memory: %s", error)
@@ -39,14 +39,14 @@ class Spill:
                 self.unwritten, self.unwritten_load = [], 0
                 self._written.append(place)
 
-    def take(self) -> list[Piece]:
-        """Some of the oldest."""
+    def take(self) -> list[Chunk]:
+        """Removes and returns the oldest group of chunks."""
         if not self._written:
-            pieces, self.unwritten, self.unwritten_load, self._refused = self.unwritten, [], 0, False
-            return pieces
+            chunks, self.unwritten, self.unwritten_load, self._refused = self.unwritten, [], 0, False
+            return chunks
         file, position, size = self._written[0]
         file.seek(position)
-        loaded: list[Piece] = pickle.loads(file.read(size))
+        loaded: list[Chunk] = pickle.loads(file.read(size))
         self._written.popleft()
         while self._files and not (self._written and self._written[0][0] is self._files[0]):
             self._files.popleft().close()

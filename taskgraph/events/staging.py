@@ -1,8 +1,8 @@
-"""Where events land when they leave the rings.
+"""The blocks of memory that events are copied into when they leave the rings.
 
-A large batch keeps the block that it landed in, and the block is used again once nothing refers to it. Copying it out
-would cost more than recording it did whenever the allocator had to get fresh pages, as it often does when the thread
-that frees a batch isn't the one that made it.
+Copying a large chunk out again would cost more than recording it did whenever the allocator needs fresh pages, as it
+often does when one thread frees what another made. So a large chunk keeps its block, which is reused once nothing
+refers to it.
 """
 
 import weakref
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.events.batch import SIZE
+from taskgraph.events.chunk import SIZE
 
 STAGED = 8192  # events moved at once
 _MOST_SPARES = 16  # enough for a backlog of the usual capacity

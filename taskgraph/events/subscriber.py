@@ -1,18 +1,17 @@
 """What readers and handlers' subscriptions share: a backlog, exact counts, and a say in back-pressure."""
 
 import math
-import os
 import time
 from abc import ABC, abstractmethod
 from typing import Self
 
 from taskgraph.events.backlog import Backlog
-from taskgraph.events.batch import Piece
+from taskgraph.events.chunk import Chunk
+from taskgraph.events.filters import Filter
 from taskgraph.events.hub import Hub
-from taskgraph.events.vocabulary import Filter
 
 PATIENCE_SECONDS = 0.25  # how long writers wait for a subscriber that isn't moving
-GRACE_SECONDS = 1.0  # and how long they then leave it alone, so that one that often needs them isn't slowed to a crawl
+GRACE_SECONDS = 1.0  # how long they still ignore it once it moves, in case it needs them again
 
 
 class Subscriber(ABC):
@@ -20,13 +19,12 @@ class Subscriber(ABC):
         self._hub = hub
         self._filter = wanted
         self._backlog = backlog
-        self._process = os.getpid()
         self._closed = False
         self._delivered = 0
         self._discarded = 0  # queued, and then given up at a close
         self._last_seen = -1  # `_delivered`, when a writer last looked
         self._last_moved = 0.0
-        self._excused_until = 0.0
+        self._ignored_until = 0.0
 
     @property
     def delivered(self) -> int:
@@ -60,31 +58,28 @@ class Subscriber(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_process(self) -> None:
-        if self._process != os.getpid():
-            raise RuntimeError("these events belong to the process that forked this one")
-
     def _catch_up(self) -> None:
-        self._check_process()
+        self._hub.check_process()
         self._hub.drain()
 
-    def _offer(self, piece: Piece, batch: int) -> None:
+    def _offer(self, chunk: Chunk, serial: int) -> None:
         backlog = self._backlog
         if not backlog.behind:
             self._last_seen = -1
-        if backlog.batch != batch:
-            backlog.offer(piece, batch)
+        if backlog.serial != serial:
+            backlog.offer(chunk, serial)
         if backlog.behind:
-            self._hub.reconsider()
+            self._hub.update_congestion()
 
     def _holds_up_writers(self) -> bool:
+        """Whether it is behind and still making progress. Each call also samples that progress."""
         if not self._backlog.behind:
             return False
         now = time.monotonic()
         if self._delivered != self._last_seen:
             self._last_seen, self._last_moved = self._delivered, now
-            if self._excused_until == math.inf:
-                self._excused_until = now + GRACE_SECONDS
+            if self._ignored_until == math.inf:
+                self._ignored_until = now + GRACE_SECONDS
         elif now - self._last_moved > PATIENCE_SECONDS:
-            self._excused_until = math.inf
-        return now >= self._excused_until
+            self._ignored_until = math.inf
+        return now >= self._ignored_until

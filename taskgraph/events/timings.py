@@ -1,6 +1,6 @@
 """When and where each task of a timed run ran.
 
-A run knows how many tasks it has, so each has a place of its own here, which its worker fills in. That is much cheaper
+A run knows how many tasks it has, so each has a row of its own here, which its worker fills in. That is much cheaper
 than a trip through a ring: nothing is copied, and no worker stops to take the GIL.
 """
 
@@ -15,7 +15,7 @@ from taskgraph.core.state import Timing
 EVENT = np.dtype(Event.C)
 _TIMING = np.dtype(Timing.C)
 
-Events = NDArray[np.void]
+Records = NDArray[np.void]
 
 
 class Timings:
@@ -27,7 +27,7 @@ class Timings:
         self._timings = np.zeros(task_count + 1, _TIMING)  # never empty, so that it has an address
         self.address = self._timings.ctypes.data
 
-    def __iter__(self) -> Iterator[Events]:
+    def __iter__(self) -> Iterator[Records]:
         tasks = np.flatnonzero(self._timings["end_ns"])
         timings, events = self._timings[tasks], np.zeros(len(tasks), EVENT)
         events["type"], events["run"], events["task"] = COMPUTE_FINISHED, self.first_task, tasks

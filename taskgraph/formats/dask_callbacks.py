@@ -10,45 +10,45 @@ from dask.callbacks import unpack_callbacks
 from dask.local import finish_task, start_state_from_dask
 from dask.order import order
 
-from taskgraph.formats.dask import Nodes, Step
+from taskgraph.formats.dask_tasks import DaskTask, Nodes
 
 
-class Books:
+class SchedulerState:
     """The state that Dask shows its callbacks. They are called one at a time, on the workers."""
 
-    places: Mapping[Hashable, int]
+    order_of: Mapping[Hashable, int]
 
     def __init__(self, nodes: Nodes, wanted: set[Hashable], callbacks: list[Any], cache: Any) -> None:
-        self.nodes = self._shown = nodes
+        self.nodes = self._users_graph = nodes
         self._wanted, self._callbacks, self._cache = wanted, callbacks, cache
         _, _, self._before, self._after, _ = unpack_callbacks(callbacks)
         self._state: dict[str, Any] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator["Books"]:
+    def running(self) -> Iterator["SchedulerState"]:
         started, failed = [], True
         try:
             for callback in self._callbacks:
                 if callback[0]:
-                    callback[0](self._shown)  # it may replace tasks with their cached results
+                    callback[0](self._users_graph)  # it may replace tasks with their cached results
                 started.append(callback)
             cached = {key: DataNode(key, value) for key, value in (self._cache or {}).items()}
-            self.nodes = {**cached, **convert_legacy_graph(self._shown, all_keys={*self._shown, *cached})}
-            self.places = order(self.nodes)
-            self._state = start_state_from_dask(self.nodes, self._cache, self.places.get, self._wanted)
+            self.nodes = {**cached, **convert_legacy_graph(self._users_graph, all_keys={*self._users_graph, *cached})}
+            self.order_of = order(self.nodes)
+            self._state = start_state_from_dask(self.nodes, self._cache, self.order_of.get, self._wanted)
             for callback in self._callbacks:
                 if callback[1]:
-                    callback[1](self._shown, self._state)
+                    callback[1](self._users_graph, self._state)
             yield self
             failed = False
         finally:
             for callback in started:
                 if callback[4]:
-                    callback[4](self._shown, self._state, failed)
+                    callback[4](self._users_graph, self._state, failed)
 
-    def step(self, key: Hashable, node: Any) -> Step:
-        return Step(key, node) if isinstance(node, DataNode) else _WatchedStep(key, node, self)
+    def task_for(self, key: Hashable, node: Any) -> DaskTask:
+        return DaskTask(key, node) if isinstance(node, DataNode) else _ReportingTask(key, node, self)
 
     def begin(self, key: Hashable) -> None:
         with self._lock:
@@ -59,25 +59,25 @@ class Books:
                     break
             self._state["running"].add(key)
             for callback in self._before:
-                callback(key, self._shown, self._state)
+                callback(key, self._users_graph, self._state)
 
     def end(self, key: Hashable, value: Any) -> None:
         with self._lock:
             self._state["cache"][key] = value
-            finish_task(self._shown, key, self._state, self._wanted, self.places.get)
+            finish_task(self._users_graph, key, self._state, self._wanted, self.order_of.get)
             for callback in self._after:
-                callback(key, value, self._shown, self._state, threading.get_ident())
+                callback(key, value, self._users_graph, self._state, threading.get_ident())
 
 
-class _WatchedStep(Step):
-    __slots__ = ("books",)
+class _ReportingTask(DaskTask):
+    __slots__ = ("state",)
 
-    def __init__(self, key: Hashable, node: Any, books: Books) -> None:
+    def __init__(self, key: Hashable, node: Any, state: SchedulerState) -> None:
         super().__init__(key, node)
-        self.books = books
+        self.state = state
 
     def __call__(self, *values: Any) -> Any:
-        self.books.begin(self.key)
+        self.state.begin(self.key)
         value = super().__call__(*values)
-        self.books.end(self.key, value)
+        self.state.end(self.key, value)
         return value

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from taskgraph.formats.edges import Edge, Edges
 from taskgraph.formats.groups import group_tasks
-from taskgraph.formats.labels import Labels, size
+from taskgraph.formats.labels import Labels
 from taskgraph.formats.placeholder import Placeholder
-from taskgraph.formats.text import exact, label
+from taskgraph.formats.text import exact, label, size
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.op import Op
 from taskgraph.graph.table import Table, function_name, given
@@ -170,7 +170,7 @@ def _edge_texts(table: Table, edges: Edges) -> dict[Edge, dict[str, None]]:
             texts.setdefault((source, edges.entry(call)), {})[text] = None
 
     inferred = [edge for edge, kind in edges.kinds.items() if kind == "inferred"]
-    sample = {after: before for before, after in inferred if before < tasks <= after}  # speaks for its join
+    sample = {after: before for before, after in inferred if before < tasks <= after}  # one source of each join
     alike: dict[tuple[int, str], list[int]] = {}
     for before, after in inferred:
         if after < tasks or edges.is_entry(after):

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from taskgraph.formats.text import counted
+from taskgraph.graph.traversal import topological_order
 
 MOST_GROUPS = 48
 MOST_EDGES = 200  # Graphviz takes minutes over a dense graph, and nobody can read it
@@ -78,16 +79,9 @@ def _title(stem: str) -> str:
 
 def _levels(successors: Sequence[Sequence[int]], tasks: int) -> tuple[list[int], list[int]]:
     """The nodes in order, with any on or behind a cycle last, and the number of tasks on the longest way to each."""
-    waiting, depths = [0] * len(successors), [0] * len(successors)
-    for afters in successors:
-        for after in afters:
-            waiting[after] += 1
-    order = [node for node, count in enumerate(waiting) if not count]
+    order, depths = topological_order(successors), [0] * len(successors)
     for node in order:
         depth = depths[node] + (node < tasks)
         for after in successors[node]:
             depths[after] = max(depths[after], depth)
-            waiting[after] -= 1
-            if not waiting[after]:
-                order.append(after)
-    return order + [node for node, count in enumerate(waiting) if count], depths
+    return order + sorted(set(range(len(successors))).difference(order)), depths

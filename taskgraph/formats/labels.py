@@ -7,38 +7,29 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from taskgraph.callables import positional_names
-from taskgraph.graph.arguments import view_of
+from taskgraph.formats.text import size
 from taskgraph.graph.layout import operand_count
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part, box_of, boxes_meet
 from taskgraph.graph.regions import Region
+from taskgraph.graph.stand_ins import hollow, narrowed
 from taskgraph.graph.stores import Extent
 from taskgraph.graph.table import Table
 
 _UNKNOWN = object()
 
 
-def size(nbytes: int) -> str:
-    amount = float(nbytes)
-    for unit in "B", "KiB", "MiB", "GiB":
-        if amount < 1024:
-            return f"{round(amount, 1):g} {unit}"
-        amount /= 1024
-    return f"{amount:,.1f} TiB"
-
-
 class Labels:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._values: dict[int, Any] = {}  # stand-ins for the operators' values that can be foreseen
+        self._values: dict[int, Any] = {}  # stand-ins for the operators' values whose shapes are known
         self._parameters: dict[int, list[str]] = {}
         self._groups = {group.call for group in table.groups}
         for call, function in enumerate(table.functions):
             if isinstance(function, Op):
-                self._foresee(call, function)
+                self._infer_outputs(call, function)
 
     def operands(self, call: int) -> Iterator[tuple[int, str]]:
         """For each Task among a call's arguments, its index and a description of the value."""
@@ -71,23 +62,16 @@ class Labels:
         table = self._table
         operand = table.operands[position]
         value = self._values.get(operand, _UNKNOWN) if operand >= 0 else table.constants[~operand]
-        for key in table.keys.get(position, ()):
-            if isinstance(value, np.ndarray):
-                value = view_of(value, key)
-            elif type(value) is tuple and type(key) is int and -len(value) <= key < len(value):
-                value = value[key]
-            else:
-                return _UNKNOWN
-            if value is None:
-                return _UNKNOWN
+        if (keys := table.keys.get(position)) and (value := narrowed(value, keys)) is None:
+            return _UNKNOWN
         return value
 
-    def _foresee(self, call: int, op: Op) -> None:
+    def _infer_outputs(self, call: int, op: Op) -> None:
         """Binding works out an operator's outputs without reading its inputs."""
         arguments = [self._operand(position) for position in self._table.positions(call)]
         if call not in self._table.layouts and not any(argument is _UNKNOWN for argument in arguments):
             with contextlib.suppress(Exception):  # the run will report it, and a faulty graph is worth drawing
-                self._values[self._table.tasks_of(call)[0]] = _hollow(op.bind(arguments)[1])
+                self._values[self._table.tasks_of(call)[0]] = _without_data(op.bind(arguments)[1])
 
     def _parameter_names(self, call: int) -> Iterator[str]:
         """The name of the parameter that takes each operand, or "" where there is none."""
@@ -104,11 +88,11 @@ class Labels:
             yield from [name] * operand_count(nest)
 
 
-def _hollow(value: Any) -> Any:
-    """The same shape and dtype, in the memory of one element."""
+def _without_data(value: Any) -> Any:
+    """Unlike `stand_in`, this keeps numbers, which a later operator may take."""
     if isinstance(value, np.ndarray):
-        return as_strided(np.zeros(1, value.dtype), value.shape, (0,) * value.ndim)
-    return tuple(map(_hollow, value)) if isinstance(value, tuple) else value
+        return hollow(value.shape, value.dtype)
+    return tuple(map(_without_data, value)) if isinstance(value, tuple) else value
 
 
 def _array(array: np.ndarray[Any, Any]) -> str:

@@ -1,8 +1,8 @@
-"""A file says how long its tasks take, but not what they do. So a loaded task does nothing, at once."""
+"""The function of a task loaded from a file, which says how long the task takes but not what it does."""
 
 
 class Placeholder:
-    """The function of a loaded task. `title` is what the file calls the work, if anything: a label, or a program."""
+    """Does nothing. `title` is what the file calls the work, if anything: a label, or a program."""
 
     def __init__(self, title: str = "") -> None:
         self.title = title

@@ -1,7 +1,7 @@
-"""Text for people, and users' text inside DOT.
+"""Text for people: sizes, durations and counts, and users' own text made safe to show or to put in DOT.
 
-A label is for reading: it is shortened and wrapped, and what can't be drawn is spelled out. A data attribute is for
-loading: it is exact, with the characters that DOT treats specially percent-encoded, as in a URL.
+DOT holds users' text in two ways. A *label* is for reading: it is shortened and wrapped, and what can't be drawn is
+spelled out. An *exact* attribute is for loading: the characters that DOT treats specially are percent-encoded.
 """
 
 import re
@@ -44,6 +44,15 @@ def duration(ns: float) -> str:
         if ns / scale < 999.5:
             return f"{ns / scale:.3g} {unit}"
     return f"{ns / 1e9:,.0f} s"
+
+
+def size(nbytes: int) -> str:
+    amount = float(nbytes)
+    for unit in "B", "KiB", "MiB", "GiB":
+        if amount < 1024:
+            return f"{round(amount, 1):g} {unit}"
+        amount /= 1024
+    return f"{amount:,.1f} TiB"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

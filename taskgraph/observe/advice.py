@@ -1,7 +1,13 @@
 """Why a run was slow, in plain words.
 
-A rule speaks only when what it measured took a fair share of the run, and it quotes the measurement. Where the cause
-is inferred rather than seen, the wording says so.
+Each rule looks for one symptom in the run's `Analysis`, and yields `Advice` only if the symptom took a fair share of
+the run. The text quotes the measurement, and where the cause is inferred rather than seen, it says so.
+
+Most rules build a mask over the run's moments. For example, `(copying > 0) & (running == 0)` selects the moments when a
+device copied with no kernel running, and `_exposed_copies` speaks if they add up to a quarter of the run and to more
+than half of the copying.
+
+A new rule about one device goes in `_RULES`. `_handovers` and `_idle` come last, since they cover what the others miss.
 """
 
 from collections import Counter
@@ -11,20 +17,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.formats.labels import size
-from taskgraph.formats.text import counted, duration, shortened
+from taskgraph.formats.text import counted, duration, shortened, size
+from taskgraph.observe.analysis import Activity, Intervals, Times
 from taskgraph.observe.record import DeviceRecord, Record
-from taskgraph.observe.schedule import Activity, Intervals, Times
 
 _MANY = 20  # tasks or copies: fewer don't make a pattern
 _NOTABLE, _LARGE, _DOMINANT = 0.1, 0.25, 0.4  # shares of the run
-_SMALL_TASK = 4  # times what it costs to start
-_DEAREST_CPU_START_NS, _DEAREST_START_NS = 50_000, 1_000_000
+_SMALL_TASK = 4  # a task is small if it takes less than this many times its start-up gap
+_MAX_CPU_START_NS, _MAX_START_NS = 50_000, 1_000_000  # a longer gap isn't the scheduler's own time
 _TINY_NS = 1_000  # the clock's readings, and part of the scheduler's work, lie inside a span this short
-_BRIEF_NS = 500_000  # in all: waits that add up to less aren't worth a sentence
+_BRIEF_NS = 500_000  # waits that add up to less aren't worth a sentence
 _SMALL_COPY = 64 << 10  # bytes, on a link of unknown speed
 _LONG_NS = 5_000_000  # less than this may be the operating system's doing
-_ONE_CORE = 0.6, 1.25  # under it the tasks sleep or wait for I/O; over it they do run in parallel
+_ONE_CORE = 0.6, 1.25  # cores. With fewer, tasks sleep or wait for I/O; with more, they run in parallel
 _ASLEEP = 0.2  # cores
 
 
@@ -38,12 +43,12 @@ class Advice(NamedTuple):
 
 
 def advise(record: Record) -> list[Advice]:
-    """The costliest first."""
+    """All the advice for a run, the costliest first."""
     if record.end_ns <= record.start_ns:
         return []
     found = [*_whole_runs(record), *_serial(record)]
     for device in record.devices:
-        activity = record.schedule.devices[device.name]
+        activity = record.analysis.devices[device.name]
         said = [advice for rule in _RULES for advice in rule(record, device, activity)]
         said += _handovers(record, device, activity, _gaps_explained(said))
         found += (advice._replace(device=device.name) for advice in said)
@@ -60,9 +65,9 @@ def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> It
         return
     gaps = _gaps(record, activity)
     on_cpu = device.name.startswith("cpu:")
-    usual = min(np.sort(gaps)[-2 - len(gaps) // 50], _DEAREST_CPU_START_NS if on_cpu else _DEAREST_START_NS)
-    gaps = np.minimum(gaps, usual)  # what is longer is a build, or a machine that is busy with something else
-    lengths = np.array([record.schedule.duration[task] for task in activity.tasks])
+    usual = min(np.sort(gaps)[-2 - len(gaps) // 50], _MAX_CPU_START_NS if on_cpu else _MAX_START_NS)
+    gaps = np.minimum(gaps, usual)  # a longer gap is a build, or a busy machine
+    lengths = np.array([record.analysis.duration[task] for task in activity.tasks])
     small = lengths < _SMALL_TASK * gaps.mean()
     lost = int(gaps[small].sum())
     if small.sum() < _MANY or _share(record, lost) < _NOTABLE:
@@ -70,7 +75,7 @@ def _small_tasks(record: Record, device: DeviceRecord, activity: Activity) -> It
             yield from _tiny_tasks(record, device, activity, lengths)
         return
     remedy = "Give each task more to do" + ("." if on_cpu else ", or leave these on the CPU.")
-    if _is_played_by_host(record, device):
+    if _is_simulated_live(record, device):
         remedy += " On a simulated device, starting includes the host's time to simulate the kernel."
     yield Advice(
         "small tasks",
@@ -86,7 +91,7 @@ def _tiny_tasks(record: Record, device: DeviceRecord, activity: Activity, length
     """Compiled tasks may follow each other with almost no gap, and still be mostly overhead."""
     tiny = lengths < _TINY_NS
     spans = Intervals(activity.waits.ends, activity.waits.ends + lengths).where(tiny)
-    lost = record.schedule.total(spans.open_at(record.schedule.moments) > 0)
+    lost = record.analysis.total(spans.open_at(record.analysis.moments) > 0)
     if tiny.sum() >= _MANY and _share(record, lost) >= _NOTABLE:
         yield Advice(
             "small tasks",
@@ -109,15 +114,15 @@ def _handovers(record: Record, device: DeviceRecord, activity: Activity, explain
     """All the time that a device sat idle with work ready, unless other advice accounts for most of it."""
     if not activity.tasks or device.name.startswith("cpu:"):
         return
-    schedule = record.schedule
+    analysis = record.analysis
     free = np.array([task not in record.tasks.contending for task in activity.tasks], bool)
-    stalled = (activity.waits.where(free).open_at(schedule.moments) > 0) & (activity.running + activity.loading == 0)
-    stalled &= sum(other.copying for other in schedule.devices.values()) == 0  # its data may be on its way
-    lost = schedule.total(stalled)
+    stalled = (activity.waits.where(free).open_at(analysis.moments) > 0) & (activity.running + activity.loading == 0)
+    stalled &= sum(other.copying for other in analysis.devices.values()) == 0  # its data may be on its way
+    lost = analysis.total(stalled)
     if lost < _BRIEF_NS or _share(record, lost) < _LARGE or explained_ns > lost / 2:
         return
     gaps = _stretches(record, stalled).lengths
-    if _is_played_by_host(record, device):
+    if _is_simulated_live(record, device):
         cause = "That is the scheduler's own time, and the host's time to simulate the kernels."
     elif record.cpu_ns is None:
         cause = "In a simulation, that is the policy's plan: it kept the device for other tasks. Try another policy."
@@ -141,11 +146,11 @@ def _handovers(record: Record, device: DeviceRecord, activity: Activity, explain
 def _late_start(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
     if not activity.tasks or device.name.startswith("cpu:"):
         return
-    schedule = record.schedule
+    analysis = record.analysis
     stalled = (activity.queued > 0) & (activity.running + activity.copying + activity.loading == 0)
     start, end = _longest(record, stalled)
-    elsewhere = sum(other.copying for other in schedule.devices.values()) > 0  # its data may be on its way
-    lost = schedule.total((schedule.moments >= start) & (schedule.moments < end) & ~elsewhere)
+    elsewhere = sum(other.copying for other in analysis.devices.values()) > 0  # its data may be on its way
+    lost = analysis.total((analysis.moments >= start) & (analysis.moments < end) & ~elsewhere)
     waiting = np.flatnonzero((activity.waits.starts < end) & (activity.waits.ends >= end)).tolist()
     free = [activity.tasks[i] for i in waiting if activity.tasks[i] not in record.tasks.contending]
     if free and lost >= _LONG_NS and _share(record, lost) >= _LARGE:
@@ -153,7 +158,7 @@ def _late_start(record: Record, device: DeviceRecord, activity: Activity) -> Ite
             "Usually the device was being opened or a kernel built, which happens once: measure a second run on the "
             "same runtime. Otherwise another run had the device."
         )
-        if _is_played_by_host(record, device):
+        if _is_simulated_live(record, device):
             cause = (
                 "The host computes a simulated kernel's results before its span, which can take far longer than the "
                 "device would; so judge it by its busy time, not by the run's. A first run also opens the device."
@@ -176,7 +181,7 @@ def _small_copies(record: Record, device: DeviceRecord, activity: Activity) -> I
     if small.sum() < _MANY:
         return
     copies = activity.moving.where(small)
-    lost = record.schedule.total((copies.open_at(record.schedule.moments) > 0) & (activity.running == 0))
+    lost = record.analysis.total((copies.open_at(record.analysis.moments) > 0) & (activity.running == 0))
     if _share(record, lost) >= _NOTABLE:
         rate = size(int(nbytes[small].sum() * 1e9 / lengths[small].sum()))
         link = f", on a link of {size(int(device.bandwidth))}/s" if device.bandwidth else ""
@@ -192,9 +197,9 @@ def _small_copies(record: Record, device: DeviceRecord, activity: Activity) -> I
 
 
 def _exposed_copies(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
-    schedule = record.schedule
+    analysis = record.analysis
     exposed = (activity.copying > 0) & (activity.running == 0)
-    lost, copying, computing = map(schedule.total, (exposed, activity.copying > 0, activity.running > 0))
+    lost, copying, computing = map(analysis.total, (exposed, activity.copying > 0, activity.running > 0))
     if _share(record, lost) < _LARGE or lost <= copying / 2:
         return
     if computing < copying / 4:
@@ -220,22 +225,22 @@ def _exposed_copies(record: Record, device: DeviceRecord, activity: Activity) ->
 
 
 def _spills(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
-    use = record.memory.get(device.name)
-    copying = record.schedule.total(activity.copying > 0)
-    if use is not None and use.spills and _share(record, copying) >= _NOTABLE:
+    counters = record.memory.get(device.name)
+    copying = record.analysis.total(activity.copying > 0)
+    if counters is not None and counters.spills and _share(record, copying) >= _NOTABLE:
         yield Advice(
             "spills",
             f"Memory ran short on {device.label}",
-            f"{counted(use.spills, 'array')} had to be copied out to make room within its {size(use.limit)}, and all "
-            f"its copies took {_of_run(record, copying)}. Raise its memory=, or finish with each piece of data "
-            "before starting on the next.",
+            f"{counted(counters.spills, 'array')} had to be copied out to make room within its "
+            f"{size(counters.limit)}, and all its copies took {_of_run(record, copying)}. Raise its memory=, or finish "
+            "with each piece of data before starting on the next.",
             copying,
             _extent(activity.moving),
         )
 
 
 def _loads(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
-    lost = record.schedule.total(activity.loading > 0)
+    lost = record.analysis.total(activity.loading > 0)
     if _share(record, lost) >= _NOTABLE:
         yield Advice(
             "loads",
@@ -248,15 +253,15 @@ def _loads(record: Record, device: DeviceRecord, activity: Activity) -> Iterator
 
 
 def _contention(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[Advice]:
-    schedule, contending = record.schedule, record.tasks.contending
+    analysis, contending = record.analysis, record.tasks.contending
     if not contending or device.slots < 2:
         return
     waiting = activity.waits.where(np.array([task in contending for task in activity.tasks], bool))
     holding = activity.computing.where(np.array([span.task in contending for span in activity.computes], bool))
-    holding = holding.where(holding.lengths > _DEAREST_CPU_START_NS)  # a shorter one is over before a worker can join
-    stuck = (waiting.open_at(schedule.moments) > 0) & (holding.open_at(schedule.moments) > 0)
+    holding = holding.where(holding.lengths > _MAX_CPU_START_NS)  # a shorter one is over before a worker can join
+    stuck = (waiting.open_at(analysis.moments) > 0) & (holding.open_at(analysis.moments) > 0)
     stuck &= activity.running < device.slots
-    lost = schedule.total(stuck)
+    lost = analysis.total(stuck)
     if lost >= _LONG_NS and _share(record, lost) >= _LARGE:
         yield Advice(
             "contention",
@@ -273,8 +278,8 @@ def _blocked_workers(record: Record, device: DeviceRecord, activity: Activity) -
     if record.cpu_ns is None or not device.name.startswith("cpu:"):
         return
     free = np.array([task not in record.tasks.contending for task in activity.tasks], bool)
-    full = (activity.running >= device.slots) & (activity.waits.where(free).open_at(record.schedule.moments) > 0)
-    lost = record.schedule.total(full)
+    full = (activity.running >= device.slots) & (activity.waits.where(free).open_at(record.analysis.moments) > 0)
+    lost = record.analysis.total(full)
     if lost >= 4 * _LONG_NS and _share(record, lost) >= _DOMINANT and record.cpu_ns < _ASLEEP * lost:
         yield Advice(
             "blocked workers",
@@ -291,25 +296,25 @@ def _gil(record: Record, device: DeviceRecord, activity: Activity) -> Iterator[A
     """Spans can't show this: a task that waits for the GIL looks busy. The process's CPU time does."""
     if record.cpu_ns is None or device.slots < 2:
         return
-    schedule, tasks = record.schedule, record.tasks
+    analysis, tasks = record.analysis, record.tasks
     python = np.array([span.task >= 0 and tasks.python[span.task] for span in activity.computes], bool)
     free = np.array([tasks.python[task] and task not in tasks.contending for task in activity.tasks], bool)
-    running = activity.computing.where(python).open_at(schedule.moments)
-    wanted = np.minimum(running + activity.waits.where(free).open_at(schedule.moments), device.slots)
+    running = activity.computing.where(python).open_at(analysis.moments)
+    wanted = np.minimum(running + activity.waits.where(free).open_at(analysis.moments), device.slots)
     stretch = (running > 0) & (wanted > 1)
-    lost = schedule.total(stretch)
+    lost = analysis.total(stretch)
     if lost < 4 * _LONG_NS or _share(record, lost) < _LARGE:
         return
     # CPU time is known only for the whole run. The stretch had at most what the compiled tasks left, and at least what
     # all other work did (devices may be using the CPU too). The verdict needs both bounds to agree.
     most = (record.cpu_ns - int(activity.computing.where(~python).lengths.sum())) / lost
-    others = sum(schedule.total(other.running + other.copying) for other in schedule.devices.values())
-    least = (record.cpu_ns - others + schedule.total(running * stretch)) / lost
+    others = sum(analysis.total(other.running + other.copying) for other in analysis.devices.values())
+    least = (record.cpu_ns - others + analysis.total(running * stretch)) / lost
     if least >= _ONE_CORE[0] and most <= _ONE_CORE[1]:
         yield Advice(
             "gil",
             "Python tasks took turns with the GIL",
-            f"For {_of_run(record, lost)} there was Python work for {schedule.total(wanted * stretch) / lost:.1f} "
+            f"For {_of_run(record, lost)} there was Python work for {analysis.total(wanted * stretch) / lost:.1f} "
             f"workers, mostly {_busiest(record, stretch)[0]}, yet the process used about {most:.1f} cores. Compile "
             "them with numba's @njit, move their loops into NumPy, or add them with on='process'. If they do "
             "release the GIL, then a lock or another program held them up.",
@@ -323,16 +328,16 @@ _RULES = _small_tasks, _late_start, _small_copies, _exposed_copies, _spills, _lo
 
 def _whole_runs(record: Record) -> Iterator[Advice]:
     """A run that waited for all of another, though much of its own work didn't use what they share."""
-    schedule = record.schedule
+    analysis = record.analysis
     if not record.sharing or sum(device.slots for device in record.devices) < 2:
         return
-    running = np.sum([activity.running for activity in schedule.devices.values()], axis=0)
-    needed = np.zeros(len(schedule.moments), bool)
-    for activity in schedule.devices.values():
+    running = np.sum([activity.running for activity in analysis.devices.values()], axis=0)
+    needed = np.zeros(len(analysis.moments), bool)
+    for activity in analysis.devices.values():
         shares = np.array([span.task in record.sharing for span in activity.computes], bool)
-        needed |= activity.computing.where(shares).open_at(schedule.moments) > 0
+        needed |= activity.computing.where(shares).open_at(analysis.moments) > 0
     free = (running > 0) & ~needed & (running < sum(device.slots for device in record.devices))
-    lost = schedule.total(free)
+    lost = analysis.total(free)
     if lost >= _BRIEF_NS and _share(record, lost) >= _LARGE:
         first, others = _quoted(record.tasks.names[min(record.sharing)]), len(record.sharing) - 1
         who = f"{first} and {counted(others, 'other task')} use" if others else f"{first} uses"
@@ -348,14 +353,14 @@ def _whole_runs(record: Record) -> Iterator[Advice]:
 
 
 def _serial(record: Record) -> Iterator[Advice]:
-    schedule = record.schedule
+    analysis = record.analysis
     slots = sum(device.slots for device in record.devices)
-    if slots < 2 or sum(len(activity.tasks) for activity in schedule.devices.values()) < 2:
+    if slots < 2 or sum(len(activity.tasks) for activity in analysis.devices.values()) < 2:
         return
-    running = np.sum([activity.running for activity in schedule.devices.values()], axis=0)
-    queued = np.sum([activity.queued for activity in schedule.devices.values()], axis=0)
+    running = np.sum([activity.running for activity in analysis.devices.values()], axis=0)
+    queued = np.sum([activity.queued for activity in analysis.devices.values()], axis=0)
     alone = (running == 1) & (queued == 0)
-    lost = schedule.total(alone)
+    lost = analysis.total(alone)
     if _share(record, lost) >= _DOMINANT:
         who, time = _busiest(record, alone)
         yield Advice(
@@ -370,13 +375,13 @@ def _serial(record: Record) -> Iterator[Advice]:
 
 def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     """The time that no span covers, unless other advice accounts for most of it."""
-    devices = record.schedule.devices
+    devices = record.analysis.devices
     idle = np.sum([each.running + each.copying + each.loading for each in devices.values()], axis=0) == 0
-    lost = record.schedule.total(idle)
+    lost = record.analysis.total(idle)
     if lost < _BRIEF_NS or _share(record, lost) < _DOMINANT or explained_ns > lost / 2:
         return
     gaps = _stretches(record, idle).lengths
-    brief = gaps[gaps < _DEAREST_START_NS]
+    brief = gaps[gaps < _MAX_START_NS]
     if brief.sum() - explained_ns > lost / 2 and record.cpu_ns is not None and not record.tasks.contending:
         yield Advice(
             "scheduler",
@@ -396,7 +401,7 @@ def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
         causes.insert(0, "tasks waited for earlier pipelined runs to finish with data that they share")
     elif record.tasks.contending:
         causes.insert(0, "tasks waited for resources that another run held")
-    if any(_is_played_by_host(record, d) and devices[d.name].tasks for d in record.devices):
+    if any(_is_simulated_live(record, d) and devices[d.name].tasks for d in record.devices):
         causes.insert(0, "the host was computing a simulated device's results, which is slower than the model")
     yield Advice(
         "idle",
@@ -408,7 +413,7 @@ def _idle(record: Record, explained_ns: int) -> Iterator[Advice]:
     )
 
 
-def _is_played_by_host(record: Record, device: DeviceRecord) -> bool:
+def _is_simulated_live(record: Record, device: DeviceRecord) -> bool:
     """A simulated device in a live run. In virtual time there is no host."""
     return device.simulated and record.cpu_ns is not None
 
@@ -427,11 +432,11 @@ def _gaps(record: Record, activity: Activity) -> Times:
 
 def _busiest(record: Record, moments: NDArray[np.bool_]) -> tuple[str, int]:
     """The function, or the one task, that ran most during these moments, and for how long."""
-    schedule = record.schedule
-    times = np.append(schedule.moments, record.end_ns)
-    elapsed = np.concatenate([[0], np.cumsum(schedule.widths * moments)])
+    analysis = record.analysis
+    times = np.append(analysis.moments, record.end_ns)
+    elapsed = np.concatenate([[0], np.cumsum(analysis.widths * moments)])
     by_function: dict[str, Counter[int]] = {}
-    for activity in schedule.devices.values():
+    for activity in analysis.devices.values():
         starts, ends = (elapsed[np.searchsorted(times[:-1], edge)] for edge in activity.computing)
         for span, time in zip(activity.computes, (ends - starts).tolist(), strict=True):
             if time and span.task >= 0:
@@ -447,7 +452,7 @@ def _busiest(record: Record, moments: NDArray[np.bool_]) -> tuple[str, int]:
 
 def _stretches(record: Record, moments: NDArray[np.bool_]) -> Intervals:
     """The unbroken stretches of these moments."""
-    times = np.append(record.schedule.moments, record.end_ns)
+    times = np.append(record.analysis.moments, record.end_ns)
     edges = times[np.flatnonzero(np.diff(moments, prepend=False, append=False))]
     return Intervals(edges[::2], edges[1::2])
 

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from taskgraph.formats.dot import colour, opening, save
 from taskgraph.formats.groups import group_tasks
-from taskgraph.formats.labels import size
-from taskgraph.formats.text import counted, duration, exact, label, shortened
+from taskgraph.formats.text import counted, duration, exact, label, shortened, size
+from taskgraph.observe.analysis import COPIES
 from taskgraph.observe.record import Record
-from taskgraph.observe.schedule import COPIES
 
 MOST_TASKS = 100  # drawn one by one, unless the caller says otherwise
 _CRITICAL = 'color="#b45309", penwidth=2.6, tg_critical=true'
@@ -28,9 +27,9 @@ def render(record: Record, path: str | os.PathLike[str], group: bool | None = No
 
 class _Drawing:
     def __init__(self, record: Record) -> None:
-        self._record, self._tasks, self._schedule = record, record.tasks, record.schedule
+        self._record, self._tasks, self._analysis = record, record.tasks, record.analysis
         self._labels = {device.name: device.label for device in record.devices}
-        self._critical = set(self._schedule.critical_nodes)
+        self._critical = set(self._analysis.critical_nodes)
         self._copies: dict[int, list[tuple[str, int, int]]] = {}
         for span in record.spans:
             if span.kind in COPIES:
@@ -55,23 +54,23 @@ class _Drawing:
             if node >= tasks.count and any(after in ids for after in tasks.successors[node]):
                 ids[node] = f"j{node - tasks.count}"
                 yield f"  {ids[node]} [tg_kind=join, shape=point, width=0.1];"
-        critical = set(pairwise(self._schedule.critical_nodes))
+        critical = set(pairwise(self._analysis.critical_nodes))
         for node, tail in ids.items():
             for after in tasks.successors[node]:
                 if after in ids:
                     yield f"  {tail} -> {ids[after]}{f' [{_CRITICAL}]' if (node, after) in critical else ''};"
 
     def _grouped(self) -> Iterator[str]:
-        tasks, schedule = self._tasks, self._schedule
+        tasks, analysis = self._tasks, self._analysis
         # Failures get boxes of their own, so that one among thousands shows.
         places = [
-            (span and span.device, state == "failed") for span, state in zip(schedule.last, tasks.states, strict=True)
+            (span and span.device, state == "failed") for span, state in zip(analysis.last, tasks.states, strict=True)
         ]
         groups = group_tasks(tasks.names, tasks.functions, places, tasks.successors)
         yield from self._opening(groups.caption())
         for number, (title, members) in enumerate(zip(groups.titles, groups.members, strict=True)):
             yield f"  g{number} [tg_count={len(members)}, {self._box(title, members)}];"
-        critical = set(pairwise(groups.of_task[task] for task in schedule.critical_path))
+        critical = set(pairwise(groups.of_task[task] for task in analysis.critical_path))
         for (tail, head), count in groups.edges.items():
             marks = [f"label={label(f' {count:,}' if count > 1 else '')}", *[_CRITICAL] * ((tail, head) in critical)]
             yield f"  g{tail} -> g{head} [{', '.join(marks)}];"
@@ -79,11 +78,11 @@ class _Drawing:
     def _box(self, title: str, members: Sequence[int]) -> str:
         tasks = self._tasks
         states = Counter(tasks.states[task] for task in members)
-        spans = [span for task in members if (span := self._schedule.last[task]) is not None]
+        spans = [span for task in members if (span := self._analysis.last[task]) is not None]
         devices = list(dict.fromkeys(span.device for span in spans))
         lines = [title if len(members) == 1 else f"{title} \N{MULTIPLICATION SIGN} {len(members):,}"]
         if spans:
-            total = sum(self._schedule.duration[task] for task in members)
+            total = sum(self._analysis.duration[task] for task in members)
             each = f", {duration(total / len(spans))} each" if len(spans) > 1 else ""
             lines.append(f"{', '.join(self._labels[name] for name in devices)}: {duration(total)}{each}")
         lines += self._copy_lines(members)

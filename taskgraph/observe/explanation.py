@@ -1,4 +1,4 @@
-"""Why a task of a live run ran where it did, and then."""
+"""`run.explain`: why a task ran where it did, and what it waited for."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskgraph.device import processes
 from taskgraph.device.cluster import prefers_cluster
-from taskgraph.observe.schedule import COPIES, Intervals, Schedule
+from taskgraph.observe.analysis import COPIES, Analysis, Intervals
 
 if TYPE_CHECKING:
     from taskgraph.observe.record import Record
@@ -29,9 +29,9 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
         return
     route = execution.routing.sites.get(task) if execution.routing is not None else None
     site = "cpu:0"
-    quotes: Any = ()
+    predictions: Any = ()
     if task in getattr(execution, "decisions", ()):
-        site, reason, quotes = execution.decisions[task]
+        site, reason, predictions = execution.decisions[task]
     elif task in execution.program.awaited:
         site, reason = "asyncio:0", "its on= is 'asyncio'"
     elif task in getattr(execution, "kept_home", ()):
@@ -49,15 +49,15 @@ def _where(record: Record, execution: Execution, task: int) -> Iterator[str]:
         reason = "a plain function runs only on the CPU"
     yield f"{name!r} {'ran' if state == 'done' else 'failed'} on {site}: {reason}."
     simulated = {device.name for device in record.devices if device.simulated}
-    for other, quote in quotes:
+    for other, cost in predictions:
         label = f"{other} (simulated)" if other in simulated else other
-        if quote.source == "refused":
+        if cost.source == "refused":
             yield f"  {label}: it has refused such a call"
         else:
             yield (
-                f"  {label}: {'' if quote.is_known else 'at least '}{_time(quote.total)} to the end of the graph = "
-                f"copies {_time(quote.copies)} + task {_time(quote.run)} ({quote.source}) "
-                f"+ later tasks {_time(quote.ahead)}"
+                f"  {label}: {'' if cost.is_known else 'at least '}{_time(cost.total)} to the end of the graph = "
+                f"copies {_time(cost.copies)} + task {_time(cost.run)} ({cost.source}) "
+                f"+ later tasks {_time(cost.ahead)}"
             )
 
 
@@ -72,12 +72,12 @@ def _when(record: Record, execution: Execution, local: int) -> Iterator[str]:
     if not record.traced:
         yield "To see what it waited for, run it on a Runtime(trace=True)."
         return
-    schedule, task = Schedule(record), execution.first_task + local  # in a loop's last pass
+    analysis, task = Analysis(record), execution.first_task + local  # in a loop's last pass
     predecessors = [execution.first_task + other for other in execution.plan.predecessors(local)]
-    first = schedule.first[task]
+    first = analysis.first[task]
     if first is None:
         return
-    ready, cause = schedule.ready[task], schedule.released_by[task]
+    ready, cause = analysis.ready[task], analysis.released_by[task]
     if cause < 0:
         yield "It was ready from the start."
     else:
@@ -95,7 +95,7 @@ def _when(record: Record, execution: Execution, local: int) -> Iterator[str]:
         "its data was being copied": during_wait(COPIES, None, {task, *predecessors}),
         f"{first.device} ran other tasks": during_wait(("compute",), first.device, None),
     }
-    yield f"It waited {_time(schedule.wait(task) / 1e9)}, and ran for {_time(schedule.duration[task] / 1e9)}."
+    yield f"It waited {_time(analysis.wait(task) / 1e9)}, and ran for {_time(analysis.duration[task] / 1e9)}."
     for what, nanoseconds in causes.items():
         if nanoseconds:
             yield f"  For {_time(nanoseconds / 1e9)} of that wait, {what}."

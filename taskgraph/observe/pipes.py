@@ -1,4 +1,4 @@
-"""How busy the pipes inside a device were, as shares of the time of the kernels that report them."""
+"""How busy the pipes of a device were (an NPU's copy, vector and cube units), as shares of its kernels' time."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable

@@ -3,7 +3,7 @@
     record = Record.of_plan(plan, spans, devices)
     Trace(record), Stats(record), write_report(record, path)
 
-It holds only what was measured. When a task became ready, and how long it waited, follow from the graph (`Schedule`).
+It holds only what was measured. When a task became ready, and how long it waited, follow from the graph (`Analysis`).
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from taskgraph.device.counters import DeviceCounters
 from taskgraph.device.span import Span
-from taskgraph.observe.schedule import WORK, Schedule
+from taskgraph.observe.analysis import WORK, Analysis
 from taskgraph.observe.tasks import GraphRecord, Tasks
 
 if TYPE_CHECKING:
@@ -70,8 +70,8 @@ class Record:
         return Tasks(self.graphs)
 
     @cached_property
-    def schedule(self) -> Schedule:
-        return Schedule(self)
+    def analysis(self) -> Analysis:
+        return Analysis(self)
 
 
 def in_order(spans: Iterable[Span]) -> list[Span]:

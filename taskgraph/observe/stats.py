@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskgraph.formats.labels import size
-from taskgraph.formats.text import counted, duration, shortened, visible
+from taskgraph.formats.text import counted, duration, shortened, size, visible
 from taskgraph.observe.advice import Advice, advise
+from taskgraph.observe.analysis import COPIES, Analysis, Times
 from taskgraph.observe.pipes import pipe_shares, pipe_table
 from taskgraph.observe.record import DeviceRecord, Record
-from taskgraph.observe.schedule import COPIES, Schedule, Times
 
 NEEDS_TRACE = "Times, utilisation, waits, overlap and the critical path need a Runtime(trace=True)."
 _PATH_SHOWN = 6
@@ -57,13 +56,13 @@ class Stats:
     @property
     def peak_memory(self) -> dict[str, int]:
         """Bytes, for each device with memory of its own."""
-        return {name: use.peak for name, use in self._record.memory.items()}
+        return {name: counters.peak for name, counters in self._record.memory.items()}
 
     @cached_property
     def bytes_moved(self) -> dict[str, dict[str, int]]:
         """By device, and then by kind of copy."""
         record = self._record
-        moved = {name: Counter(use.copied_bytes) for name, use in record.memory.items()}
+        moved = {name: Counter(counters.copied_bytes) for name, counters in record.memory.items()}
         for span in record.spans:
             if span.kind in COPIES and span.device not in record.memory:
                 moved.setdefault(span.device, Counter())[span.kind] += int(span.nbytes)
@@ -72,7 +71,7 @@ class Stats:
     @property
     def bytes_copied_within(self) -> dict[str, int]:
         """By device: what was copied between its own buffers, as when a column is gathered or scattered."""
-        return {name: use.copied_bytes.get("local", 0) for name, use in self._record.memory.items()}
+        return {name: counters.copied_bytes.get("local", 0) for name, counters in self._record.memory.items()}
 
     @property
     def seconds(self) -> float:
@@ -82,9 +81,9 @@ class Stats:
     @cached_property
     def busy(self) -> dict[str, float]:
         """Time spent computing. A CPU's workers each count; kernels that overlap on another device count once."""
-        schedule = self._schedule
+        analysis = self._analysis
         return {
-            device.name: schedule.total(np.minimum(schedule.devices[device.name].running, device.slots)) / 1e9
+            device.name: analysis.total(np.minimum(analysis.devices[device.name].running, device.slots)) / 1e9
             for device in self._record.devices
         }
 
@@ -95,29 +94,29 @@ class Stats:
     @cached_property
     def waits(self) -> dict[str, Waits]:
         """For each device that ran a task."""
-        return {name: _waits(device.waits.lengths) for name, device in self._schedule.devices.items() if device.tasks}
+        return {name: _waits(device.waits.lengths) for name, device in self._analysis.devices.items() if device.tasks}
 
     @cached_property
     def queue_depth(self) -> dict[str, Depth]:
         """A task counts towards the device that it ran on in the end."""
-        schedule = self._schedule
+        analysis = self._analysis
         return {
-            name: Depth(_share(schedule.total(device.queued) / 1e9, self.seconds), int(device.queued.max(initial=0)))
-            for name, device in schedule.devices.items()
+            name: Depth(_share(analysis.total(device.queued) / 1e9, self.seconds), int(device.queued.max(initial=0)))
+            for name, device in analysis.devices.items()
         }
 
     @cached_property
     def copy_seconds(self) -> dict[str, float]:
         """Time with at least one copy in flight, for each device that made any."""
-        schedule = self._schedule
-        return {name: schedule.total(d.copying > 0) / 1e9 for name, d in schedule.devices.items() if d.copies}
+        analysis = self._analysis
+        return {name: analysis.total(d.copying > 0) / 1e9 for name, d in analysis.devices.items() if d.copies}
 
     @cached_property
     def hidden_seconds(self) -> dict[str, float]:
         """The part of `copy_seconds` in which the same device also computed."""
-        schedule = self._schedule
-        devices = {name: schedule.devices[name] for name in self.copy_seconds}
-        return {name: schedule.total((d.copying > 0) & (d.running > 0)) / 1e9 for name, d in devices.items()}
+        analysis = self._analysis
+        devices = {name: analysis.devices[name] for name in self.copy_seconds}
+        return {name: analysis.total((d.copying > 0) & (d.running > 0)) / 1e9 for name, d in devices.items()}
 
     @property
     def overlap(self) -> float:
@@ -138,12 +137,12 @@ class Stats:
     @property
     def critical_path(self) -> list[str]:
         """The names along the chain of dependent tasks with the most compute time."""
-        return [self._record.tasks.names[task] for task in self._schedule.critical_path]
+        return [self._record.tasks.names[task] for task in self._analysis.critical_path]
 
     @property
     def critical_seconds(self) -> float:
-        schedule = self._schedule
-        return sum(schedule.duration[task] for task in schedule.critical_path) / 1e9
+        analysis = self._analysis
+        return sum(analysis.duration[task] for task in analysis.critical_path) / 1e9
 
     @property
     def advice(self) -> list[str]:
@@ -174,9 +173,9 @@ class Stats:
         return advise(self._record)
 
     @property
-    def _schedule(self) -> Schedule:
+    def _analysis(self) -> Analysis:
         self._require_trace()
-        return self._record.schedule
+        return self._record.analysis
 
     def _require_trace(self) -> None:
         if not self._record.traced:
@@ -220,7 +219,7 @@ def _cells(stats: Stats, device: DeviceRecord) -> Iterator[tuple[str, str]]:
         yield "Peak memory", size(stats.peak_memory[name])
     if not stats._record.traced:
         return
-    yield "Tasks", f"{len(stats._schedule.devices[name].tasks):,}"
+    yield "Tasks", f"{len(stats._analysis.devices[name].tasks):,}"
     yield "Busy", f"{stats.utilisation[name]:.0%}"
     if waits := stats.waits.get(name):
         yield "Queue mean/peak", f"{stats.queue_depth[name].mean:,.1f} / {stats.queue_depth[name].peak:,}"

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from taskgraph.graph.table import function_name, given
+from taskgraph.graph.traversal import topological_order
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
@@ -67,7 +68,7 @@ class Tasks:
 
     @cached_property
     def contending(self) -> set[int]:
-        """Those that also wait for resources, or for their turn to accumulate."""
+        """The tasks that also wait for resources, or for their turn to accumulate."""
         found: set[int] = set()
         for first, graph in zip(self._firsts, self._graphs, strict=True):
             plan = graph.plan
@@ -88,24 +89,14 @@ class Tasks:
             for local, node in enumerate(nodes):
                 successors[node] = [nodes[after] for after in dict.fromkeys(plan.successors(local))]
             if graph.spawner >= 0:  # its own graph came earlier, so its edges are all there
-                way_out = len(successors)
+                exit_join = len(successors)
                 successors.append(successors[graph.spawner])
                 successors[graph.spawner] = [node for local, node in enumerate(nodes) if not plan.in_degrees[local]]
                 for node in nodes:
-                    successors[node] = successors[node] or [way_out]
+                    successors[node] = successors[node] or [exit_join]
         return successors
 
     @cached_property
     def order(self) -> list[int]:
         """Every node, each after its predecessors."""
-        waiting = [0] * len(self.successors)
-        for afters in self.successors:
-            for after in afters:
-                waiting[after] += 1
-        order = [node for node, count in enumerate(waiting) if not count]
-        for node in order:
-            for after in self.successors[node]:
-                waiting[after] -= 1
-                if not waiting[after]:
-                    order.append(after)
-        return order
+        return topological_order(self.successors)

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from taskgraph.device.span import Span
+from taskgraph.observe.analysis import COPIES
 from taskgraph.observe.record import Record
-from taskgraph.observe.schedule import COPIES
 
 FORMAT_VERSION = 1
 
@@ -69,8 +69,8 @@ class _Writer:
 
     def _slices(self) -> Iterator[dict[str, Any]]:
         record = self._record
-        tasks, schedule = record.tasks, record.schedule
-        critical = set(schedule.critical_path)
+        tasks, analysis = record.tasks, record.analysis
+        critical = set(analysis.critical_path)
         for span, row in zip(record.spans, self._rows, strict=True):
             pid, tid = self._pids[span.device], self._tids[span.device, span.lane, row]
             place = self._places[id(span)] = {"pid": pid, "tid": tid, "ts": self._time(span.start_ns)}
@@ -80,7 +80,7 @@ class _Writer:
                 "simulated": bool(span.simulated),
             }
             if span.kind == "compute" and span.task >= 0:
-                args |= {"state": tasks.states[span.task], "wait_us": schedule.wait(span.task) / 1000}
+                args |= {"state": tasks.states[span.task], "wait_us": analysis.wait(span.task) / 1000}
                 if span.fused:
                     args["fused"] = list(span.fused)
                 if span.task in critical:
@@ -95,10 +95,10 @@ class _Writer:
     def _counters(self) -> Iterator[dict[str, Any]]:
         record = self._record
         for device, pid in self._pids.items():
-            use = record.memory.get(device)
+            counters = record.memory.get(device)
             series = (
-                ("ready", "tasks", record.schedule.devices[device].waits.steps()),
-                ("memory", "bytes", use.samples if use else []),
+                ("ready", "tasks", record.analysis.devices[device].waits.steps()),
+                ("memory", "bytes", counters.samples if counters else []),
             )
             for name, unit, steps in series:
                 for time_ns, level in steps:
@@ -106,16 +106,16 @@ class _Writer:
 
     def _arrows(self) -> Iterator[tuple[str, Span, Span]]:
         record = self._record
-        tasks, schedule = record.tasks, record.schedule
+        tasks, analysis = record.tasks, record.analysis
         edges = {(task, after): None for task in range(tasks.count) for after in tasks.successors[task]}
-        edges.update(dict.fromkeys(zip(schedule.released_by, range(tasks.count), strict=False)))
+        edges.update(dict.fromkeys(zip(analysis.released_by, range(tasks.count), strict=False)))
         for before, after in edges:
             if before >= 0 and after < tasks.count:
-                tail, head = schedule.last[before], schedule.first[after]
+                tail, head = analysis.last[before], analysis.first[after]
                 if tail is not None and head is not None and tail.start_ns <= head.start_ns:
                     yield "dependency", tail, head
         for span in record.spans:
-            if span.kind in COPIES and span.task >= 0 and (compute := schedule.last[span.task]) is not None:
+            if span.kind in COPIES and span.task >= 0 and (compute := analysis.last[span.task]) is not None:
                 yield ("copy", span, compute) if span.start_ns <= compute.start_ns else ("copy", compute, span)
 
     def _time(self, time_ns: int) -> float:

@@ -13,10 +13,10 @@ from taskgraph.costs.compile_time import seconds_of_work
 from taskgraph.costs.history import history_of
 from taskgraph.costs.keys import HOST, Size, device_key, op_key, size_of
 from taskgraph.costs.model import KEPT, Estimate, class_of
-from taskgraph.costs.shapes import stand_in
 from taskgraph.costs.storage import shared_model
 from taskgraph.device.machine import Machine, Node
 from taskgraph.graph.op import Op
+from taskgraph.graph.stand_ins import stand_in
 from taskgraph.placement.protocols import Run
 from taskgraph.placement.sites import Device, Host, Site
 from taskgraph.planning.plan import Plan

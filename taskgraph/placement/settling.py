@@ -20,9 +20,10 @@ import numpy as np
 
 from taskgraph.costs.history import history_of
 from taskgraph.costs.keys import Size
-from taskgraph.costs.shapes import shapes, stand_in
+from taskgraph.costs.shapes import shapes
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import Options
+from taskgraph.graph.stand_ins import stand_in
 from taskgraph.placement.calibration import RETRY_SHARE, Findings
 from taskgraph.placement.choices import Assignment, Choices, Decision
 from taskgraph.placement.learning import HANDOVER_SECONDS, Learner

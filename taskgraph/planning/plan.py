@@ -22,6 +22,7 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED, Options
 from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
+from taskgraph.graph.traversal import cycle_behind
 from taskgraph.inference.ordering import UNORDERED, ordering_of
 from taskgraph.inference.uses import Uses
 
@@ -283,12 +284,8 @@ class Plan:
 
     def cycle_error(self) -> CycleError:
         stuck = set(range(self.size)).difference(self.topological_order())
-        path: dict[int, int] = {}
-        task = min(stuck)
-        while task not in path:  # a stuck task always has a stuck predecessor
-            path[task] = len(path)
-            task = next(before for before in self.predecessors(task) if before in stuck)
-        cycle = [member for member in reversed(list(path)[path[task] :]) if member < self.task_count]
+        nodes = cycle_behind(min(stuck), lambda node: next(filter(stuck.__contains__, self.predecessors(node))))
+        cycle = [node for node in nodes if node < self.task_count]
         first = cycle.index(min(cycle))
         names = [repr(self.name(member)) for member in (cycle[first:] + cycle[:first])[:_LONGEST_CYCLE_SHOWN]]
         if len(cycle) > len(names):

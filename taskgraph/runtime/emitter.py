@@ -8,7 +8,7 @@ from typing import Any
 
 from taskgraph.core import event_entry, ring
 from taskgraph.core.ring import NO_DEVICE, SLOT_BITS
-from taskgraph.events.batch import DIRECTIONS, Label
+from taskgraph.events.chunk import DIRECTIONS, RunLabel
 from taskgraph.events.events import Events
 from taskgraph.events.hub import Hub
 from taskgraph.events.options import EventOptions
@@ -91,18 +91,18 @@ class EventEmitter:
             hub.relieve()
         hub.write(code, source, key, task, *fields)
 
-    def _describe(self, key: int) -> Label | None:
+    def _describe(self, key: int) -> RunLabel | None:
         execution = self._executions.get(key & (1 << SLOT_BITS) - 1)
         return self._label(execution) if execution is not None and _key(execution) == key else None
 
-    def _label(self, execution: Execution) -> Label:
+    def _label(self, execution: Execution) -> RunLabel:
         plan = execution.plan
         name: Callable[[int], str] = plan.table.name
         if plan.task_count <= _SMALL_GRAPH:
             if self not in plan.cache:
                 plan.cache[self] = [name(task) for task in range(plan.task_count)]
             name = plan.cache[self].__getitem__
-        return Label(self._run_of(execution), name)
+        return RunLabel(self._run_of(execution), name)
 
     def _run_of(self, execution: Any) -> int:
         """The serial number of the submitted graph, which a continuation is part of."""

@@ -255,7 +255,7 @@ class Run:
         return render(self._recorded(), path, group)
 
     def _recorded(self) -> "Record":
-        from taskgraph.observe.live import record_of
+        from taskgraph.observe.from_runtime import record_of
 
         self._submission.wait()
         if self._record is None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from taskgraph.device.counters import DeviceCounters
     from taskgraph.device.span import Span
     from taskgraph.dispatch.program import Program
-    from taskgraph.events.timings import Events
+    from taskgraph.events.timings import Records
     from taskgraph.graph.table import Table
     from taskgraph.offload.memory.holds import Hold
     from taskgraph.planning.plan import Plan
@@ -99,7 +99,7 @@ class Submission:
         self.spans: list[Iterable[Span]] = []  # of the devices
         self.fused: list[tuple[int, Iterable[tuple[int, ...]]]] = []  # groups of tasks, with their `first_task`
         self.device_use: dict[str, DeviceCounters] = {}  # by device name; complete once the run has ended
-        self.events: list[tuple[Table, Iterable[Events]]] = []  # of the CPU workers
+        self.events: list[tuple[Table, Iterable[Records]]] = []  # of the CPU workers
         self.lock = threading.RLock()
         self._callbacks: list[Callable[[], None]] = []
 

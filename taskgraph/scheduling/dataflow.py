@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.costs.shapes import narrowed
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part, identity
 from taskgraph.graph.regions import Region
+from taskgraph.graph.stand_ins import narrowed
 from taskgraph.planning.plan import Plan
 from taskgraph.scheduling.loops.records import EDGE
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from taskgraph.core.state import DONE
 from taskgraph.costs.history import history_of
-from taskgraph.costs.shapes import shapes, stand_in
+from taskgraph.costs.shapes import shapes
 from taskgraph.costs.storage import shared_model
 from taskgraph.device.machine import Machine
 from taskgraph.errors import GraphError
 from taskgraph.formats.placeholder import Placeholder
 from taskgraph.graph.graph import Graph
+from taskgraph.graph.stand_ins import stand_in
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.scheduling import policies
 from taskgraph.scheduling.cost_matrix import cost_matrix

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from taskgraph.device import DeviceArray, Job
-from taskgraph.testing.driver import Driver
+from taskgraph.testing.harness import Harness
 
 _ROUNDS = 5
 _LARGE_BYTES = 16 << 20
-_CHAIN = 200
+_LAUNCHES = 200
 _COPIES = 4
 _MOST_KERNELS = 2000
 
@@ -33,69 +33,69 @@ class Launches(NamedTuple):
     chained: float  # seconds for each of many, launched without waiting
 
 
-def link(driver: Driver) -> Link:
-    large, small = np.ones(_large_size(driver), np.float32), np.ones(1, np.float32)
-    there, tiny = driver.like(large), driver.like(small)
+def link(harness: Harness) -> Link:
+    large, small = np.ones(_large_size(harness), np.float32), np.ones(1, np.float32)
+    there, tiny = harness.like(large), harness.like(small)
     return Link(
         large.nbytes,
-        large.nbytes / _seconds(driver, lambda: [driver.upload(large, there)]),
-        large.nbytes / _seconds(driver, lambda: [driver.download(there, large)]),
-        _seconds(driver, lambda: [driver.upload(small, tiny)]),
+        large.nbytes / _seconds(harness, lambda: [harness.upload(large, there)]),
+        large.nbytes / _seconds(harness, lambda: [harness.download(there, large)]),
+        _seconds(harness, lambda: [harness.upload(small, tiny)]),
     )
 
 
-def launches(driver: Driver) -> Launches:
-    add = _adder(driver, 1)
-    return Launches(_seconds(driver, lambda: add(1)), _seconds(driver, lambda: add(_CHAIN)) / _CHAIN)
+def launches(harness: Harness) -> Launches:
+    add = _adder(harness, 1)
+    return Launches(_seconds(harness, lambda: add(1)), _seconds(harness, lambda: add(_LAUNCHES)) / _LAUNCHES)
 
 
-def overlap(driver: Driver) -> float:
+def overlap(harness: Harness) -> float:
     """Of uploads and kernels that take about as long as each other, the share of the shorter that hides behind the
     longer when both are issued together: 1 if they run side by side, and 0 if they take turns."""
-    array = np.ones(_large_size(driver), np.float32)
-    target, add = driver.like(array), _adder(driver, array.size)
+    array = np.ones(_large_size(harness), np.float32)
+    target, add = harness.like(array), _adder(harness, array.size)
 
     def upload() -> list[Job]:
-        return _chain(_COPIES, lambda *after: driver.upload(array, target, *after))
+        return _in_sequence(_COPIES, lambda *after: harness.upload(array, target, *after))
 
-    copying = _seconds(driver, upload)
-    count = min(math.ceil(copying * _COPIES / _seconds(driver, lambda: add(_COPIES))), _MOST_KERNELS)
-    computing = _seconds(driver, lambda: add(count))
-    together = _seconds(driver, lambda: [*upload(), *add(count)])
+    copying = _seconds(harness, upload)
+    count = min(math.ceil(copying * _COPIES / _seconds(harness, lambda: add(_COPIES))), _MOST_KERNELS)
+    computing = _seconds(harness, lambda: add(count))
+    together = _seconds(harness, lambda: [*upload(), *add(count)])
     return min(max((copying + computing - together) / min(copying, computing), 0), 1)
 
 
-def flushes_denormals(driver: Driver) -> bool:
+def flushes_denormals(harness: Harness) -> bool:
     """Whether float32 values below about 1.2e-38 become zero."""
     tiny = np.full(1, 1e-40, np.float32)
-    given, out = driver.put(tiny), driver.like(tiny)
-    return not driver.get(out, driver.launch(driver.prepare(tiny), [given, given, out])).any()
+    given, out = harness.put(tiny), harness.like(tiny)
+    return not harness.get(out, harness.launch(harness.prepare(tiny), [given, given, out])).any()
 
 
-def _adder(driver: Driver, size: int) -> Callable[[int], list[Job]]:
+def _adder(harness: Harness, size: int) -> Callable[[int], list[Job]]:
     """A function that launches a number of additions, one after another."""
     array = np.ones(size, np.float32)
-    kernel, given = driver.prepare(array), driver.put(array)
-    arguments: list[DeviceArray] = [given, given, driver.like(array)]
-    return lambda count: _chain(count, lambda *after: driver.launch(kernel, arguments, *after))
+    kernel, given = harness.prepare(array), harness.put(array)
+    arguments: list[DeviceArray] = [given, given, harness.like(array)]
+    return lambda count: _in_sequence(count, lambda *after: harness.launch(kernel, arguments, *after))
 
 
-def _chain(count: int, issue: Callable[..., Job]) -> list[Job]:
+def _in_sequence(count: int, issue: Callable[..., Job]) -> list[Job]:
     jobs: list[Job] = []
     for _ in range(count):
         jobs.append(issue(*jobs[-1:]))
     return jobs
 
 
-def _large_size(driver: Driver) -> int:
-    info = driver.executor.describe()
+def _large_size(harness: Harness) -> int:
+    info = harness.executor.describe()
     return min(_LARGE_BYTES, info.memory // 4, info.largest_buffer or info.memory) // 4
 
 
-def _seconds(driver: Driver, issue: Callable[[], Sequence[Job]]) -> float:
+def _seconds(harness: Harness, issue: Callable[[], Sequence[Job]]) -> float:
     times = []
     for _ in range(1 + _ROUNDS):
         start = time.perf_counter()
-        driver.finish(*issue())
+        harness.finish(*issue())
         times.append(time.perf_counter() - start)
     return min(times[1:])

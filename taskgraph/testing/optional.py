@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.device import DeviceArray, Patch
-from taskgraph.testing.driver import Inapplicable, Subject, require, require_equal
+from taskgraph.testing.harness import Inapplicable, Subject, require, require_equal
 from taskgraph.testing.required import LONG, numbers
 
 _PAGE = 4096
 
 
 def copies_within(subject: Subject) -> None:
-    driver = subject.start()
-    if not driver.executor.describe().copies_within:
+    harness = subject.start()
+    if not harness.executor.describe().copies_within:
         raise Inapplicable("DeviceInfo.copies_within is False")
     rng = np.random.default_rng(0)
     for number in range(40):
@@ -25,29 +25,29 @@ def copies_within(subject: Subject) -> None:
         margins = rng.integers(0, 3, (2, 2, 3)) * rng.integers(0, 2, (2, 1, 3))
         source, target = (numbers(*extents + margins[side].sum(0), seed=2 * number + side) for side in (0, 1))
         here, there = (tuple(map(slice, margins[side, 0], margins[side, 0] + extents)) for side in (0, 1))
-        a, b = driver.like(source), driver.like(target)
-        after = driver.upload(source, a), driver.upload(target.copy(), b)
+        a, b = harness.like(source), harness.like(target)
+        after = harness.upload(source, a), harness.upload(target.copy(), b)
         box = int(extents[2]) * source.itemsize, int(extents[1]), int(extents[0])
-        job = driver.executor.copy(_patch(a, source, here), _patch(b, target, there), box, after)
+        job = harness.executor.copy(_patch(a, source, here), _patch(b, target, there), box, after)
         target[there] = source[here]
-        require_equal(driver.get(b, driver.track(job, after)), target, f"the copy of a box of {box} is wrong")
+        require_equal(harness.get(b, harness.track(job, after)), target, f"the copy of a box of {box} is wrong")
 
 
 def copies_from_peer(subject: Subject) -> None:
-    driver, peer = subject.start(), subject.start()
-    if not driver.executor.reaches(peer.executor):
+    harness, peer = subject.start(), subject.start()
+    if not harness.executor.reaches(peer.executor):
         raise Inapplicable("it doesn't reach another executor like itself")
     for x in (numbers(0), numbers(3, 5), numbers(LONG)):
-        source, target = peer.put(x), driver.like(x)
-        after = [driver.upload(-x, target)]
-        job = driver.track(driver.executor.copy_from(peer.executor, source, target, after), after)
+        source, target = peer.put(x), harness.like(x)
+        after = [harness.upload(-x, target)]
+        job = harness.track(harness.executor.copy_from(peer.executor, source, target, after), after)
         require_equal(peer.get(source), x, "a copy changed its source on the peer")
-        require_equal(driver.get(target, job), x, "the copy from a peer is wrong")
+        require_equal(harness.get(target, job), x, "the copy from a peer is wrong")
 
 
 def borrowing(subject: Subject) -> None:
-    driver = subject.start()
-    executor, lent = driver.executor, 0
+    harness = subject.start()
+    executor, lent = harness.executor, 0
     if not executor.describe().shares_memory:
         raise Inapplicable("DeviceInfo.shares_memory is False")
     for skew in (0, 4, 16, 64):
@@ -58,9 +58,9 @@ def borrowing(subject: Subject) -> None:
             if all(buffer is not None for buffer in buffers):
                 lent += 1
                 a, out = (DeviceArray(buffer, x.shape, x.dtype) for buffer in buffers)
-                job = driver.launch(driver.prepare(x), [a, a, out])
-                require_equal(driver.get(out, job), x + x, "a borrowed buffer's copy to another array is wrong")
-                driver.finish(driver.download(out, y, job))
+                job = harness.launch(harness.prepare(x), [a, a, out])
+                require_equal(harness.get(out, job), x + x, "a borrowed buffer's copy to another array is wrong")
+                harness.finish(harness.download(out, y, job))
                 require_equal(y, x + x, "what a kernel wrote to a borrowed buffer isn't in the array")
                 require(np.count_nonzero(around) == size, "memory beside a borrowed array was written")
             memory = weakref.ref(x)

@@ -6,7 +6,7 @@ from typing import Any
 
 from taskgraph.device import Executor
 from taskgraph.testing import optional, required
-from taskgraph.testing.driver import Inapplicable, Subject
+from taskgraph.testing.harness import Inapplicable, Subject
 
 _CHECKS = {check.__name__: check for check in (*required.CHECKS, *optional.CHECKS)}
 CHECKS = tuple(_CHECKS)

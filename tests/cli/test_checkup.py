@@ -13,7 +13,7 @@ from taskgraph import ops
 from taskgraph.cli import checkup, main
 from taskgraph.device import registry
 from taskgraph.testing import measurements
-from taskgraph.testing.driver import Subject
+from taskgraph.testing.harness import Subject
 from tests.helpers import PATIENCE
 
 
@@ -37,7 +37,7 @@ def check(monkeypatch, capsys):
     monkeypatch.setattr(checkup, "_SHAPES", [(ops.relu, [(5, 3)])])
     monkeypatch.setattr(checkup, "CHECKS", ("kernels", "failures"))
     monkeypatch.setattr(measurements, "_LARGE_BYTES", 1 << 16)
-    monkeypatch.setattr(measurements, "_CHAIN", 10)
+    monkeypatch.setattr(measurements, "_LAUNCHES", 10)
     return check
 
 

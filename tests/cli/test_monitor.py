@@ -20,7 +20,7 @@ import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor
 from taskgraph.cli import main
 from taskgraph.cli.dashboard import dashboard
-from taskgraph.observe.monitor.folder import CAN_ATTACH, listening, private_folder, socket_of
+from taskgraph.observe.monitor.discovery import CAN_ATTACH, listening, private_folder, socket_of
 from taskgraph.observe.monitor.watch import Watch, make_watchable
 from tests.helpers import PATIENCE, ROOT, nothing, throw
 

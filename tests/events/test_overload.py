@@ -216,7 +216,7 @@ def test_ctrl_c_anywhere_in_a_poll_costs_the_others_nothing(capacity, impatient,
         ):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(spill, "_PIECES_AT_ONCE", 2)
+    monkeypatch.setattr(spill, "_CHUNKS_AT_ONCE", 2)
     monkeypatch.setattr(Hub, "wait", lambda *_: time.sleep(0.001))  # so that the poll finds the events first
     handled, sent, place, whole_polls = [], [], 0, 0
     with cpu(events=tg.EventOptions(ring_size=4)) as rt:

@@ -107,7 +107,7 @@ def test_continuations_are_spliced_in_although_their_names_repeat():
     assert run.stats.states == {"done": 7}
     computes = [span for span in run.trace.spans if span.kind == "compute"]
     assert sorted(span.task for span in computes) == list(range(7))
-    assert run._recorded().schedule.ready[1] == computes[-2].end_ns
+    assert run._recorded().analysis.ready[1] == computes[-2].end_ns
 
 
 def test_failures_and_retries_are_counted():

@@ -11,12 +11,12 @@ import numpy as np
 from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
-    Inlet,
-    Outlet,
+    CopyIn,
+    CopyOut,
     ceil_div,
     grains,
     laid_out,
-    mine,
+    own_tiles,
     pieces,
     scratch,
     width,
@@ -40,12 +40,12 @@ def bilateral(
     high: int, wide: int, reach: int, image: npu.GlobalTensor, table: npu.GlobalTensor, out: npu.GlobalTensor
 ) -> None:
     height, length = image.shape
-    inlet = Inlet(image.dtype, FLOAT32, (high + 2 * _RADIUS) * grains(wide + 2 * reach))
-    tables = Inlet(_INT32, _INT32, _SPAN * grains(wide))
-    outlet = Outlet(out.dtype, FLOAT32, high * grains(wide))
+    inlet = CopyIn(image.dtype, FLOAT32, (high + 2 * _RADIUS) * grains(wide + 2 * reach))
+    tables = CopyIn(_INT32, _INT32, _SPAN * grains(wide))
+    outlet = CopyOut(out.dtype, FLOAT32, high * grains(wide))
     shifts = scratch(FLOAT32, (high + 2 * _RADIUS) * grains(wide))
     spares = [scratch(FLOAT32, high * grains(wide)) for _ in range(3)]
-    for down, across in mine(itertools.product(pieces(height, high), pieces(length, wide))):
+    for down, across in own_tiles(itertools.product(pieces(height, high), pieces(length, wide))):
         rows = width(down)
         patch = _fetch_patch(inlet, image[:, max(0, across.start - reach) : min(length, across.stop + reach)], down)
         indices = tables.fetch(table[:, across])
@@ -72,7 +72,7 @@ def bilateral(
         outlet.send()
 
 
-def _fetch_patch(inlet: Inlet, strip: npu.GlobalTensor, down: slice) -> npu.LocalTensor:
+def _fetch_patch(inlet: CopyIn, strip: npu.GlobalTensor, down: slice) -> npu.LocalTensor:
     """The tile's rows and those around them, with the first or last of the image standing in for any beyond it."""
     top, bottom = down.start - _RADIUS, down.stop + _RADIUS
     first, last = max(0, top), min(strip.shape[0], bottom)
@@ -94,7 +94,7 @@ def denoise(launch: Launcher, image: Array, out: Array) -> bool:
     beside = np.clip(place // channels + np.arange(-_RADIUS, _RADIUS + 1)[:, None], 0, pixels - 1)
     table = (beside * channels + place % channels - np.maximum(0, place // wide * wide - reach)).astype(_INT32)
 
-    streamed = Inlet.bytes_per_element(image.dtype, FLOAT32)
+    streamed = CopyIn.bytes_per_element(image.dtype, FLOAT32)
     halo_row = streamed * grains(wide + 2 * reach) + FLOAT32.itemsize * grains(wide)
     inner_row = halo_row + (streamed + 3 * FLOAT32.itemsize) * grains(wide)
     room = launch.chip.unified_buffer - 2 * _RADIUS * halo_row - 2 * _SPAN * grains(wide) * _INT32.itemsize

@@ -14,13 +14,13 @@ import numpy as np
 from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
-    MAX_SCRAPS,
-    Inlet,
-    Outlet,
+    MAX_SMALL_TILES,
+    CopyIn,
+    CopyOut,
     ceil_div,
     grains,
     laid_out,
-    mine,
+    own_tiles,
     pieces,
     scratch,
     tile_length,
@@ -39,11 +39,11 @@ def each_element(
     *operands: npu.GlobalTensor,
 ) -> None:
     length = math.prod(steps[:-1]) * grains(steps[-1])
-    inlets = [Inlet(operand.dtype, work, length) for operand in operands]
-    outlet = Outlet(out.dtype, work, length)
+    inlets = [CopyIn(operand.dtype, work, length) for operand in operands]
+    outlet = CopyOut(out.dtype, work, length)
     spare = [scratch(work, length)] if formula is _s_curve else []
     axes = [pieces(size, step) for size, step in zip(out.shape, steps, strict=True)]
-    for box in mine(itertools.product(*axes)):
+    for box in own_tiles(itertools.product(*axes)):
         tiles = [inlet.fetch(x[_within(x.shape, box)]) for inlet, x in zip(inlets, operands, strict=True)]
         result = outlet.begin(out[box])
         formula(result, *tiles, *[laid_out(tensor, result.shape) for tensor in spare])
@@ -68,14 +68,14 @@ def _merged(arrays: Sequence[Array]) -> list[Array]:
 
 def _launch(launch: Launcher, formula: Callable[..., None], work: np.dtype[Any], *arrays: Array) -> bool:
     out, *operands = _merged(arrays)
-    per_element = sum(Inlet.bytes_per_element(array.dtype, work) for array in arrays)
+    per_element = sum(CopyIn.bytes_per_element(array.dtype, work) for array in arrays)
     length = tile_length(launch.chip, out.size, per_element + work.itemsize * (formula is _s_curve))
     steps = [1] * (out.ndim - 1) + [min(length, out.shape[-1])]
     if out.ndim > 1:
         longest = int(np.argmax(out.shape[:-1]))
         steps[longest] = min(out.shape[longest], length // grains(steps[-1]))
     tiles = math.prod(map(ceil_div, out.shape, steps))
-    if tiles > MAX_SCRAPS and math.prod(steps) < 1000:
+    if tiles > MAX_SMALL_TILES and math.prod(steps) < 1000:
         return False
     launch(each_element, min(tiles, launch.chip.vector_cores), formula, work, tuple(steps), out, *operands)
     return True

@@ -10,7 +10,7 @@ import numpy as np
 
 from executors.npu import language as npu
 from executors.npu.kernels.elementwise import cast
-from executors.npu.kernels.support import FLOAT32, MAX_SCRAPS, ceil_div, grains, laid_out, mine, pieces, width
+from executors.npu.kernels.support import FLOAT32, MAX_SMALL_TILES, ceil_div, grains, laid_out, own_tiles, pieces, width
 from executors.npu.language.copies import MAX_REPEATS
 from executors.npu.language.memory import Array
 from executors.npu.launch import kernel
@@ -67,7 +67,9 @@ class _Cube:
 def multiply(m: int, k: int, n: int, a: npu.GlobalTensor, b: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     cube = _Cube(a.dtype.itemsize, m, k, n, k * grains(n))
     stacks = itertools.product(*map(range, out.shape[:-2]))
-    for stack, rows, columns in mine(itertools.product(stacks, pieces(out.shape[-2], m), pieces(out.shape[-1], n))):
+    for stack, rows, columns in own_tiles(
+        itertools.product(stacks, pieces(out.shape[-2], m), pieces(out.shape[-1], n))
+    ):
         left, right = (x[tuple(i % size for i, size in zip(stack, x.shape, strict=False))] for x in (a, b))
         pairs = [(left[rows, inner], right[inner, columns]) for inner in pieces(a.shape[-1], k)]
         cube.sum_of_products(out[(*stack, rows, columns)], pairs)
@@ -82,7 +84,7 @@ def convolve(
     cube = _Cube(x.dtype.itemsize, filters, channels * taps, high * wide, patch)
     matrix = weights.reshape(weights.shape[0], -1)
     boxes = map(pieces, out.shape[1:], (filters, high, wide))
-    for image, some, down, across in mine(itertools.product(range(x.shape[0]), *boxes)):
+    for image, some, down, across in own_tiles(itertools.product(range(x.shape[0]), *boxes)):
         under = slice(down.start, down.stop + rows - 1), slice(across.start, across.stop + columns - 1)
         pairs = [
             (matrix[some, group.start * taps : group.start * taps + width(group) * taps], x[(image, group, *under)])
@@ -101,7 +103,7 @@ def _as(launch: Launcher, x: Array, out: Array) -> Array:
 
 
 def _l0_length(launch: Launcher, out: Array) -> int:
-    """Of a tile of an operand; 0 on a chip that has less room than the tilings here count on."""
+    """The length of an operand's tile; 0 on a chip that has less room than the tilings here count on."""
     chip = launch.chip
     fits = min(chip.l0a, chip.l0b) >= _L0_BYTES and chip.l0c >= 2 * _L0_BYTES and chip.l1 >= 8 * _L0_BYTES
     return _L0_BYTES // 2 // out.itemsize if fits else 0
@@ -115,7 +117,7 @@ def matmul(launch: Launcher, a: Array, b: Array, out: Array) -> bool:
     a, b = (x.reshape((1,) * (len(stack) + 2 - x.ndim) + x.shape) for x in (a, b))
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
     room = _l0_length(launch, out)
-    if not room or (math.prod(stack) > MAX_SCRAPS and inner * max(rows, columns) < 1000):
+    if not room or (math.prod(stack) > MAX_SMALL_TILES and inner * max(rows, columns) < 1000):
         return False
     longest = min(MAX_REPEATS, max(_SIDE, room // grains(inner)))
     m = min(rows, longest, _SIDE * _SIDE // min(columns, _SIDE))
@@ -133,7 +135,7 @@ def conv2d(launch: Launcher, x: Array, weights: Array, out: Array) -> bool:
     x, weights, out = (array.reshape((1,) * (4 - array.ndim) + array.shape) for array in (x, weights, out))
     (_, _, rows, columns), (batch, _, height, across) = weights.shape, out.shape
     room, taps = _l0_length(launch, out), rows * columns
-    if taps > room // 64 or (batch > MAX_SCRAPS and x[0].size < 1000):
+    if taps > room // 64 or (batch > MAX_SMALL_TILES and x[0].size < 1000):
         return False
     channels = min(x.shape[1], max(1, 64 // taps))
     filters = min(len(weights), _SIDE, room // (channels * taps))

@@ -6,10 +6,10 @@ from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
-    Inlet,
-    Outlet,
+    CopyIn,
+    CopyOut,
     ceil_div,
-    mine,
+    own_tiles,
     pieces,
     scratch,
     tile_length,
@@ -21,12 +21,12 @@ from executors.npu.replay import Launcher
 
 @kernel
 def add_up(length: int, totals: npu.GlobalTensor, *factors: npu.GlobalTensor) -> None:
-    inlets = [Inlet(factor.dtype, FLOAT32, length) for factor in factors]
-    outlet = Outlet(totals.dtype, FLOAT32, GRAIN)
+    inlets = [CopyIn(factor.dtype, FLOAT32, length) for factor in factors]
+    outlet = CopyOut(totals.dtype, FLOAT32, GRAIN)
     part = scratch(FLOAT32, GRAIN)[:1]
     running = outlet.begin(totals[npu.block_idx() : npu.block_idx() + 1])
     npu.duplicate(running, 0)
-    for piece in mine(pieces(factors[0].size, length)):
+    for piece in own_tiles(pieces(factors[0].size, length)):
         terms, *others = [inlet.fetch(factor[piece]) for inlet, factor in zip(inlets, factors, strict=True)]
         for other in others:
             npu.mul(terms, terms, other)
@@ -39,7 +39,7 @@ def add_up(length: int, totals: npu.GlobalTensor, *factors: npu.GlobalTensor) ->
 
 def total(launch: Launcher, *arrays: Array) -> bool:
     *factors, out = [array.reshape(-1) for array in arrays]
-    per_element = sum(Inlet.bytes_per_element(factor.dtype, FLOAT32) for factor in factors)
+    per_element = sum(CopyIn.bytes_per_element(factor.dtype, FLOAT32) for factor in factors)
     length = tile_length(launch.chip, factors[0].size, per_element, spare=1024)
     cores = min(launch.chip.vector_cores, ceil_div(factors[0].size, length))
     if cores > 1:

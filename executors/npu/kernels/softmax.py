@@ -4,11 +4,11 @@ from executors.npu import language as npu
 from executors.npu.kernels.support import (
     FLOAT32,
     GRAIN,
-    Inlet,
-    Outlet,
+    CopyIn,
+    CopyOut,
     ceil_div,
     grains,
-    mine,
+    own_tiles,
     pieces,
     scratch,
     tile_length,
@@ -24,9 +24,9 @@ _SPARE = 4096  # bytes, for a number for each row of a tile
 @kernel
 def short_rows(rows: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     length = rows * grains(x.shape[1])
-    inlet, outlet = Inlet(x.dtype, FLOAT32, length), Outlet(out.dtype, FLOAT32, length)
+    inlet, outlet = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
     numbers = scratch(FLOAT32, rows)
-    for piece in mine(pieces(x.shape[0], rows)):
+    for piece in own_tiles(pieces(x.shape[0], rows)):
         tile, result, column = inlet.fetch(x[piece]), outlet.begin(out[piece]), numbers.reshape(width(piece), 1)
         npu.reduce_max(column, tile)
         npu.sub(result, tile, column)
@@ -39,9 +39,9 @@ def short_rows(rows: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
 
 @kernel
 def long_rows(length: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
-    inlet, outlet = Inlet(x.dtype, FLOAT32, length), Outlet(out.dtype, FLOAT32, length)
+    inlet, outlet = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
     largest, total, part = (scratch(FLOAT32, GRAIN)[:1] for _ in range(3))
-    for row in mine(range(x.shape[0])):
+    for row in own_tiles(range(x.shape[0])):
         npu.duplicate(largest, float("-inf"))
         npu.duplicate(total, 0)
         for piece in pieces(x.shape[1], length):
@@ -67,7 +67,7 @@ def long_rows(length: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
 def softmax(launch: Launcher, x: Array, out: Array) -> bool:
     chip, columns = launch.chip, x.shape[-1]
     x, out = x.reshape(-1, columns), out.reshape(-1, columns)
-    per_element = 2 * Inlet.bytes_per_element(x.dtype, FLOAT32)
+    per_element = 2 * CopyIn.bytes_per_element(x.dtype, FLOAT32)
     most = (chip.unified_buffer - _SPARE) // per_element // 256 * 256
     if columns > most:
         launch(long_rows, min(len(x), chip.vector_cores), most, x, out)

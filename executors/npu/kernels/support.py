@@ -14,9 +14,9 @@ T = TypeVar("T")
 
 FLOAT32 = np.dtype(np.float32)
 FLOATS = frozenset({np.dtype(np.float16), FLOAT32})
-GRAIN = 16  # elements that fill whole blocks in any of those
+GRAIN = 16  # this many elements fill whole 32-byte blocks in either dtype
 LEAST_BUFFER = 16 << 10  # bytes of unified buffer that the tilings count on
-MAX_SCRAPS = 256  # more pieces than this, each under a thousand elements, would take too long to simulate
+MAX_SMALL_TILES = 256  # more pieces than this, each under a thousand elements, would take too long to simulate
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,6 +24,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def grains(count: int) -> int:
+    """`count`, rounded up to a multiple of `GRAIN`."""
     return ceil_div(count, GRAIN) * GRAIN
 
 
@@ -43,8 +44,8 @@ def width(piece: slice) -> int:
     return int(piece.stop - piece.start)
 
 
-def mine(tiles: Iterable[T]) -> Iterator[T]:
-    """This core's share."""
+def own_tiles(tiles: Iterable[T]) -> Iterator[T]:
+    """The tiles that fall to this core: every `block_dim`-th, from `block_idx`."""
     return itertools.islice(tiles, npu.block_idx(), None, npu.block_dim())
 
 
@@ -56,7 +57,7 @@ def laid_out(tensor: npu.LocalTensor, shape: tuple[int, ...]) -> npu.LocalTensor
     return tensor.reshape(*shape[:-1], grains(columns))[tuple(map(slice, shape))]
 
 
-class Inlet:
+class CopyIn:
     """Brings tiles into the unified buffer, and converts them to the dtype that the kernel works in."""
 
     def __init__(self, dtype: np.dtype[Any], work: np.dtype[Any], length: int) -> None:
@@ -85,8 +86,8 @@ class Inlet:
         self.queue.free_tensor(self._held)
 
 
-class Outlet:
-    """The reverse of an `Inlet`."""
+class CopyOut:
+    """The reverse of a `CopyIn`."""
 
     def __init__(self, dtype: np.dtype[Any], work: np.dtype[Any], length: int) -> None:
         self._queue = npu.TQue(npu.Position.VECOUT, 2, length * dtype.itemsize)

@@ -1,4 +1,12 @@
-"""The kernel language. A fault is blamed on the innermost frame outside this package, which is the kernel's line."""
+"""The kernel language.
+
+    What a kernel calls   tensors, buffers (TQue and TBuf), copies, vector, cube, control (flags and barriers)
+    What runs it          core, which owns one core's state and logs its instructions; pipes
+    What checks it        memory (races between pipes), core_races (races between cores), faults
+
+An instruction checks its operands, and gives `Core.issue` a pipe, a cost and a NumPy call. It must live in this
+package, because a fault is blamed on the innermost frame outside it, which should be the kernel's line.
+"""
 
 from executors.npu.language.buffers import Position, TBuf, TQue
 from executors.npu.language.control import block_dim, block_idx, chip, pipe_barrier, scalar_work, set_flag, wait_flag

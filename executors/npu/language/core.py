@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from executors.npu.chips import Chip
-from executors.npu.language.faults import Site, fault, here, where
+from executors.npu.language.faults import SourceLine, fault, here, where
 from executors.npu.language.memory import Array
-from executors.npu.language.pipes import NAMES, SCALAR, START, Clock, Step
+from executors.npu.language.pipes import NAMES, SCALAR, START, Clock, Instruction
 
 if TYPE_CHECKING:
     from executors.npu.language.tensors import Tensor
@@ -39,7 +39,7 @@ class Signal:
         self.name = name
         self.source = source
         self.clock: Clock | None = None  # what the source knew when it was sent; None while clear
-        self.site: Site | None = None
+        self.site: SourceLine | None = None
 
 
 class Core:
@@ -62,13 +62,13 @@ class Core:
         self.index = index
         self.count = count
         self.checking = checking
-        self.steps: list[list[Step]] = [[] for _ in NAMES]
+        self.instructions: list[list[Instruction]] = [[] for _ in NAMES]
         self.scalar_cycles = 0  # of the stretch of scalar work that is under way
         self.used: dict[str, int] = {}  # bytes of each local memory
         self.flags: dict[tuple[int, int, int], Signal] = {}
-        self.queues: list[deque[tuple[Any, Signal]]] = []  # what each has been given, and has yet to hand over
+        self.queues: list[deque[tuple[Any, Signal]]] = []  # for each TQue: enqueued and not yet dequeued
         self._clocks = [START] * len(NAMES)
-        self._stalled: dict[int, tuple[Signal, Site]] = {}
+        self._stalled: dict[int, tuple[Signal, SourceLine]] = {}
         self._backlogs: dict[int, deque[tuple[Callable[..., None], tuple[Any, ...]]]] = {}
 
     def issue(
@@ -80,14 +80,14 @@ class Core:
         action: Callable[..., Any],
         *operands: Any,
     ) -> None:
-        """`cost` is the first three fields of a `Step`."""
+        """The work is `action(*operands)`, and `cost` is the first three fields of an `Instruction`."""
         if self.record is not None:
             self.record(target, sources, action, operands)
         if not self.checking:
             action(*operands)
             return
         self.scalar_cycles += _ISSUE_CYCLES
-        issued = len(self.steps[SCALAR]), self.scalar_cycles
+        issued = len(self.instructions[SCALAR]), self.scalar_cycles
         self._on(pipe, self._execute, cost, issued, target, sources, action, operands, here())
 
     def access(self, element: "Tensor", writing: bool, cycles: int) -> None:
@@ -150,7 +150,7 @@ class Core:
         sources: Sequence["Tensor"],
         action: Callable[..., Any],
         operands: tuple[Any, ...],
-        site: Site,
+        site: SourceLine,
     ) -> None:
         producer = 0
         for source in sources:
@@ -162,22 +162,26 @@ class Core:
         clock = self._clocks[pipe]
         if producer > clock[pipe]:
             clock = self._clocks[pipe] = (*clock[:pipe], producer, *clock[pipe + 1 :])
-        self.steps[pipe].append((*cost, clock, *issued))
+        self.instructions[pipe].append((*cost, clock, *issued))
         action(*operands)
 
-    def _touch(self, pipe: int, tensor: "Tensor", writing: bool, site: Site, issued: int, remember: bool = True) -> int:
+    def _touch(
+        self, pipe: int, tensor: "Tensor", writing: bool, site: SourceLine, issued: int, remember: bool = True
+    ) -> int:
         memory, view = tensor.memory, tensor.array
         producer = memory.check(pipe, self._clocks[pipe], view, writing, site, issued)
-        if memory.sharing is not None:
-            memory.sharing.accesses.append((self.index, writing, view, memory.start + tensor.offset, site, memory))
+        if memory.core_accesses is not None:
+            memory.core_accesses.accesses.append(
+                (self.index, writing, view, memory.start + tensor.offset, site, memory)
+            )
         if remember:
             touches = (memory.writes if writing else memory.reads).setdefault(pipe, [])
             if touches and touches[-1][1] is view:
                 touches.pop()
-            touches.append((len(self.steps[pipe]) + 1, view, site))
+            touches.append((len(self.instructions[pipe]) + 1, view, site))
         return producer
 
-    def _send(self, pipe: int, signal: Signal, site: Site) -> None:
+    def _send(self, pipe: int, signal: Signal, site: SourceLine) -> None:
         if signal.clock is not None and signal.site is not None:
             raise fault("flag set twice", f"{signal.name} is still set from {where(signal.site)}", site)
         if pipe == SCALAR:
@@ -197,7 +201,7 @@ class Core:
                     method(pipe, *arguments)
                 return
 
-    def _wait(self, pipe: int, signal: Signal, site: Site | None) -> None:
+    def _wait(self, pipe: int, signal: Signal, site: SourceLine | None) -> None:
         if signal.clock is None:
             self._stalled[pipe] = signal, site or here()
             self._backlogs.setdefault(pipe, deque())
@@ -210,10 +214,10 @@ class Core:
 
     def _completed(self, pipe: int) -> Clock:
         clock = self._clocks[pipe]
-        return (*clock[:pipe], len(self.steps[pipe]), *clock[pipe + 1 :])
+        return (*clock[:pipe], len(self.instructions[pipe]), *clock[pipe + 1 :])
 
     def _end_stretch(self) -> None:
-        self.steps[SCALAR].append((self.scalar_cycles, 0, 0, self._clocks[SCALAR], -1, 0))
+        self.instructions[SCALAR].append((self.scalar_cycles, 0, 0, self._clocks[SCALAR], -1, 0))
         self.scalar_cycles = 0
 
     def _deadlock(self) -> Exception:

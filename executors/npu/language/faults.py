@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from taskgraph.device import DeviceError
 
-Site: TypeAlias = tuple[CodeType, int]
+SourceLine: TypeAlias = tuple[CodeType, int]
 
 
 class KernelError(DeviceError):
@@ -22,18 +22,18 @@ class KernelError(DeviceError):
     lineno = 0
 
 
-def here() -> Site:
+def here() -> SourceLine:
     frame = sys._getframe(2)
     while frame.f_globals.get("__package__") == __package__ and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lineno
 
 
-def where(site: Site) -> str:
+def where(site: SourceLine) -> str:
     return f"{site[0].co_filename}:{site[1]}"
 
 
-def fault(kind: str, message: str, site: Site | None = None) -> KernelError:
+def fault(kind: str, message: str, site: SourceLine | None = None) -> KernelError:
     code, line = site = site or here()
     source = linecache.getline(code.co_filename, line).strip()
     error = KernelError(f"{where(site)}: {kind}: {message}" + (f"\n    {source}" if source else ""))

@@ -1,7 +1,7 @@
 """Blocks of memory, and the record of who touched them.
 
 Within a core, two pipes may touch the same bytes, one of them writing, only if a flag or a queue orders them. The
-check goes by that order and not by the modelled times, so a race shows even when it is won.
+check goes by that order and not by the modelled times, so a race is reported even if the result came out right.
 """
 
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from executors.npu.language.faults import KernelError, Site, fault, where
+from executors.npu.language.faults import KernelError, SourceLine, fault, where
 from executors.npu.language.pipes import NAMES, SCALAR, Clock
 
 if TYPE_CHECKING:
-    from executors.npu.language.sharing import Sharing
+    from executors.npu.language.core_races import CoreAccesses
 
 Array: TypeAlias = NDArray[Any]
-Touch: TypeAlias = tuple[int, Array, Site]  # the instruction's number on its pipe, and what it touched
+PastAccess: TypeAlias = tuple[int, Array, SourceLine]  # the instruction's number on its pipe, and what it touched
 
 GLOBAL = "global memory"
 _LOOK_BACK = 16  # an instruction further back on the same pipe has completed anyway
@@ -25,23 +25,23 @@ _LOOK_BACK = 16  # an instruction further back on the same pipe has completed an
 class Memory:
     """A local buffer, or one global array, as one core sees it."""
 
-    __slots__ = ("data", "name", "reads", "sharing", "space", "start", "writes")
+    __slots__ = ("core_accesses", "data", "name", "reads", "space", "start", "writes")
 
-    def __init__(self, name: str, space: str, data: Array, sharing: "Sharing | None" = None) -> None:
+    def __init__(self, name: str, space: str, data: Array, core_accesses: "CoreAccesses | None" = None) -> None:
         self.name = name
         self.space = space
         self.data = data
-        self.sharing = sharing
+        self.core_accesses = core_accesses
         self.start = 0  # bytes after the start of the first array that it overlaps
-        self.reads: dict[int, list[Touch]] = {}
-        self.writes: dict[int, list[Touch]] = {}
+        self.reads: dict[int, list[PastAccess]] = {}
+        self.writes: dict[int, list[PastAccess]] = {}
 
     def join(self, first: "Memory") -> None:
         """Shares the records of an array that it overlaps, and that starts no later."""
         self.start = self.data.ctypes.data - first.data.ctypes.data
         self.reads, self.writes = first.reads, first.writes
 
-    def check(self, pipe: int, clock: Clock, view: Array, writing: bool, site: Site, issued: int) -> int:
+    def check(self, pipe: int, clock: Clock, view: Array, writing: bool, site: SourceLine, issued: int) -> int:
         """Raises if the access races. Returns the number of the last instruction on `pipe` that wrote any of it.
 
         `issued` counts the stretches of scalar work before a write was issued: their loads are over.
@@ -63,7 +63,7 @@ class Memory:
                     raise self._race(pipe, "overwrites", other, "read", touch, site)
         return producer
 
-    def _race(self, pipe: int, verb: str, other: int, noun: str, touch: Touch, site: Site) -> KernelError:
+    def _race(self, pipe: int, verb: str, other: int, noun: str, touch: PastAccess, site: SourceLine) -> KernelError:
         return fault(
             "missing wait",
             f"{NAMES[pipe]} {verb} {self.name} with no wait for the {noun} by {NAMES[other]} at {where(touch[2])}. "
@@ -72,7 +72,7 @@ class Memory:
         )
 
 
-def _overlapping(touches: list[Touch], known: int, view: Array) -> Touch | None:
+def _overlapping(touches: list[PastAccess], known: int, view: Array) -> PastAccess | None:
     for touch in reversed(touches):
         if touch[0] <= known:
             break

@@ -1,7 +1,8 @@
-"""A core's pipes, and what they know of each other.
+"""A core's pipes, and what each knows of the others' progress.
 
-A clock holds, for each pipe, how many of its instructions are known to have completed. One clock serves two ends: an
-access that it doesn't cover is a race, and the instructions that it does cover are what the timing model waits for.
+Each pipe has a vector clock: for every pipe, how many of its instructions are known to have completed. A flag carries
+the sender's clock to the waiter. The clocks serve two ends: an earlier access that a clock doesn't cover is a race, and
+the instructions that it does cover are what the timing model waits for.
 """
 
 from enum import IntEnum
@@ -9,9 +10,9 @@ from typing import TypeAlias
 
 Clock: TypeAlias = tuple[int, ...]
 
-# Cycles that it occupies its pipe; further cycles until it completes; bytes of global memory's time; its clock; and
-# when it was issued, as a stretch of scalar work and the cycles into it.
-Step: TypeAlias = tuple[int, int, int, Clock, int, int]
+# One entry of a pipe's log, as (cycles on the pipe, further cycles until it completes, bytes of global memory's time,
+# its clock, stretch, offset). It was issued `offset` cycles into that *stretch*: the scalar work between two syncs.
+Instruction: TypeAlias = tuple[int, int, int, Clock, int, int]
 
 
 class Pipe(IntEnum):

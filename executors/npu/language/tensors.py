@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from executors.npu.language.core import Core
-from executors.npu.language.faults import Site, fault, where, whole
+from executors.npu.language.faults import SourceLine, fault, where, whole
 from executors.npu.language.memory import GLOBAL, Array, Memory
 
 BLOCK = 32  # bytes
@@ -25,7 +25,7 @@ class Lease:
     __slots__ = ("freed",)
 
     def __init__(self) -> None:
-        self.freed: Site | None = None
+        self.freed: SourceLine | None = None
 
 
 class Tensor:

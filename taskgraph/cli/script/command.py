@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
     from taskgraph.cli.script.collector import Collector
     from taskgraph.cli.script.display import displayed
-    from taskgraph.observe.monitor.folder import CAN_ATTACH
+    from taskgraph.observe.monitor.discovery import CAN_ATTACH
     from taskgraph.observe.monitor.server import publish
     from taskgraph.observe.monitor.watch import make_watchable
     from taskgraph.runtime.runtime import on_new_runtime

@@ -18,7 +18,7 @@ from taskgraph.formats.dot import FORMAT_VERSION
 from taskgraph.formats.reading import limits
 from taskgraph.formats.reading.dot_syntax import Digraph, parse
 from taskgraph.formats.reading.dot_tokens import Attributes, Html, error_at, line_of
-from taskgraph.formats.reading.outline import Outline, quoted
+from taskgraph.formats.reading.parsed import ParsedGraph, quoted
 from taskgraph.graph.options import DEFAULTS, Options, checked_options
 
 T = TypeVar("T")
@@ -29,15 +29,15 @@ _NUMBER = re.compile(r"\s*[-+]?([0-9]++\.?|\.[0-9])[0-9]*+([eE][-+]?[0-9]+)?\s*"
 _LONGEST_LABEL = 4000  # characters, markup included
 
 
-def read_dot(in_charset: Callable[[str], str], default_name: str, flops: float) -> Outline:
+def read_dot(in_charset: Callable[[str], str], default_name: str, flops: float) -> ParsedGraph:
     """`in_charset` gives the file's text. Its own `charset` is known only once it has been parsed without one."""
     text = in_charset("")
     digraph = parse(text, _KEPT)
     if "charset" in digraph.attributes and (meant := in_charset(digraph.attributes["charset"][0])) != text:
         text, digraph = meant, parse(meant, _KEPT)
-    if digraph.doubt:
-        warnings.warn(digraph.doubt, stacklevel=5)
-    return _Reader(text, digraph, flops).outline(default_name)
+    if digraph.warning:
+        warnings.warn(digraph.warning, stacklevel=5)
+    return _Reader(text, digraph, flops).parsed(default_name)
 
 
 class _Reader:
@@ -47,13 +47,13 @@ class _Reader:
         self.values: dict[int, Any] = {}  # by position, since a default is met once for every node or edge
         self.titles: dict[tuple[int, bool], str] = {}  # by the label's position, and whether it is a record's
 
-    def outline(self, default_name: str) -> Outline:
+    def parsed(self, default_name: str) -> ParsedGraph:
         self._check_version()
         self.sized = self._has_sizes()
-        outline = Outline(self.digraph.name or default_name)
+        parsed = ParsedGraph(self.digraph.name or default_name)
         if "tg_name" in self.digraph.attributes:
-            outline.name = self._value(self.digraph.attributes, "tg_name", str) or ""
-        numbers = self._add_nodes(outline)
+            parsed.name = self._value(self.digraph.attributes, "tg_name", str) or ""
+        numbers = self._add_nodes(parsed)
         for tail, head, attributes, position in self.digraph.edges:
             ends = numbers[tail], numbers[head]
             nbytes = self._value(attributes, "tg_nbytes", _whole)
@@ -61,8 +61,8 @@ class _Reader:
                 nbytes = round(self._size(attributes) or 0)
             if nbytes and min(ends) < 0:
                 raise error_at(self.text, position, "an edge to or from a join can't carry bytes")
-            outline.edges[ends] = outline.edges.get(ends, 0) + nbytes
-        waiting = {after for _, after in outline.edges}
+            parsed.edges[ends] = parsed.edges.get(ends, 0) + nbytes
+        waiting = {after for _, after in parsed.edges}
         for node, number in zip(self.digraph.nodes, numbers, strict=True):
             if number < 0 and number not in waiting:
                 raise GraphError(f"no edge leads to the join {quoted(node)}")
@@ -71,8 +71,8 @@ class _Reader:
             edge = next(e for e in self.digraph.edges if (numbers[e.tail], numbers[e.head]) == (before, after))
             return f"line {line_of(self.text, edge.position)}: "
 
-        outline.place = place
-        return outline
+        parsed.place = place
+        return parsed
 
     def _check_version(self) -> None:
         attributes = self.digraph.attributes
@@ -95,16 +95,16 @@ class _Reader:
             warnings.warn(str(error_at(self.text, position, cause)), stacklevel=7)
         return False
 
-    def _add_nodes(self, outline: Outline) -> list[int]:
-        """Returns each node's number in the outline."""
+    def _add_nodes(self, parsed: ParsedGraph) -> list[int]:
+        """Returns each node's number in `parsed`."""
         numbers, taken, nameless = [], set(), '""'
         while nameless in self.digraph.nodes:
             nameless += "'"
         for node, attributes in zip(self.digraph.nodes, self.digraph.node_attributes, strict=True):
             kind = self._value(attributes, "tg_kind", _node_kind)
             if kind == "join":
-                numbers.append(~outline.joins)
-                outline.joins += 1
+                numbers.append(~parsed.joins)
+                parsed.joins += 1
                 continue
             name = self._value(attributes, "tg_name", str) or node or nameless
             if name in taken:
@@ -116,11 +116,11 @@ class _Reader:
                 )
             taken.add(name)
             if kind == "input":
-                outline.inputs.add(len(outline.names))
-            numbers.append(len(outline.names))
-            outline.names.append(name)
-            outline.titles.append("" if self.ours else self._title(attributes))
-            outline.options.append(self._options(attributes))
+                parsed.inputs.add(len(parsed.names))
+            numbers.append(len(parsed.names))
+            parsed.names.append(name)
+            parsed.titles.append("" if self.ours else self._title(attributes))
+            parsed.options.append(self._options(attributes))
         return numbers
 
     def _options(self, attributes: Attributes) -> Options:

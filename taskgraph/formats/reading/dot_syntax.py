@@ -30,7 +30,7 @@ class Digraph:
     nodes: dict[str, int] = field(default_factory=dict)
     node_attributes: list[Attributes] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
-    doubt: str = ""  # a warning about text that probably doesn't mean what its writer thought
+    warning: str = ""  # a warning about text that probably doesn't mean what its writer thought
 
 
 _NO_DEFAULTS: dict[str, Attributes] = {"node": {}, "edge": {}}
@@ -86,7 +86,7 @@ class _Parser:
         if tokens.kind in ("strict", "graph", "digraph"):
             raise tokens.error("a second graph starts here; give each a file of its own")
         tokens.take(END, "nothing after the graph's last '}'")
-        self.graph.doubt = tokens.doubt
+        self.graph.warning = tokens.warning
         return self.graph
 
     def _body(self, scope: _Scope) -> None:

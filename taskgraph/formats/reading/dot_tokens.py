@@ -3,7 +3,7 @@
 import re
 
 from taskgraph.errors import GraphError
-from taskgraph.formats.reading.outline import quoted
+from taskgraph.formats.reading.parsed import quoted
 
 # The kinds of token. A keyword or a mark is its own kind.
 ID, END = "a name", "the end of the file"
@@ -49,7 +49,7 @@ class Tokens:
     kind: str
     value: str
     start: int
-    doubt = ""  # about the first unquoted name that holds a lookalike
+    warning = ""  # about the first unquoted name that holds a lookalike
 
     def __init__(self, text: str) -> None:
         self.text, self._end = text, 0
@@ -111,13 +111,13 @@ class Tokens:
         return self.error(f"expected {wanted}, but found {found}{hint}")
 
     def error(self, cause: str) -> GraphError:
-        cause = f"{cause} ({self.doubt})" if self.doubt else cause
+        cause = f"{cause} ({self.warning})" if self.warning else cause
         return error_at(self.text, min(self.start, len(self.text.rstrip())), cause)
 
     def _note_lookalike(self) -> None:
-        if not self.doubt and (found := _LOOKALIKE.search(self.value)):
+        if not self.warning and (found := _LOOKALIKE.search(self.value)):
             advice = f"{_INSTEAD[found.lastgroup or '']}, or put the name in quotes"
-            self.doubt = f"line {line_of(self.text, self.start)}: {found[0]!r} is read as part of a name; {advice}"
+            self.warning = f"line {line_of(self.text, self.start)}: {found[0]!r} is read as part of a name; {advice}"
 
     def _match(self) -> re.Match[str]:
         match = _TOKEN.match(self.text, self._end)

@@ -5,7 +5,7 @@ Graphviz. Latin-1 is taken as Windows extends it, with letters and punctuation i
 """
 
 from taskgraph.errors import GraphError
-from taskgraph.formats.reading.outline import quoted
+from taskgraph.formats.reading.parsed import quoted
 
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
 _USUAL = ["utf-8", "windows-1252", "latin-1"]

@@ -12,14 +12,14 @@ from taskgraph.errors import GraphError
 from taskgraph.formats.reading import limits
 from taskgraph.formats.reading.dot import read_dot
 from taskgraph.formats.reading.encoding import decode
-from taskgraph.formats.reading.outline import Outline, quoted
+from taskgraph.formats.reading.parsed import ParsedGraph, quoted
 from taskgraph.formats.reading.wfformat import read_wfformat
 from taskgraph.graph.graph import Graph
 
 FLOPS = 1e9
 _COMMENTS = r"(?:\s++|//[^\n]*+|#[^\n]*+|/\*.*?\*/)*+"
-_JSON = re.compile(_COMMENTS + r"([{\[])", re.DOTALL)  # a comment is reported as JSON's fault
-_WORKFLOW = re.compile(r"""workflow["'\u201d]?\s*+:""")  # in the wrong quotes too, which are then JSON's fault
+_JSON = re.compile(_COMMENTS + r"([{\[])", re.DOTALL)  # skips comments, so that the JSON parser can report them
+_WORKFLOW = re.compile(r"""workflow["'\u201d]?\s*+:""")  # wrong quotes too, for the JSON parser to report
 _WORKFLOW_OBJECT = re.compile(r'"workflow"\s*+:\s*+\{')
 _HEADER = r'(?:strict\s++)?(?:digraph\b|graph\b\s*+(?:\w++|"[^"\n]*+")?\s*+\{)'
 _DOT = re.compile(rf"{_COMMENTS}(?:strict\b|{_HEADER})", re.DOTALL | re.IGNORECASE)
@@ -42,13 +42,13 @@ def load_from(file: BinaryIO, path: Path, flops: float = FLOPS) -> Graph:
     if not isinstance(flops, Real) or not 0 < flops < math.inf:
         raise ValueError(f"flops must be a finite number above 0, not {flops!r}")
     try:
-        return _outline(_read(file), path.stem, float(flops)).graph()
+        return _parse(_read(file), path.stem, float(flops)).graph()
     except GraphError as error:
         hint = " (loading never runs Python; save the graph with g.render('graph.dot'))" if path.suffix == ".py" else ""
         raise type(error)(f"{path}: {error}{hint}") from None
 
 
-def _outline(data: bytes, default_name: str, flops: float) -> Outline:
+def _parse(data: bytes, default_name: str, flops: float) -> ParsedGraph:
     text = _unfenced(decode(data))
     if not text or text.isspace():
         raise GraphError("the file is empty")

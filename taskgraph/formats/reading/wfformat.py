@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from taskgraph.errors import GraphError
 from taskgraph.formats.reading import limits
 from taskgraph.formats.reading.json_syntax import parse
-from taskgraph.formats.reading.outline import Outline, quoted
+from taskgraph.formats.reading.parsed import ParsedGraph, quoted
 from taskgraph.graph.options import DEFAULTS, Options
 
 Object = dict[str, Any]
@@ -34,7 +34,7 @@ class _Task(NamedTuple):
     writes: dict[str, float | None]  # bytes, by file
 
 
-def read_wfformat(text: str, default_name: str) -> Outline:
+def read_wfformat(text: str, default_name: str) -> ParsedGraph:
     document = parse(text, _KEPT)
     if not isinstance(document, dict) or not isinstance(document.get("workflow"), dict):
         raise GraphError('it is JSON, but not WfFormat: it has no "workflow" object')
@@ -44,7 +44,9 @@ def read_wfformat(text: str, default_name: str) -> Outline:
     name = document.get("name")
     options = [DEFAULTS if task.seconds is None else Options(cost=task.seconds) for task in tasks]
     name = name if name and isinstance(name, str) else default_name
-    return Outline(name, [task.name for task in tasks], [task.title for task in tasks], options, edges=_edges(tasks))
+    return ParsedGraph(
+        name, [task.name for task in tasks], [task.title for task in tasks], options, edges=_edges(tasks)
+    )
 
 
 def _check_version(version: Any) -> None:
@@ -67,8 +69,8 @@ def _tasks_1_5(workflow: Object) -> Iterator[_Task]:
     names = _unique([_key(record, "id", f"task number {number}") for number, record in enumerate(records, 1)])
     executions = _objects(_object(workflow.get("execution") or {}, '"execution"'), "tasks", '"execution"')
     executed = _unique([_key(record, "id", 'a task of "execution"') for record in executions])
-    if strangers := set(executed).difference(names):
-        raise GraphError(f'"execution" has a task {quoted(min(strangers))}, which "specification" lacks')
+    if unknown := set(executed).difference(names):
+        raise GraphError(f'"execution" has a task {quoted(min(unknown))}, which "specification" lacks')
     runs = dict(zip(executed, executions, strict=True))
     for name, record in zip(names, records, strict=True):
         parents, children, reads, writes = (
@@ -123,8 +125,8 @@ def _edges(tasks: list[_Task]) -> dict[tuple[int, int], int]:
             edges.update({(numbers[parent], number): 0 for parent in task.parents})
             edges.update({(number, numbers[child]): 0 for child in task.children})
         except KeyError as error:
-            role, stranger = "parent" if error.args[0] in task.parents else "child", quoted(error.args[0])
-            raise GraphError(f"task {quoted(task.name)} has the {role} {stranger}, which is no task's id") from None
+            role, unknown = "parent" if error.args[0] in task.parents else "child", quoted(error.args[0])
+            raise GraphError(f"task {quoted(task.name)} has the {role} {unknown}, which is no task's id") from None
         if len(edges) > limits.EDGES:
             raise limits.too_many("edges", limits.EDGES)
     unsized: set[str] = set()

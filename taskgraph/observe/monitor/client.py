@@ -4,7 +4,7 @@ import json
 import socket
 from typing import Any
 
-from taskgraph.observe.monitor.folder import socket_of
+from taskgraph.observe.monitor.discovery import socket_of
 
 FORMAT, VERSION = "taskgraph-monitor", 1
 

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskgraph.observe.monitor.folder import socket_of
+from taskgraph.observe.monitor.discovery import socket_of
 from taskgraph.observe.monitor.watch import Watch, make_watchable
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def publish(runtime: Runtime) -> None:
 
 def _listen() -> Path:
     path = socket_of(os.getpid())
-    early = path.with_suffix(".new")  # under its own name, a socket that isn't listening yet would be cleared away
+    early = path.with_suffix(".new")  # `listening` deletes any *.sock that isn't listening yet
     early.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     try:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from taskgraph.runtime.runtime import Runtime
 
 HOST = "cpu:0"
-_MOST_EXECUTIONS = 2000  # looked at, of those in flight
+_MOST_EXECUTIONS = 2000  # that a snapshot examines
 _MOST_RUNS_LISTED = 6
 
 Snapshot = dict[str, Any]
@@ -92,7 +92,7 @@ class RuntimeWatch:
         return row | {"queued": queued, "running": running, "memory": resident_bytes()}
 
     def _process_row(self, busy: list[Snapshot]) -> Snapshot:
-        """Adds the running tasks to `busy`."""
+        """The row of the worker processes. Also adds their running tasks to `busy`."""
         size, (unfinished, running) = self._pool.processes.size, self._pool.processes.status()
         row = self._row(processes.DEVICE, f"{size} process{'es' * (size != 1)}", size)
         for slot, execution, task, since in running:
@@ -143,7 +143,7 @@ class RuntimeWatch:
 
 
 class Watch:
-    """One onlooker's view of the process. It goes on showing the newest `remembered` closed runtimes."""
+    """One viewer's view of the process. It goes on showing the newest `remembered` closed runtimes."""
 
     def __init__(self, remembered: int = 0) -> None:
         self._remembered = remembered
@@ -178,7 +178,7 @@ class Watch:
         self._forget_closed()
 
     def _forget_closed(self) -> None:
-        """The last stays, so that the end of a program can be seen."""
+        """Drops the older closed runtimes. The last runtime always stays, so that a program's end can be seen."""
         forgotten = [watch for watch in reversed(self._watches) if not watch.is_open][self._remembered :]
         self._watches = [watch for watch in self._watches if watch not in forgotten] or self._watches[-1:]
 

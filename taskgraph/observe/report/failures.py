@@ -84,7 +84,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _notes(error: BaseException) -> list[str]:
-    """Ours names the task, its device, and the line that added it."""
+    """The exception's notes. The one from taskgraph names the task, its device, and the line that added it."""
     notes = getattr(error, "__notes__", None)
     return [note for note in notes if isinstance(note, str)] if isinstance(notes, list) else []
 

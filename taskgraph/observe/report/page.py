@@ -82,7 +82,7 @@ def _body(record: Record) -> Iterator[str]:
     if pipes := pipe_table(record):
         rows = (list(map(text, row)) for row in pipes[1 : 1 + MOST_ROWS])
         yield section("pipes", "Pipes: the share of each kernel's time that they were busy", [table(pipes[0], rows)])
-    if record.schedule.critical_path:
+    if record.analysis.critical_path:
         yield '<div class="pair">'
         yield section("critical", "Critical path", _critical_path(record))
         yield section("functions", "Time by function", _functions(record))
@@ -134,26 +134,26 @@ def _devices(record: Record, stats: Stats) -> Iterator[str]:
 
 
 def _critical_path(record: Record) -> Iterator[str]:
-    schedule, path = record.schedule, record.schedule.critical_path
-    longest = set(sorted(path, key=lambda task: -schedule.duration[task])[:MOST_ROWS])
+    analysis, path = record.analysis, record.analysis.critical_path
+    longest = set(sorted(path, key=lambda task: -analysis.duration[task])[:MOST_ROWS])
     labels, rows = {device.name: device.label for device in record.devices}, []
     for task in filter(longest.__contains__, path):
-        last = schedule.last[task]
+        last = analysis.last[task]
         assert last is not None
         name = task_link(task, record.tasks.names[task])
-        rows.append([name, text(labels[last.device]), duration(schedule.wait(task)), duration(schedule.duration[task])])
+        rows.append([name, text(labels[last.device]), duration(analysis.wait(task)), duration(analysis.duration[task])])
     yield table(["Task", "Device", "Waited", "Ran"], rows)
     shown = f" These are the longest {len(rows)}." if len(rows) < len(path) else ""
     yield f'<p class="note">The dependent chain with the most compute time: {counted(len(path), "task")}.{shown}</p>'
 
 
 def _functions(record: Record) -> Iterator[str]:
-    schedule, functions = record.schedule, record.tasks.functions
+    analysis, functions = record.analysis, record.tasks.functions
     times: Counter[tuple[str, str]] = Counter()
     calls: Counter[tuple[str, str]] = Counter()
     for device in record.devices:
-        for task in schedule.devices[device.name].tasks:
-            times[functions[task], device.label] += schedule.duration[task]
+        for task in analysis.devices[device.name].tasks:
+            times[functions[task], device.label] += analysis.duration[task]
             calls[functions[task], device.label] += 1
     rows = (
         [text(key[0], 100), text(key[1]), f"{calls[key]:,}", duration(time / calls[key]), duration(time)]

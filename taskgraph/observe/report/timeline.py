@@ -9,9 +9,9 @@ from typing import Any
 
 from taskgraph.device.span import Span
 from taskgraph.formats.text import shortened, visible
+from taskgraph.observe.analysis import WORK
 from taskgraph.observe.record import Record
 from taskgraph.observe.report.failures import reasons
-from taskgraph.observe.schedule import WORK
 from taskgraph.observe.trace import natural
 
 _FUNCTION_COLOURS = ("#5b8fd9", "#5fb37c", "#a583d6", "#4db6c2", "#d98bb6", "#a9b34f", "#b08968")
@@ -28,9 +28,9 @@ _DETAIL = "#b7c9c4"  # any other kind of span
 
 
 def timeline(record: Record) -> dict[str, Any]:
-    tasks, schedule, origin = record.tasks, record.schedule, int(record.start_ns)
+    tasks, analysis, origin = record.tasks, record.analysis, int(record.start_ns)
     by_function: Counter[str] = Counter()
-    for function, time in zip(tasks.functions, schedule.duration, strict=True):
+    for function, time in zip(tasks.functions, analysis.duration, strict=True):
         by_function[function] += time
     colours = dict(zip((name for name, _ in by_function.most_common()), _FUNCTION_COLOURS, strict=False))
     names: dict[str, int] = {}
@@ -67,12 +67,12 @@ def timeline(record: Record) -> dict[str, Any]:
         rows.append({"heading": shortened(device.label), "device": shortened(device.name)})
         for lane, stack in sorted(lanes[device.name].items(), key=_lane_order):
             rows += (row("" if depth else lane, spans) for depth, spans in enumerate(stack))
-        if steps := schedule.devices[device.name].waits.steps():
+        if steps := analysis.devices[device.name].waits.steps():
             rows.append(counter("ready", "tasks", steps))
-        if (use := record.memory.get(device.name)) and use.samples:
-            rows.append(counter("memory", "bytes", use.samples))
+        if (counters := record.memory.get(device.name)) and counters.samples:
+            rows.append(counter("memory", "bytes", counters.samples))
     critical = sorted(
-        (span for task in schedule.critical_path if (span := schedule.last[task])), key=lambda s: s.start_ns
+        (span for task in analysis.critical_path if (span := analysis.last[task])), key=lambda s: s.start_ns
     )
     rows.insert(0, row("critical path", critical) | {"critical": True})
 
@@ -83,7 +83,7 @@ def timeline(record: Record) -> dict[str, Any]:
     absent = [
         (task, names.setdefault(tasks.names[task], len(names)), "an input" if task in tasks.inputs else state)
         for task, state in enumerate(tasks.states)
-        if schedule.last[task] is None
+        if analysis.last[task] is None
     ]
     return {
         "length": int(record.end_ns) - origin,
@@ -93,8 +93,8 @@ def timeline(record: Record) -> dict[str, Any]:
         "legend": [(shortened(name, 40), colour) for name, colour in legend],
         "failedColour": legend.get(_FAILED),
         "rangeColour": legend.get(_KINDS["range"]),
-        "waited": [schedule.wait(task) for task in range(tasks.count)],
-        "releasedBy": schedule.released_by[: tasks.count],
+        "waited": [analysis.wait(task) for task in range(tasks.count)],
+        "releasedBy": analysis.released_by[: tasks.count],
         "notes": notes,
     }
 

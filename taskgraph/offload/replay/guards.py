@@ -20,9 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.core import device_entry
-from taskgraph.costs.shapes import stand_in
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.regions import Region, address_of
+from taskgraph.graph.stand_ins import stand_in
 from taskgraph.offload.lowering.binding import CONVERTED, VALUE, Call, Keys, argument_again, signature_of
 from taskgraph.offload.lowering.draft import Slot
 from taskgraph.offload.lowering.lower import Lowering

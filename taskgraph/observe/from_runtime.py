@@ -1,4 +1,4 @@
-"""Makes the record of a run that a runtime has finished."""
+"""Makes the `Record` of a run that a runtime has finished."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -26,15 +26,13 @@ def worker_lane(worker: int) -> str:
 
 
 def record_of(submission: Submission, execution: Execution) -> Record:
-    history = submission.trace_log if submission.tracing else None
-    entries = history.entries if history and history.entries else [execution.entry()]
+    log = submission.trace_log if submission.tracing else None
+    entries = log.entries if log and log.entries else [execution.entry()]
     spans = (
-        in_order(_with_fused(submission, entries, chain(_worker_spans(submission), *submission.spans)))
-        if history
-        else []
+        in_order(_with_fused(submission, entries, chain(_worker_spans(submission), *submission.spans))) if log else []
     )
-    start_ns, end_ns = (history.start_ns, history.end_ns) if history else (0, 0)
-    if spans:  # a device's clock is matched to the host's only so closely
+    start_ns, end_ns = (log.start_ns, log.end_ns) if log else (0, 0)
+    if spans:  # a device's clock matches the host's only roughly, so a span may lie outside the run
         start_ns, end_ns = min(start_ns, spans[0].start_ns), max(end_ns, max(span.end_ns for span in spans))
     errors = [*submission.errors, *filter(None, [submission.interruption])]
     cancelled = submission.cancelled or submission.interruption is not None
@@ -46,15 +44,16 @@ def record_of(submission: Submission, execution: Execution) -> Record:
         start_ns=start_ns,
         end_ns=end_ns,
         memory=dict(submission.device_use),
-        traced=history is not None,
-        cpu_ns=history.cpu_ns if history else None,
+        traced=log is not None,
+        cpu_ns=log.cpu_ns if log else None,
         outcome="cancelled" if cancelled else "failed" if errors else "done",
         errors=errors,
-        sharing=_sharing(submission) if history else (),
+        sharing=_sharing(submission) if log else (),
     )
 
 
 def _sharing(submission: Submission) -> set[int]:
+    """The tasks whose data conflicts with that of the earlier runs that this run waited for."""
     plan, found = submission.plan, set[int]()
     for call in range(plan.call_count if submission.waited_for else 0):
         ours = footprint_of_call(plan, call, submission.inputs)

@@ -55,44 +55,48 @@ class Intervals(NamedTuple):
 
 
 class Activity:
-    """One device's share of a run. `running`, `copying`, `loading` and `queued` are counts, by moment."""
+    """One device's share of a run. `running`, `copying`, `loading` and `queued` count what is under way, by moment."""
 
-    def __init__(self, schedule: Schedule, work: list[Span]) -> None:
+    def __init__(self, analysis: Analysis, work: list[Span]) -> None:
         self.computes = [span for span in work if span.kind == "compute"]
         self.copies = [span for span in work if span.kind in COPIES]
         self.loads = Intervals.of(span for span in work if span.kind == "load")  # of bitstreams
         self.computing, self.moving = Intervals.of(self.computes), Intervals.of(self.copies)
-        firsts = [span for span in self.computes if span.task >= 0 and schedule.first[span.task] is span]
+        firsts = [span for span in self.computes if span.task >= 0 and analysis.first[span.task] is span]
         self.tasks = [span.task for span in firsts]
         starts = Intervals.of(firsts).starts
         self.waits = Intervals(
-            np.minimum([schedule.ready[task] for task in self.tasks], starts).astype(np.int64), starts
+            np.minimum([analysis.ready[task] for task in self.tasks], starts).astype(np.int64), starts
         )
-        self._schedule = schedule
+        self._analysis = analysis
 
     @cached_property
     def running(self) -> Times:
-        return self.computing.open_at(self._schedule.moments)
+        return self.computing.open_at(self._analysis.moments)
 
     @cached_property
     def copying(self) -> Times:
-        return self.moving.open_at(self._schedule.moments)
+        return self.moving.open_at(self._analysis.moments)
 
     @cached_property
     def loading(self) -> Times:
-        return self.loads.open_at(self._schedule.moments)
+        return self.loads.open_at(self._analysis.moments)
 
     @cached_property
     def queued(self) -> Times:
-        return self.waits.open_at(self._schedule.moments)
+        return self.waits.open_at(self._analysis.moments)
 
 
-class Schedule:
-    """Times are in nanoseconds, and lists are by task. A *moment* is a stretch in which nothing starts or ends."""
+class Analysis:
+    """Times are in nanoseconds, and lists are by task.
+
+    The run is cut into *moments*: the intervals in which nothing starts or ends. `moments` has their starts, and
+    `widths` their lengths. So a question about time is an array expression by moment, summed by `total`.
+    """
 
     def __init__(self, record: Record) -> None:
         tasks = self._tasks = record.tasks
-        self.first: list[Span | None] = [None] * tasks.count  # its compute spans; None if it has none
+        self.first: list[Span | None] = [None] * tasks.count  # a task's first and last compute spans, if it has any
         self.last: list[Span | None] = [None] * tasks.count
         self.duration = [0] * tasks.count
         work: dict[str, list[Span]] = {device.name: [] for device in record.devices}
@@ -149,5 +153,5 @@ class Schedule:
 
     @cached_property
     def critical_path(self) -> list[int]:
-        """Without joins, inputs and whatever else never ran."""
+        """`critical_nodes`, without joins, inputs and whatever else never ran."""
         return [node for node in self.critical_nodes if node < self._tasks.count and self.first[node] is not None]

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from executors.npu.language.faults import Site, fault, where
+from executors.npu.language.faults import SourceLine, fault, where
 from executors.npu.language.memory import Array, Memory
 
 
-class Sharing:
+class CoreAccesses:
     """The accesses of all the cores to one array, or to several that overlap."""
 
     def __init__(self) -> None:
-        self.accesses: list[tuple[int, bool, Array, int, Site, Memory]] = []  # core, whether it wrote, view, offset
+        self.accesses: list[
+            tuple[int, bool, Array, int, SourceLine, Memory]
+        ] = []  # core, whether it wrote, view, offset
 
     def check(self) -> None:
         if not any(writing for _, writing, *_ in self.accesses):

@@ -48,15 +48,15 @@ def adding(kind: str, implementation: Any) -> Op:
 
 
 class Subject:
-    """What one check is given. Whatever it starts is closed afterwards."""
+    """What one check is given: a source of new executors. Those that it starts are closed afterwards."""
 
     def __init__(self, make: Callable[[], Executor], add: Any, failing: Any, timeout: float) -> None:
         self.failing = failing
         self.timeout = timeout
-        self.steps = 0  # grows while the check gets on
+        self.steps = 0  # counts progress, so that `suite` can tell a slow check from a hung one
         self._make = make
         self._add = add
-        self._drivers: list[Driver] = []
+        self._harnesses: list[Harness] = []
 
     def make(self) -> Executor:
         executor = self._make()
@@ -64,9 +64,9 @@ class Subject:
         self.steps += 1
         return executor
 
-    def start(self, executor: Executor | None = None, timed: bool = False) -> "Driver":
-        self._drivers.append(Driver(self, executor or self.make(), timed))
-        return self._drivers[-1]
+    def start(self, executor: Executor | None = None, timed: bool = False) -> "Harness":
+        self._harnesses.append(Harness(self, executor or self.make(), timed))
+        return self._harnesses[-1]
 
     def add(self, executor: Executor) -> Op:
         op = ops.add if self._add is None else adding(executor.describe().kind, self._add)
@@ -75,11 +75,13 @@ class Subject:
         return op
 
     def close(self) -> None:
-        for driver in reversed(self._drivers):
-            driver.close()
+        for harness in reversed(self._harnesses):
+            harness.close()
 
 
-class Driver:
+class Harness:
+    """One started executor, and the jobs that it has been given."""
+
     def __init__(self, subject: Subject, executor: Executor, timed: bool) -> None:
         self.executor = executor
         self.after: dict[Job, tuple[Job, ...]] = {}  # every job so far

@@ -10,7 +10,7 @@ CAN_ATTACH = hasattr(socket, "AF_UNIX") and hasattr(os, "getuid")
 
 
 def private_folder() -> Path:
-    """Makes it if need be. Raises `OSError` if it can't be trusted."""
+    """The folder of sockets, made if need be. Raises `OSError` if it can't be trusted."""
     if not CAN_ATTACH:
         raise OSError("attaching to a process needs Unix sockets; use `taskgraph run --top` instead")
     parent = os.environ.get("XDG_RUNTIME_DIR", "")
@@ -27,7 +27,7 @@ def socket_of(pid: int) -> Path:
 
 
 def listening() -> list[int]:
-    """The processes that opted in. Clears away what killed ones left behind."""
+    """The processes that opted in. Clears away the sockets of killed processes."""
     pids = []
     for path in private_folder().glob("*.sock"):
         if path.stem.isdecimal() and path.is_socket():

@@ -11,6 +11,7 @@ from taskgraph.formats.reading import limits
 from taskgraph.graph import insertion
 from taskgraph.graph.graph import Graph
 from taskgraph.graph.options import Options
+from taskgraph.graph.traversal import cycle_behind, topological_order
 
 _CYCLE_SHOWN = 12  # tasks
 _brief = reprlib.Repr()
@@ -24,7 +25,7 @@ def quoted(value: Any) -> str:
 
 
 @dataclass
-class Outline:
+class ParsedGraph:
     """Tasks are numbered in the file's order, which need not be one that they can run in. Join `j` is `~j`."""
 
     name: str
@@ -33,8 +34,8 @@ class Outline:
     options: list[Options] = field(default_factory=list)
     inputs: set[int] = field(default_factory=set)
     joins: int = 0
-    edges: dict[tuple[int, int], int] = field(default_factory=dict)  # bytes
-    place: Callable[[int, int], str] = lambda before, after: ""  # of an edge, as the start of a message
+    edges: dict[tuple[int, int], int] = field(default_factory=dict)  # the bytes on each edge
+    place: Callable[[int, int], str] = lambda before, after: ""  # an edge's line, to start a message
 
     def graph(self) -> Graph:
         self._refuse_cycle()
@@ -57,28 +58,17 @@ class Outline:
         return graph
 
     def _refuse_cycle(self) -> None:
-        nodes = range(-self.joins, len(self.names))
-        waiting = [0] * len(nodes)
-        successors: list[list[int]] = [[] for _ in nodes]
+        count = len(self.names) + self.joins
+        successors: list[list[int]] = [[] for _ in range(count)]  # a join's negative number counts from the end
         for before, after in self.edges:
-            waiting[after] += 1
             successors[before].append(after)
-        done = [node for node in nodes if not waiting[node]]
-        for node in done:
-            for after in successors[node]:
-                waiting[after] -= 1
-                if not waiting[after]:
-                    done.append(after)
-        if len(done) < len(nodes):
-            raise self._cycle_error({after: before for before, after in self.edges if waiting[before]})
+        order = topological_order(successors)
+        if len(order) < count:
+            done = {node % count for node in order}
+            raise self._cycle_error({after: before for before, after in self.edges if before % count not in done})
 
     def _cycle_error(self, blockers: dict[int, int]) -> CycleError:
-        """Every node that is left waits for another that is left, so a walk backwards must come round."""
-        node, steps = min(blockers), dict[int, int]()
-        while node not in steps:
-            steps[node] = len(steps)
-            node = blockers[node]
-        ring = list(steps)[steps[node] :][::-1]
+        ring = cycle_behind(min(blockers), blockers.__getitem__)
         start = ring.index(min(ring))
         ring = ring[start:] + ring[:start]
         shown = [quoted(self.names[node]) if node >= 0 else "a join" for node in ring[:_CYCLE_SHOWN]]
