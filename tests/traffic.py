@@ -9,8 +9,11 @@ from executors import opencl
 
 
 def moved(runs, kind):
-    """Bytes, by the kinds of `DeviceCounters`."""
-    return sum(use.copied_bytes[kind] for run in runs for use in run.wait()._submission.device_use.values())
+    """Bytes in copies of one kind: "h2d", "d2h", "d2d", or "local" for those within a device."""
+    figures = [run.wait().stats for run in runs]
+    if kind == "local":
+        return sum(sum(stats.bytes_copied_within.values()) for stats in figures)
+    return sum(by_kind[kind] for stats in figures for by_kind in stats.bytes_moved.values())
 
 
 @tg.op

@@ -204,7 +204,10 @@ def test_on_a_real_run_that_holds_the_gil():
     g = tg.Graph()
     g.add_many(lambda i: sum(range(300_000)), 20)
     with tg.Runtime(CPUExecutor(threads=2), trace=True) as rt:
+        rt.run(g)  # so that the time below holds no start-up
+        began = time.process_time()
         run = rt.run(g)
-    if run._recorded().cpu_ns < 0.8e9 * run.stats.seconds:
+        cpu_seconds = time.process_time() - began
+    if cpu_seconds < 0.8 * run.stats.seconds:
         pytest.skip("the machine is too busy to give this process a whole core")
     assert "took turns with the GIL" in " ".join(run.stats.advice)

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 import time
 
@@ -50,14 +51,15 @@ def test_the_figures_of_a_schedule_worked_out_by_hand():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_waits_and_the_critical_path_agree_with_networkx(seed):
+def test_waits_and_the_critical_path_agree_with_networkx(seed, tmp_path):
     rng, a, g = random.Random(seed), np.zeros(8), tg.Graph()
     for _ in range(40):  # groups and long lists of readers bring joins
         start = rng.randrange(7)
         mark = rng.choice([tg.read, tg.read, tg.update])(a[start : start + 2])
         g.add_many(nothing, 3, mark) if rng.random() < 0.2 else g.add(nothing, mark)
     run, G = traced(g), g.to_networkx()
-    spans, start_ns = {span.name: span for span in run.trace.spans}, run._recorded().start_ns
+    spans = {span.name: span for span in run.trace.spans}
+    start_ns = json.loads(run.trace.save(tmp_path / "trace.json").read_text())["otherData"]["origin_ns"]
     longest, waits = {}, []
     for name in nx.topological_sort(G):
         span = spans[name]
@@ -107,7 +109,7 @@ def test_continuations_are_spliced_in_although_their_names_repeat():
     assert run.stats.states == {"done": 7}
     computes = [span for span in run.trace.spans if span.kind == "compute"]
     assert sorted(span.task for span in computes) == list(range(7))
-    assert run._recorded().analysis.ready[1] == computes[-2].end_ns
+    assert "when 'step' ended" in run.explain("after")  # not when "loop" returned its graph
 
 
 def test_failures_and_retries_are_counted():

@@ -1,6 +1,7 @@
 """Limits, eviction, halos, peers and shared memory, judged by what gets copied."""
 
 import itertools
+import json
 import os
 import weakref
 
@@ -28,9 +29,10 @@ def test_a_product_ten_times_the_memory_stays_under_the_limit(device, on):
     for i, j, k in itertools.product(cuts, repeat=3):
         g.add(take_away, g.add(tg.ops.matmul, a[i, k], b[k, j], on=on), c[i, j], on=on)
     with tg.Runtime(device(memory=limit)) as rt:
-        use = rt.run(g)._submission.device_use[f"{on}:0"]
+        stats = rt.run(g).stats
     assert_array_equal(c, -a @ b)
-    assert limit // 2 < use.peak <= use.limit == limit and use.evictions
+    assert limit // 2 < stats.peak_memory[f"{on}:0"] <= limit
+    assert stats.bytes_moved[f"{on}:0"]["h2d"] > 3 * a.nbytes  # so some tiles were evicted, and came again
 
 
 def test_a_task_too_large_gets_both_sizes(device, on):
@@ -179,10 +181,11 @@ def test_loaded_values_do_not_pile_up_before_a_slow_device():
             run.wait(PATIENCE)
 
 
-def test_a_traced_run_samples_memory(rt, on):
+def test_a_traced_run_samples_memory(rt, on, tmp_path):
     g = tg.Graph()
     g.add(tg.ops.relu, np.ones(100, np.float32), on=on, name="only")
     run = rt.run(g)
-    use = run._submission.device_use[f"{on}:0"]
-    assert max(used for _, used in use.samples) == use.peak == 800
-    assert dict(use.copies) == {"h2d": 1, "d2h": 1}
+    events = json.loads(run.trace.save(tmp_path / "trace.json").read_text())["traceEvents"]
+    samples = [event["args"]["bytes"] for event in events if (event["ph"], event["name"]) == ("C", "memory")]
+    assert max(samples) == run.stats.peak_memory[f"{on}:0"] == 800
+    assert [span.kind for span in run.trace.spans if span.nbytes] == ["h2d", "d2h"]

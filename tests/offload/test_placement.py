@@ -1,5 +1,6 @@
 """Where tasks with a choice go. Where a decision rests on times, they are stated, so a busy machine changes none."""
 
+import shutil
 import time
 from collections import Counter
 
@@ -10,7 +11,6 @@ import pytest
 import taskgraph as tg
 from benchmarks.workloads.paced import paced, pipeline
 from executors import CPUExecutor, NPUExecutor
-from taskgraph.costs import storage
 from taskgraph.placement import calibration, learning, lookahead, settling
 from taskgraph.scheduling import policies
 from tests.helpers import PATIENCE, cpu, nothing
@@ -133,13 +133,17 @@ def test_compiling_is_not_counted_as_running():
         assert tg.simulate(g, rt.machine).makespan < (span.end_ns - span.start_ns) / 1e9 / 2
 
 
-def test_what_was_learned_outlives_the_process(monkeypatch, stated):
-    def first_run():
-        monkeypatch.setattr(storage, "_models", {})
+def test_what_was_learned_outlives_the_process(monkeypatch, stated, tmp_path):
+    def first_run(number):
+        """Each run gets a copy of the last one's folder, so it knows only what that run saved."""
+        folder = tmp_path / str(number)
+        if number:
+            shutil.copytree(tmp_path / str(number - 1), folder)
+        monkeypatch.setenv("TASKGRAPH_CACHE_DIR", str(folder))
         with runtime() as rt:
             return places(rt, pipeline([stated("kept", cpu=SLOW, npu=FAST)], items(1))[0])[0]
 
-    assert [first_run() for _ in range(3)] == ["cpu", "npu", "npu"]
+    assert [first_run(number) for number in range(3)] == ["cpu", "npu", "npu"]
 
 
 def test_a_real_driver_is_tried_once_its_kernel_is_built(opencl):

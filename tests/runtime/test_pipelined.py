@@ -18,7 +18,6 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
-from taskgraph.observe.advice import advise
 from taskgraph.runtime.admission.reservations import Reservations
 from tests.helpers import PATIENCE, Gate, cpu, inc, nothing, same, single, throw, value
 from tests.traffic import moved
@@ -474,8 +473,8 @@ def pause(x):
     return x
 
 
-def kinds_of_advice(run):
-    return {advice.kind for advice in advise(run._recorded())}
+def suggests_pipelining(run):
+    return any(text.startswith("Runs took turns as a whole") for text in run.stats.advice)
 
 
 def test_advice_suggests_it_only_where_it_would_help():
@@ -487,9 +486,9 @@ def test_advice_suggests_it_only_where_it_would_help():
         g = stages([], pause, gate)[0]
         first, second = rt.submit(g, {"x": 0}), rt.submit(g, {"x": 1})
         gate.open()
-        assert "whole runs" in kinds_of_advice(second) - kinds_of_advice(first)
-        assert "whole runs" not in kinds_of_advice(list(streamed(rt, slow_around, inputs(range(2))))[-1])
-        assert "whole runs" not in kinds_of_advice(list(rt.stream(slow_within, inputs(range(2))))[-1])
+        assert suggests_pipelining(second) and not suggests_pipelining(first)
+        assert not suggests_pipelining(list(streamed(rt, slow_around, inputs(range(2))))[-1])
+        assert not suggests_pipelining(list(rt.stream(slow_within, inputs(range(2))))[-1])
 
 
 class Tracker:

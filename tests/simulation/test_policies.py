@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import numpy as np
@@ -128,3 +129,8 @@ def test_a_policy_can_be_added(monkeypatch):
 def test_a_faulty_policy_is_told_why(policy, error, words):
     with pytest.raises(error, match=words):
         checked([[1, 2]], {}, policy)
+
+
+def test_a_schedule_pickled_by_the_first_release_still_loads():
+    stored = b"ctaskgraph.planning.problem\nSchedule\n(F2.5\nNNtR."
+    assert pickle.loads(stored).makespan == 2.5

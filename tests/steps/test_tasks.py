@@ -164,7 +164,7 @@ def test_numpys_functions_run_on_a_device_and_give_numpys_types(rt, on):
         assert run[mean].shape == (1, 1) and run[written] is out
         assert_same(run[centred], x - x.sum())
         assert_same([out[0], wide.astype("f4")], [np.sqrt(x[0]), x.sum(axis=0)])
-        assert {span.device for span in run.trace.spans if span.task != seen._index} == {f"{on}:0"}
+        assert {span.device for span in run.trace.spans if span.name != seen.name} == {f"{on}:0"}
 
 
 def test_many_of_numpys_functions_with_a_choice_of_places_all_run_and_are_measured(rt):
