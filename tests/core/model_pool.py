@@ -8,7 +8,7 @@ from itertools import pairwise
 
 
 class ModelRun:
-    def __init__(self, pool, graph, slot, failing):
+    def __init__(self, pool, graph, slot, failing, passes):
         heap, state = pool.core.machine.heap, pool.core.state
         chains = [word.split(">") for word in graph.split()]
         self.names = list(dict.fromkeys(name for chain in chains for name in chain))
@@ -41,6 +41,14 @@ class ModelRun:
         self.struct.remaining.value = len(self.names)
         for task, name in enumerate(self.names):
             self.struct.progress[task].value = in_degrees[name]
+        self.passes = passes
+        if passes > 1:
+            self.struct.passes = heap.new(
+                state.Passes, size=len(self.names), in_degrees=[in_degrees[name] for name in self.names]
+            )
+            self.struct.passes.most.value = passes
+            self.struct.passes.value_count = sum(name.islower() for name in self.names)
+            self._allocations.append(self.struct.passes._address)
 
     def let_go(self):
         """The memory goes as early as the runtime might free it."""
@@ -52,7 +60,7 @@ class ModelRun:
         skipped = set()
         for _ in self.names:
             skipped |= {after for before, after in self.edges if before in skipped or before in self.failing}
-        return sorted(set(self.names) - skipped)
+        return sorted([*set(self.names) - skipped] * self.passes)
 
 
 class ModelPool:
@@ -74,7 +82,9 @@ class ModelPool:
         core.compiled_tasks.SLICE = core.worker.SLICE = core.worker.OFFER_PERIOD = core.worker.SHORT_STREAK = 2
         core.compiled_tasks.call_compiled = self._call_compiled
         core.python_tasks._run_python = self._call_python
-        core.callbacks.notify = core.worker.notify = core.python_tasks.notify = lambda hook, owner, *rest: hook(owner)
+        for module in core.callbacks, core.worker, core.python_tasks, core.runs:
+            module.notify = lambda hook, owner, *rest: hook(owner)
+        core.runs._drop_values = lambda pool, run: None
         core.compiled_tasks.report_failure = lambda pool, run, task: None
 
         hooks = heap.new(state.Hooks, on_end=self._on_end, offer_gil=self._offer_gil)
@@ -98,14 +108,16 @@ class ModelPool:
         self.threads.append(self.execution.spawn(f"w{worker.index}", work))
         return worker
 
-    def prepare(self, graph, failing=""):
-        self.runs.append(ModelRun(self, graph, len(self.runs), set(failing)))
+    def prepare(self, graph, failing="", passes=1):
+        self.runs.append(ModelRun(self, graph, len(self.runs), set(failing), passes))
         return self.runs[-1]
 
-    def submit(self, run, awaited=False, first=False):
+    def submit(self, run, awaited=False, first=False, claiming=False):
         entry = self.core.entry
         self.machine.take_gil()
-        entry.start(self.struct, run.struct, entry.FIRST if first else entry.AWAITED if awaited else entry.QUEUED)
+        manner = entry.FIRST if first else entry.CLAIMING if claiming else entry.AWAITED if awaited else entry.QUEUED
+        if entry.start(self.struct, run.struct, manner):
+            self._on_end(run)
         if first:
             entry.announce(self.struct)
         run.let_go()
@@ -132,7 +144,9 @@ class ModelPool:
 
     def _call(self, run, task, has_gil):
         name = run.names[task]
-        assert all(a in run.finished for a, b in run.edges if b == name), f"{name} started too early"
+        this_pass = run.started.count(name)
+        assert len(run.finished) >= this_pass * len(run.names), f"{name} started too early for its pass"
+        assert all(run.finished.count(a) > this_pass for a, b in run.edges if b == name), f"{name} started too early"
         assert has_gil == (self.execution.running in self.machine.attached), "wrong about the GIL"
         run.started.append(name)
         if name in self.meeting:

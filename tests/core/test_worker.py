@@ -27,6 +27,34 @@ def scenario(
     return run
 
 
+def looping(workers, graph):
+    def run(core, execution):
+        pool = ModelPool(core, execution, workers, asleep=False)
+        loop = pool.prepare(graph, passes=3)
+        execution.explore()
+        pool.submit(loop)
+        pool.wait(loop)
+        execution.explore(False)
+        pool.close()
+
+    return run
+
+
+def claiming(graph):
+    """The caller gives up its claim at any step of the worker's handing the end over. One of them must end the run."""
+
+    def run(core, execution):
+        pool = ModelPool(core, execution, 1, asleep=False)
+        work = pool.prepare(graph)
+        execution.explore()
+        pool.submit(work, claiming=True)
+        pool.wait(work)
+        execution.explore(False)
+        pool.close()
+
+    return run
+
+
 def late_arrival(first, second):
     """The second run comes while the first blocks a worker, at any step of the other worker's going to sleep."""
 
@@ -101,6 +129,11 @@ def searchers_delay_nothing(pool, publisher):
 compiled_meets_sleep = Check(scenario(1, "A", asleep=False), preemptions=2)
 python_meets_sleep = Check(scenario(1, "a", asleep=False), preemptions=2)
 one_after_another = Check(scenario(1, "A", "b", "C", in_turn=True), preemptions=1)
+claimed_compiled = Check(claiming("A"), preemptions=1, samples=100)
+claimed_python = Check(claiming("a"), preemptions=1, samples=50)
+compiled_loop = Check(looping(2, "A>B A>C"), samples=150)
+mixed_loop = Check(looping(2, "A>b c>D"), samples=100)
+buffered_loop = Check(compiled_loop.scenario, samples=50, buffered=True)
 two_runs = Check(scenario(2, "A", "B", meeting="AB"), preemptions=1, samples=50)
 stealing = Check(scenario(2, "A>B>D A>C>D", meeting="BC"), preemptions=1, samples=50)
 stalled_lane = Check(scenario(2, "a b", meeting="ab"), preemptions=1, samples=50)
@@ -137,6 +170,8 @@ PUT, WAKE = "put(pool.inbox, item)", "wake_one(pool.idlers)"
 ANNOUNCE = "parker.asleep.store(1, SEQ_CST)"
 WATCH = "WATCH_MICROSECONDS if watching else FOREVER"
 GET_UP = "if not parker.asleep.compare_exchange(1, 0, SEQ_CST):\n        return False"
+UNCLAIM = "run.end.compare_exchange(CLAIMED, UNCLAIMED, ACQ_REL)"
+REWIND, PUBLISH = "rewind(run)", "publish_roots(pool, run, False, True)"
 RETIRE = "leaver.retired.store(1, SEQ_CST)"
 
 
@@ -174,6 +209,15 @@ RETIRE = "leaver.retired.store(1, SEQ_CST)"
     both_get_the_sleeper_up=(two_runs, "parking", GET_UP, "parker.asleep.store(0, SEQ_CST)", "deadlock|miscounted"),
     sleeps_as_a_searcher=(two_runs, "parking", f"{ANNOUNCE}\n    stop_searching(idlers)", ANNOUNCE, "deadlock"),
     retires_after_waking=(closing, "entry", RETIRE, f"parking.unpark(leaver.parker); {RETIRE}; return", "deadlock"),
+    the_claim_is_dropped_blindly=(claimed_compiled, "entry", UNCLAIM, "run.end.store(UNCLAIMED, SEQ_CST)", "deadlock"),
+    the_claim_outlives_the_spin=(claimed_compiled, "entry", UNCLAIM, "pass", "deadlock"),
+    publishes_before_rewinding=(
+        mixed_loop,
+        "runs",
+        f"{REWIND}\n        {PUBLISH}",
+        f"{PUBLISH}; {REWIND}",
+        "deadlock|too early",
+    ),
     ends_the_run_too_early=(
         stealing,
         "dependencies",

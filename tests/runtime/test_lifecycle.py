@@ -200,6 +200,41 @@ def test_ctrl_c_at_any_moment_of_opening_a_runtime():
 
 
 @posix
+def test_ctrl_c_at_any_moment_of_a_short_run_leaves_nothing_in_flight():
+    """The caller of a short run ends it itself, so a signal can land in the middle of that."""
+    source = """
+        import signal, sys
+        from threadpoolctl import threadpool_info
+        from tests.helpers import cpu, nothing, single
+
+        def interrupt(frame, event, argument):
+            global countdown
+            if event in ("call", "c_return"):
+                countdown -= 1
+                if countdown == 0:
+                    signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        g, interrupted = single(nothing)[0], 0
+        with cpu() as rt:
+            before = threadpool_info()
+            for moment in [*range(1, 90)] * 5:
+                rt.run(g)  # so that a worker is awake
+                countdown = moment
+                try:
+                    sys.setprofile(interrupt)
+                    rt.run(g)
+                    sys.setprofile(None)
+                except KeyboardInterrupt:
+                    interrupted += 1
+                assert not rt._active_runs.all(), moment
+            rt.run(g)
+            print(interrupted > 100, threadpool_info() == before)
+    """
+    assert script(source) == "True True\n"
+
+
+@posix
 def test_ctrl_c_while_a_worker_is_being_started(interrupts, monkeypatch):
     start, started = threading.Thread.start, []
 

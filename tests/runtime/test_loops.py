@@ -11,7 +11,7 @@ import pytest
 
 import taskgraph as tg
 from executors import CPUExecutor, NPUExecutor, opencl
-from tests.helpers import PATIENCE, throw
+from tests.helpers import PATIENCE, cpu, nothing, throw
 
 
 @tg.op(out=lambda x, limit: ((), np.bool_))
@@ -100,6 +100,65 @@ def test_compiled_tasks_and_continuations_loop():
     assert tg.run(g, until=g.add(step, tg.update(counts))).passes == 50
     numbers, g = itertools.count(1), tg.Graph()
     assert tg.run(g, until=g.add(lambda: tg.Graph().add(lambda: next(numbers) == 7))).passes == 7
+
+
+@numba.njit
+def tick(counts, fails_at):
+    counts[0] += 1
+    if counts[0] == fails_at:
+        raise ValueError("tick")
+    return counts[0]
+
+
+def ticking(is_compiled, fails_at=-1):
+    """A loop of this graph needs nothing of the runtime between its passes."""
+    counts, g = np.zeros(1, np.int64), tg.Graph()
+    return counts, g, g.add(tick if is_compiled else tick.py_func, tg.update(counts), fails_at, keep=True)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_plain_loop_hands_each_pass_its_own_values_and_the_inputs(is_compiled):
+    _, g, count = ticking(is_compiled)
+    seen = []
+    g.add(lambda count, step: seen.append(count * step), count, g.input("step"))
+    run = tg.run(g, {"step": 3}, repeat=500)
+    assert (run.passes, run[count], seen) == (500, 500, list(range(3, 1503, 3)))
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_failure_ends_a_plain_loop(is_compiled, keep_going):
+    counts, g, _ = ticking(is_compiled, fails_at=40)
+    with pytest.raises(tg.RunError) as caught:
+        tg.run(g, repeat=100, keep_going=keep_going)
+    assert (caught.value.run.passes, counts[0]) == (39, 40)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_endless_plain_loop_shares_its_only_worker_and_can_be_cancelled(is_compiled):
+    counts, g, _ = ticking(is_compiled)
+    others = [tg.Graph(), tg.Graph()]
+    others[0].add_many(tick_at, 3000, tg.update(ticks := np.zeros(3000)))
+    others[1].add(nothing)
+    with cpu(1) as rt:
+        loop = rt.submit(g, repeat=10**30)
+        for other in others:
+            rt.submit(other).wait(PATIENCE)
+        loop.cancel()
+        with pytest.raises(tg.Cancelled):
+            loop.wait(PATIENCE)
+    assert ticks.all() and counts[0] == loop.passes > 0
+
+
+@numba.njit
+def tick_at(index, ticks):
+    ticks[index] += 1
+
+
+def test_each_pass_of_a_plain_loop_has_its_own_retries():
+    calls, g = itertools.count(1), tg.Graph()
+    g.add(lambda: next(calls) % 3 or throw(OSError()), retries=1)
+    assert tg.run(g, repeat=50).passes == 50
 
 
 @pytest.mark.parametrize("keep_going", [False, True])
