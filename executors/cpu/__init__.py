@@ -1,4 +1,4 @@
-"""The CPU: how many workers run where, and the fastest kernel for each operator."""
+"""The CPU executor: the number and affinity of worker threads, and a kernel for each built-in operator."""
 
 from executors.cpu.executor import CPUExecutor
 

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use. A container often sees every core, and is throttled to a few."""
+"""Counts the cores that this process may use. A container often sees every core but is throttled to a few."""
 
 import math
 import os

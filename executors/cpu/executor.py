@@ -1,4 +1,4 @@
-"""The CPU executor. The runtime's own workers run its tasks, so it holds only their settings and their kernels."""
+"""The CPU executor. The runtime's workers run CPU tasks, so the executor only configures them and chooses kernels."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -28,8 +28,10 @@ class CPUExecutor(HostExecutor):
             raise ValueError(f"threads must be at least 1, not {threads}")
 
     def kernel(self, op: Operator, arguments: Sequence[Any]) -> Callable[..., Any]:
-        """The newest "cpu" registration, else a built-in or generated kernel, else the reference. It suits any call
-        whose arrays have these classes, shapes and dtypes, whatever their strides and however they overlap."""
+        """Chooses the newest "cpu" registration, else a built-in or generated kernel, else the reference.
+
+        The kernel suits any call whose arrays have these classes, shapes and dtypes, whatever their strides or overlap.
+        """
         registered = op.implementations("cpu")
         if op.builtin:
             for argument in arguments:

@@ -1,5 +1,9 @@
-"""The `taskgraph` command. Each subcommand is a module with `configure(parser)` and `run(options) -> exit status`;
-the first line of its docstring is its help."""
+"""The `taskgraph` command.
+
+To add a subcommand, write a module with `configure(parser)` and `run(options) -> exit status`, and list it in
+`_COMMANDS`. The first line of the module's docstring is its help. A subcommand imports the runtime only inside `run`,
+so that `--help` doesn't wait for numba.
+"""
 
 import argparse
 import io
@@ -8,7 +12,7 @@ from collections.abc import Sequence
 
 from taskgraph import __version__
 from taskgraph.cli import demo, devices, dot, script, simulate, top
-from taskgraph.cli.terminal import CommandError, complain
+from taskgraph.cli.terminal import CommandError, print_error
 
 __all__ = ["main"]
 
@@ -33,8 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.run(options))
     except (CommandError, ImportError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         return 2
     except KeyboardInterrupt:
-        complain("interrupted")
+        print_error("interrupted")
         return 130

@@ -1,4 +1,4 @@
-"""The monitor's screen. Rates are taken between two snapshots."""
+"""Renders the screen of `taskgraph top` and `taskgraph run --top` from the monitor's snapshots."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +12,11 @@ from taskgraph.cli.terminal import printable, size
 Snapshot = dict[str, Any]
 
 _METER_WIDTH = 10
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 def dashboard(now: Snapshot, before: Snapshot | None, note: str = "") -> RenderableType:
-    """With no `before`, the rates are means since the watching began."""
+    """Rates cover the interval between the two snapshots, or the whole time monitored if `before` is None."""
     seconds = max(now["seconds"] - (before["seconds"] if before else 0), 1e-9)
     earlier = {runtime["number"]: runtime for runtime in before["runtimes"]} if before else {}
     title = _text(f"process {now['pid']}, watched for {now['seconds']:.1f} s  ", "bold")
@@ -41,7 +41,7 @@ def _runtime(now: Snapshot, before: Snapshot | None, seconds: float) -> Iterator
     for run in now["runs"]:
         progress = _meter(run["ended"] / max(run["tasks"], 1), "blue")
         yield _text("run       ", "dim") + progress + _text(f" {run['ended']:,}/{run['tasks']:,}  {run['name']}")
-    for worker in now["workers"][:_MOST_WORKERS]:
+    for worker in now["workers"][:_MAX_WORKERS]:
         line = _text(f"worker {worker['worker']:<3}", "dim")
         yield line.append(printable(f"{worker['for_ns'] / 1e6:>10,.1f} ms in {worker['task']}"), "not dim")
     for error in now["last_errors"]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from taskgraph.cli.inventory import find_devices, left_out
+from taskgraph.cli.inventory import find_devices, missing_gpu_hint
 from taskgraph.cli.terminal import say, show_table, size
 
 
@@ -12,12 +12,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     devices = find_devices()
-    rows = [(d.label, d.nature, size(d.info.memory) if d.info else "host", d.name) for d in devices]
+    rows = [(d.label, d.backing, size(d.info.memory) if d.info else "host", d.name) for d in devices]
     show_table(["Device", "Type", "Memory", "Name"], rows, numeric=["Memory"])
-    if note := left_out(devices):
+    if note := missing_gpu_hint(devices):
         say(note, "yellow")
     if options.check:
-        from taskgraph.cli.checkup import check_devices  # the other commands needn't import the conformance suite
+        from taskgraph.cli.selftest import check_devices  # the other commands needn't import the conformance suite
 
-        return 0 if check_devices([device for device in devices if device.nature != "simulated"]) else 1
+        return 0 if check_devices([device for device in devices if device.backing != "simulated"]) else 1
     return 0

@@ -42,6 +42,6 @@ def _print(text: str) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # DOT is UTF-8, whatever the terminal uses
     try:
         print(text, end="", flush=True)
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+    except BrokenPipeError:  # a reader such as `head` closed the pipe; the flush at exit must not fail too
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())

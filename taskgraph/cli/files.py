@@ -1,4 +1,4 @@
-"""What the commands that read a graph from a file have in common."""
+"""Arguments, loading and error handling shared by `taskgraph dot` and `taskgraph simulate`."""
 
 import argparse
 import contextlib
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import taskgraph as tg
-from taskgraph.cli.terminal import CommandError, complain
+from taskgraph.cli.terminal import CommandError, print_error
 
-STANDARD = "-"  # in place of a path; a file of that name is ./-
+STANDARD = "-"  # standard input or output; a file with this name is written ./-
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def _standard_input() -> BinaryIO:
 
 
 def check_outputs(file: str, *outputs: Path | None) -> None:
-    """Before the work, so that none of it is lost."""
+    """Refuses output paths that would overwrite the input or can't be written, before any time is spent."""
     source = os.stat(_standard_input().fileno() if file == STANDARD else file)
     paths = [path for path in outputs if path is not None]
     for path in paths:
@@ -61,4 +61,4 @@ def plain_messages() -> Iterator[None]:
             raise CommandError(str(error)) from None
         finally:
             for message in dict.fromkeys(str(warning.message) for warning in caught):
-                complain(f"warning: {message}")
+                print_error(f"warning: {message}")

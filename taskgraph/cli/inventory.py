@@ -1,10 +1,10 @@
-"""The devices that the commands can use on this machine, and what to install for those that are missing."""
+"""Finds the devices that the commands can use on this machine."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from taskgraph.cli.terminal import complain
+from taskgraph.cli.terminal import print_error
 from taskgraph.device import DeviceInfo, Executor, HostExecutor, Operator, registry
 
 
@@ -15,22 +15,22 @@ class Device(NamedTuple):
     info: DeviceInfo | None = None  # None for the CPU
 
     @property
-    def nature(self) -> str:
-        """What a figure from this device stands for."""
+    def backing(self) -> str:
+        """Whether the device is real, simulated, or OpenCL on the CPU. Every figure is labelled with this."""
         if self.info and self.info.simulated:
             return "simulated"
         return "OpenCL on CPU" if self.info and self.info.emulated else "real"
 
     @property
-    def maker(self) -> Callable[[], Executor]:
-        """What makes another executor for this device."""
+    def factory(self) -> Callable[[], Executor]:
+        """A function that makes a new executor for this device."""
         kind, _, index = self.label.partition(":")
         return partial(registry.load(kind), *([int(index)] if kind == "gpu" else []))
 
-    def runs(self, *ops: Operator) -> bool:
+    def implements(self, *ops: Operator) -> bool:
         return isinstance(self.executor, HostExecutor) or all(map(self.executor.implements, ops))
 
-    def holds(self, *buffers: int) -> bool:
+    def has_room_for(self, *buffers: int) -> bool:
         """Whether buffers of these sizes fit at once."""
         info = self.info
         return info is None or (sum(buffers) <= info.memory and max(buffers) <= (info.largest_buffer or info.memory))
@@ -49,12 +49,12 @@ def find_devices() -> list[Device]:
                 info = executor.describe()
                 devices.append(Device(f"{kind}:{index}", info.name, executor, info))
         except Exception as error:  # one broken driver or plug-in shouldn't hide the other devices
-            complain(f"the {kind} is left out: {type(error).__name__}: {error}")
+            print_error(f"the {kind} is left out: {type(error).__name__}: {error}")
     return devices
 
 
-def left_out(devices: list[Device]) -> str | None:
-    """What to tell someone whose machine has no OpenCL device."""
+def missing_gpu_hint(devices: list[Device]) -> str | None:
+    """Advice on installing a driver, or None if the machine has an OpenCL device."""
     if any(device.info and device.info.kind == "gpu" for device in devices):
         return None
     return f"No OpenCL device works here, so the GPU is left out. {registry.package('gpu').INSTALL_HINT}"

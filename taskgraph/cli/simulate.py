@@ -76,9 +76,9 @@ def _default_devices(graph: tg.Graph) -> dict[str, int]:
 
 
 def _set_costs(graph: tg.Graph, devices: Mapping[str, int], speeds: Mapping[str, float]) -> list[str]:
-    """Gives every task a cost at the devices' speeds, and returns what had to be assumed."""
-    if strangers := [kind for kind in speeds if kind not in devices]:
-        raise CommandError(f"--speed names {strangers[0]!r}, but the machine has only {', '.join(devices)}")
+    """Scales every task's cost by the devices' speeds. Returns a warning if some tasks had no cost."""
+    if absent := [kind for kind in speeds if kind not in devices]:
+        raise CommandError(f"--speed names {absent[0]!r}, but the machine has only {', '.join(devices)}")
     table = graph._table
     tasks = sorted(set(range(len(graph))).difference(table.inputs.values()))
     unknown = sum(table.options_of(task).cost is None for task in tasks)

@@ -1,5 +1,8 @@
-"""Output for people. Names of files, tasks and devices are always shown as text: never as markup, emoji codes or
-control sequences."""
+"""Terminal output.
+
+Names of files, tasks and devices come from the user, and may contain markup, emoji codes or control sequences. All
+output goes through this module, which prints them literally.
+"""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -24,16 +27,16 @@ def printable(text: str) -> str:
     )
 
 
-def _console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(line: str = "", style: str | None = None) -> None:
-    _console().print(printable(line), style=style, soft_wrap=True)
+    console().print(printable(line), style=style, soft_wrap=True)
 
 
-def complain(line: str) -> None:
-    _console(stderr=True).print(f"taskgraph: {printable(line)}", style="red", soft_wrap=True)
+def print_error(line: str) -> None:
+    console(stderr=True).print(f"taskgraph: {printable(line)}", style="red", soft_wrap=True)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
@@ -42,12 +45,12 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
         table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    _console().print(table)
+    console().print(table)
 
 
 def progress_bars() -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=_console(), refresh_per_second=5, redirect_stderr=False)
+    return Progress(*columns, console=console(), refresh_per_second=5, redirect_stderr=False)
 
 
 def size(nbytes: float) -> str:

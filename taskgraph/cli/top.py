@@ -5,11 +5,10 @@ import contextlib
 import math
 import time
 
-from rich.console import Console
 from rich.live import Live
 
 from taskgraph.cli.dashboard import dashboard
-from taskgraph.cli.terminal import CommandError
+from taskgraph.cli.terminal import CommandError, console
 from taskgraph.observe.monitor.client import Client
 from taskgraph.observe.monitor.discovery import listening
 
@@ -28,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     if not 0.01 <= options.interval <= 3600 or math.isnan(options.interval):
         raise CommandError(f"--interval must be from 0.01 to 3600 seconds, not {options.interval}")
     pid = _chosen(options.pid)
-    console = Console(markup=False, emoji=False, highlight=False)
+    screen = console()
     with contextlib.closing(Client(pid)) as client:
         try:
             now = client.snapshot(_FIRST_ANSWER_SECONDS)
@@ -36,9 +35,9 @@ def run(options: argparse.Namespace) -> int:
             raise CommandError(f"process {pid} doesn't answer; it may be stopped, or be holding the GIL") from None
         if now is None:
             raise CommandError(f"process {pid} has ended")
-        once = options.once or not console.is_terminal
+        once = options.once or not screen.is_terminal
         before, note, ended = None, "", False
-        live = Live(dashboard(now, None), console=console, screen=True, auto_refresh=False)
+        live = Live(dashboard(now, None), console=screen, screen=True, auto_refresh=False)
         with contextlib.suppress(KeyboardInterrupt), contextlib.nullcontext() if once else live:
             while not ended:
                 if not once:
@@ -53,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
                     note, ended = "The process has ended.", True
                 else:
                     before, now, note, ended = now, latest, "", once
-        console.print(dashboard(now, before, note))
+        screen.print(dashboard(now, before, note))
     return 0
 
 

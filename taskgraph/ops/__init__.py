@@ -1,6 +1,7 @@
 """The built-in operators. These NumPy bodies define the results; kernels are generated from them, or hand-written.
 
-Each takes a last, optional `out`, which may overlap an input: the result is as if the inputs were read first.
+Each operator takes a last, optional `out`, which may overlap an input: the result is as if the inputs were read first.
+The function given to `@op(out=...)` checks the inputs' shapes and dtypes, and infers those of the output.
 """
 
 from taskgraph.ops.elementwise import add, axpy, cast, multiply, relu

@@ -7,7 +7,7 @@ import numpy as np
 from taskgraph.graph.outputs import Outline
 
 
-def common(*arrays: Outline) -> np.dtype[Any]:
+def result_dtype(*arrays: Outline) -> np.dtype[Any]:
     """NumPy's result type for arrays of numbers."""
     dtypes = [array.dtype for array in arrays]
     if any(dtype.kind not in "biufc" for dtype in dtypes):
@@ -15,6 +15,6 @@ def common(*arrays: Outline) -> np.dtype[Any]:
     return np.result_type(*dtypes).newbyteorder("=")
 
 
-def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """What a result is computed in: float32 for float16, which is then rounded once."""
+def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype to compute a result in. Float16 is computed in float32, and rounded once."""
     return np.dtype(np.float32) if dtype == np.float16 else dtype

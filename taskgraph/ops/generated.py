@@ -1,7 +1,8 @@
 """Kernels for the built-in operators, generated from their NumPy bodies as `tg.fuse` would.
 
-An executor uses these wherever it has no better kernel of its own. They differ from a user's step in that the operator
-has already checked the arguments and made arrays of the numbers, and that the generator is loaded only when needed.
+An executor uses a generated kernel wherever it has no better one of its own. A built-in step differs from a user's in
+two ways: the operator has already checked the arguments and turned numbers into arrays, and the generator is imported
+only on first use.
 """
 
 import inspect
@@ -21,8 +22,9 @@ _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 class BuiltInStep:
     def __init__(self, op: Op, composes: bool) -> None:
         self._op = op
-        self.composes = composes  # with its neighbours, which would cost the others their hand-written kernels
-        self._body = inspect.unwrap(op.reference)  # without the layer for subclasses
+        # Whether it may be fused with neighbouring tasks. Fusing a matmul, say, would lose its hand-written kernel.
+        self.composes = composes
+        self._body = inspect.unwrap(op.reference)  # without the wrapper for subclasses
 
     @cached_property
     def _step(self) -> Any:
@@ -34,7 +36,7 @@ class BuiltInStep:
         return self._checked(arguments).for_opencl(target, arguments)  # type: ignore[no-any-return]
 
     def for_host(self, arguments: Sequence[Any]) -> Callable[..., None]:
-        """For the operators that take each element alike. It leaves arrays that aren't dense to NumPy."""
+        """A kernel for an elementwise operator. The kernel falls back to NumPy for arrays that aren't dense."""
         return self._run_on_host
 
     @cached_property
@@ -44,7 +46,7 @@ class BuiltInStep:
         return FlatLoops(self._step)
 
     def _run_on_host(self, *arguments: Any) -> None:
-        if _foreign(arguments) is not None or not self._loops.run(arguments):
+        if _unsupported_dtype(arguments) is not None or not self._loops.run(arguments):
             self._body(*arguments)
 
     def statics(self, arguments: Sequence[Any]) -> Hashable:
@@ -62,12 +64,12 @@ class BuiltInStep:
         return value
 
     def _checked(self, arguments: Sequence[Any]) -> Any:
-        if (dtype := _foreign(arguments)) is not None:
+        if (dtype := _unsupported_dtype(arguments)) is not None:
             raise Unsupported(f"the built-in kernel doesn't take {dtype}")
         return self._step
 
 
-def _foreign(arguments: Sequence[Any]) -> np.dtype[Any] | None:
+def _unsupported_dtype(arguments: Sequence[Any]) -> np.dtype[Any] | None:
     for argument in arguments:
         dtype: np.dtype[Any] = getattr(argument, "dtype", argument)
         if dtype not in _DTYPES:

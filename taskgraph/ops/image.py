@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
-from taskgraph.ops.subclasses import by_element, for_subclasses
+from taskgraph.ops.subclasses import for_subclasses, mask_elementwise
 
 RADIUS = 2
 SIGMA_SPACE = 1.5  # pixels
@@ -64,7 +64,7 @@ def _bilateral(padded: NDArray[Any]) -> NDArray[Any]:
 
 
 @op(out=_like_floats)
-@for_subclasses(by_element)
+@for_subclasses(mask_elementwise)
 def enhance(image: In, out: Out) -> None:
     """Raises contrast with an S-curve: `c * (0.5 + c * (1.5 - c))`, where `c` is each value clipped to 0..1.
 

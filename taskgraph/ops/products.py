@@ -6,7 +6,7 @@ import numpy as np
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
-from taskgraph.ops.dtypes import common, working
+from taskgraph.ops.dtypes import compute_dtype, result_dtype
 from taskgraph.ops.subclasses import for_subclasses
 
 
@@ -17,14 +17,14 @@ def _product(a: Outline, b: Outline) -> Layout:
     if columns != rows:
         raise ValueError(f"shapes {a.shape} and {b.shape} don't match: {columns} columns against {rows} rows")
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if max(a.ndim, b.ndim) > 2 else ()
-    return (*stack, *a.shape[-2:-1], *b.shape[1:][-1:]), common(a, b)
+    return (*stack, *a.shape[-2:-1], *b.shape[1:][-1:]), result_dtype(a, b)
 
 
 @op(out=_product)
 @for_subclasses()
 def matmul(a: In, b: In, out: Out) -> None:
     """`a @ b`, as in NumPy: either may be a vector, and axes before the last two broadcast."""
-    work = working(out.dtype)
+    work = compute_dtype(out.dtype)
     np.matmul(a.astype(work, copy=False), b.astype(work, copy=False), out=out)
 
 
@@ -39,7 +39,7 @@ def _convolved(x: Outline, weights: Outline) -> Layout:
     (height, width), (rows, columns) = x.shape[-2:], weights.shape[-2:]
     if not (1 <= rows <= height and 1 <= columns <= width):
         raise ValueError(f"a window of {rows} x {columns} doesn't fit in an image of {height} x {width}")
-    return (*x.shape[:-3], *weights.shape[:-3], height - rows + 1, width - columns + 1), common(x, weights)
+    return (*x.shape[:-3], *weights.shape[:-3], height - rows + 1, width - columns + 1), result_dtype(x, weights)
 
 
 @op(out=_convolved)
@@ -53,7 +53,7 @@ def conv2d(x: In, weights: In, out: Out) -> None:
     (batch, filters, height - rows + 1, width - columns + 1). The batch axis may be left off; so may all but the last
     two axes of both.
     """
-    work = working(out.dtype)
+    work = compute_dtype(out.dtype)
     x, weights = x.astype(work, copy=False), weights.astype(work, copy=False)
     height, width = out.shape[-2:]
     total = np.zeros_like(out, work, "C", subok=False)

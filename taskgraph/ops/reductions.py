@@ -7,34 +7,34 @@ import numpy as np
 
 from taskgraph.graph.op import In, Out, op
 from taskgraph.graph.outputs import Layout, Outline
-from taskgraph.ops.dtypes import common, working
-from taskgraph.ops.subclasses import for_subclasses, skipped_in_rows, skipped_in_total
+from taskgraph.ops.dtypes import compute_dtype, result_dtype
+from taskgraph.ops.subclasses import for_subclasses, mask_softmax, mask_sum
 
 
 def _total(x: Outline) -> Layout:
-    dtype = common(x)
+    dtype = result_dtype(x)
     return (), np.dtype({"b": np.int_, "i": np.int_, "u": np.uint}.get(dtype.kind, dtype))
 
 
 @op(out=_total)
-@for_subclasses(skipped_in_total)
+@for_subclasses(mask_sum)
 def sum(x: In, out: Out) -> None:
     """The sum of all elements. As in NumPy, integers widen to 64 bits."""
-    out[...] = np.sum(x, dtype=working(out.dtype))
+    out[...] = np.sum(x, dtype=compute_dtype(out.dtype))
 
 
 def _inner(a: Outline, b: Outline) -> Layout:
     if a.ndim != 1 or a.shape != b.shape:
         hint = ": use matmul for matrices" if max(a.ndim, b.ndim) > 1 else ""
         raise ValueError(f"expected two vectors of one length, got shapes {a.shape} and {b.shape}{hint}")
-    return (), common(a, b)
+    return (), result_dtype(a, b)
 
 
 @op(out=_inner)
 @for_subclasses()
 def dot(a: In, b: In, out: Out) -> None:
     """The inner product of two vectors of one length, without conjugation."""
-    work = working(out.dtype)
+    work = compute_dtype(out.dtype)
     out[...] = np.dot(a.astype(work, copy=False), b.astype(work, copy=False))
 
 
@@ -43,11 +43,11 @@ def _like_rows(x: Outline) -> Layout:
         raise TypeError(f"expected an array of floats or complex numbers, got {x.dtype}: cast it first")
     if x.ndim == 0:
         raise ValueError("expected an array with at least one axis, got a single number")
-    return x.shape, common(x)
+    return x.shape, result_dtype(x)
 
 
 @op(out=_like_rows)
-@for_subclasses(skipped_in_rows)
+@for_subclasses(mask_softmax)
 def softmax(x: In, out: Out) -> None:
     """`exp(x) / sum(exp(x))` along the last axis, without overflow.
 
@@ -56,6 +56,6 @@ def softmax(x: In, out: Out) -> None:
     if x.size == 0:
         return
     with np.errstate(under="ignore", over="ignore", invalid="ignore"):
-        powers = np.subtract(x, x.max(axis=-1, keepdims=True), dtype=working(out.dtype), order="C")
+        powers = np.subtract(x, x.max(axis=-1, keepdims=True), dtype=compute_dtype(out.dtype), order="C")
         np.exp(powers, out=powers)
         np.divide(powers, powers.sum(axis=-1, keepdims=True), out=out)

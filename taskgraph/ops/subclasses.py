@@ -1,7 +1,8 @@
 """The built-in operators on subclasses of `np.ndarray`.
 
-The bodies are written for plain arrays: `*` on an `np.matrix` is another product, and `np.dot` ignores a mask. So they
-are given plain views, and each says by a *rule* what a masked element does to its result. One with no rule refuses it.
+The operators' bodies would give wrong results on subclasses: `*` on an `np.matrix` is a matrix product, and `np.dot`
+ignores a mask. So a body is given plain views, and its operator's *mask rule* says how masked elements affect the
+result. An operator with no mask rule refuses masked elements.
 """
 
 import functools
@@ -15,24 +16,24 @@ from taskgraph.graph.subclasses import has_own_arithmetic, is_masked
 
 F = TypeVar("F", bound=Callable[..., None])
 Mask: TypeAlias = NDArray[np.bool_]
-# From the inputs' masks: the output's, and the value that a masked element counts as.
-Rule: TypeAlias = Callable[[Sequence[Mask]], tuple[Any, Any]]
+# Takes the inputs' masks. Returns the output's mask, and the value to compute with in place of a masked element.
+MaskRule: TypeAlias = Callable[[Sequence[Mask]], tuple[Any, Any]]
 
 
-def by_element(masks: Sequence[Mask]) -> tuple[Any, Any]:
+def mask_elementwise(masks: Sequence[Mask]) -> tuple[Any, Any]:
     return functools.reduce(np.logical_or, masks), 0
 
 
-def skipped_in_total(masks: Sequence[Mask]) -> tuple[Any, Any]:
+def mask_sum(masks: Sequence[Mask]) -> tuple[Any, Any]:
     return masks[0].all(), 0
 
 
-def skipped_in_rows(masks: Sequence[Mask]) -> tuple[Any, Any]:
+def mask_softmax(masks: Sequence[Mask]) -> tuple[Any, Any]:
     return masks[0], -np.inf
 
 
-def for_subclasses(rule: Rule | None = None) -> Callable[[F], F]:
-    """For a body whose last parameter is its output."""
+def for_subclasses(rule: MaskRule | None = None) -> Callable[[F], F]:
+    """Wraps an operator's body so that it takes subclasses. The body's last parameter must be its output."""
 
     def decorate(body: F) -> F:
         @functools.wraps(body)
@@ -47,7 +48,7 @@ def for_subclasses(rule: Rule | None = None) -> Callable[[F], F]:
     return decorate
 
 
-def _on_subclasses(body: Callable[..., None], rule: Rule | None, arguments: Sequence[Any]) -> None:
+def _on_subclasses(body: Callable[..., None], rule: MaskRule | None, arguments: Sequence[Any]) -> None:
     *inputs, out = arguments
     arrays = [value for value in inputs if isinstance(value, np.ndarray)]
     if any(map(has_own_arithmetic, [*arrays, out])):
@@ -70,7 +71,7 @@ def _on_subclasses(body: Callable[..., None], rule: Rule | None, arguments: Sequ
     result = np.empty(out.shape, out.dtype)
     with np.errstate(invalid="ignore"):  # as np.ma does: 0 in a masked element's place may meet an infinity
         body(*plain, result)
-    # By assignment, which keeps a hard mask, and reaches the array that `out` is a view of.
+    # Assigning keeps a hard mask, and updates the array that `out` is a view of.
     out[...] = np.ma.MaskedArray(result, np.broadcast_to(mask, result.shape).copy())
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from executors.cpu.kernels import halves
+from executors.cpu.kernels import float16
 from executors.cpu.kernels.support import Array, compiled, is_dense
 
 _FILTERS_FOR_BLAS = 4
@@ -17,8 +17,8 @@ _BAND_BYTES = 1 << 19
 
 
 def run(reference: Callable[..., None], x: Array, weights: Array, out: Array) -> None:
-    if out.dtype == halves.HALF:
-        halves.through_float32(partial(run, reference), [x, weights], out)
+    if out.dtype == float16.HALF:
+        float16.through_float32(partial(run, reference), [x, weights], out)
     elif out.dtype.char not in "fd" or not (x.size and weights.size):
         reference(x, weights, out)
     else:

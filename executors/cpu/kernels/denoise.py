@@ -1,7 +1,7 @@
 """`denoise`, a 5x5 bilateral filter, as vector loops over whole rows.
 
-Two values give each other the same weight, so each pair is visited once: 12 exponentials a value, not 25. The image is
-first copied with its border repeated, which also takes care of strides, float16, and an output that overlaps it.
+The weights are symmetric, so each pair of pixels is visited once: 12 exponentials a pixel, not 25. The image is first
+copied with its border repeated. That copy also deals with strides, float16, and an output that overlaps the input.
 """
 
 import math
@@ -39,9 +39,9 @@ def run(reference: Callable[..., None], image: Array, out: Array) -> None:
 def _filter(padded: Array, channels: int, out: Array) -> None:
     real = padded.dtype.type
     length, margin, kept = padded.shape[1], _RADIUS * channels, _RADIUS + 1
-    # For the rows y to y + _RADIUS, in rotation: the sums of weight * difference, and of weight.
-    pulls, weights = np.zeros((kept, length), padded.dtype), np.ones((kept, length), padded.dtype)
-    pull, weight = np.empty(length, padded.dtype), np.empty(length, padded.dtype)
+    # Ring buffers for the rows y to y + _RADIUS: the sums of weight * difference, and of weight.
+    sums, weights = np.zeros((kept, length), padded.dtype), np.ones((kept, length), padded.dtype)
+    term, weight = np.empty(length, padded.dtype), np.empty(length, padded.dtype)
     for y in range(len(out) + _RADIUS):
         here = y % kept
         for dy in range(_RADIUS + 1):
@@ -50,28 +50,28 @@ def _filter(padded: Array, channels: int, out: Array) -> None:
                 a, b = max(0, -dx * channels), max(0, dx * channels)
                 n = length - a - b
                 _weigh(
-                    padded[y, a : a + n], padded[y + dy, b : b + n], real(_SPACE * (dy * dy + dx * dx)), pull, weight
+                    padded[y, a : a + n], padded[y + dy, b : b + n], real(_SPACE * (dy * dy + dx * dx)), term, weight
                 )
-                _collect(pulls[here, a : a + n], weights[here, a : a + n], real(1), pull, weight)
-                _collect(pulls[there, b : b + n], weights[there, b : b + n], real(-1), pull, weight)
+                _accumulate(sums[here, a : a + n], weights[here, a : a + n], real(1), term, weight)
+                _accumulate(sums[there, b : b + n], weights[there, b : b + n], real(-1), term, weight)
         if y >= _RADIUS:
-            _finish(padded[y, margin:], pulls[here, margin:], weights[here, margin:], out[y - _RADIUS])
-        pulls[here], weights[here] = 0, 1
+            _finish(padded[y, margin:], sums[here, margin:], weights[here, margin:], out[y - _RADIUS])
+        sums[here], weights[here] = 0, 1
 
 
 @compiled
-def _weigh(first: Array, second: Array, spatial: Any, pull: Array, weight: Array) -> None:
+def _weigh(first: Array, second: Array, spatial: Any, term: Array, weight: Array) -> None:
     real = first.dtype.type
     for i in range(first.size):
         difference = second[i] - first[i]
         w = _exp2(real(_RANGE) * difference * difference + spatial, real)
         weight[i] = w
-        pull[i] = w * difference
+        term[i] = w * difference
 
 
 @compiled
 def _exp2(x: Any, real: Any) -> Any:
-    """2**x for x <= 0. A call to the C library's would stop the loop around it from using vectors."""
+    """2**x for x <= 0. Calling the C library would stop the surrounding loop from being vectorised."""
     bounded = x if x > real(_NEGLIGIBLE) else real(_NEGLIGIBLE)
     whole = np.rint(bounded)
     fraction = bounded - whole
@@ -83,13 +83,13 @@ def _exp2(x: Any, real: Any) -> Any:
 
 
 @compiled
-def _collect(pulls: Array, weights: Array, sign: Any, pull: Array, weight: Array) -> None:
-    for i in range(pulls.size):
-        pulls[i] += sign * pull[i]
+def _accumulate(sums: Array, weights: Array, sign: Any, term: Array, weight: Array) -> None:
+    for i in range(sums.size):
+        sums[i] += sign * term[i]
         weights[i] += weight[i]
 
 
 @compiled
-def _finish(centre: Array, pulls: Array, weights: Array, out: Array) -> None:
+def _finish(centre: Array, sums: Array, weights: Array, out: Array) -> None:
     for i in range(out.size):
-        out[i] = centre[i] + pulls[i] / weights[i]
+        out[i] = centre[i] + sums[i] / weights[i]

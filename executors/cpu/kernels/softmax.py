@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from executors.cpu.kernels import WORTHWHILE, halves
+from executors.cpu.kernels import MIN_COMPILED_SIZE, float16
 from executors.cpu.kernels.support import Array, compiled, compiled_sum, is_dense
 
 _SERIES = tuple(1 / math.factorial(n) for n in reversed(range(14)))  # of exp, highest power first
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469058e-4
-_BLOCK = 1024  # powers are added up a block at a time, and the blocks in float64
+_BLOCK = 1024  # exponentials are summed in blocks, and the blocks in float64, to limit rounding
 
 
 def run(reference: Callable[..., None], x: Array, out: Array) -> None:
-    if x.size < WORTHWHILE or x.shape != out.shape or x.dtype.kind == "c":
+    if x.size < MIN_COMPILED_SIZE or x.shape != out.shape or x.dtype.kind == "c":
         reference(x, out)
-    elif out.dtype == halves.HALF:
-        halves.through_float32(partial(run, reference), [x], out)
+    elif out.dtype == float16.HALF:
+        float16.through_float32(partial(run, reference), [x], out)
     elif is_dense(x) and is_dense(out):
         rows = (x.copy() if np.may_share_memory(x, out) else x).reshape(-1, x.shape[-1])
         _softmax(rows, rows.view(f"i{x.itemsize}"), out.reshape(rows.shape))
@@ -46,7 +46,7 @@ def _softmax(x: Array, bits: Array, out: Array) -> None:
 
 @compiled
 def _largest(bits: Array, like: Any) -> Any:
-    """Compares floats as integers: NaN's rules keep a comparison of floats from using vectors."""
+    """The maximum of a row, comparing floats as integers, because NaN's rules stop LLVM vectorising a float max."""
     integer = bits.dtype.type
     magnitude = np.iinfo(bits.dtype).max
     top = integer(np.iinfo(bits.dtype).min)
@@ -57,7 +57,7 @@ def _largest(bits: Array, like: Any) -> Any:
 
 @compiled
 def _exp(x: Any, real: Any) -> Any:
-    """exp(x) for x <= 0. A call to the C library's would stop the loop around it from using vectors."""
+    """exp(x) for x <= 0. Calling the C library would stop the surrounding loop from being vectorised."""
     single = isinstance(x, np.float32)
     vanishes = x < real(-104 if single else -746)
     bounded = real(0) if vanishes else x

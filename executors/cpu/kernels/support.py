@@ -1,4 +1,7 @@
-"""What the compiled kernels share. Compiled code calls only this folder, since the cache watches no other."""
+"""Decorators and layout checks shared by the compiled kernels.
+
+A kernel may call only compiled functions in this folder, because the cache is invalidated by edits to no other.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -24,7 +27,7 @@ def compiled_exactly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiled_sum(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Terms may be added in any order, which a sum needs if it is to use vectors."""
+    """Terms may be added in any order, so that a sum can be vectorised."""
     return _compile(function, {"contract", "reassoc"})
 
 
@@ -34,6 +37,6 @@ def _compile(function: Callable[..., Any], fastmath: set[str] | bool) -> Callabl
 
 
 def is_dense(array: Array, dtypes: tuple[np.dtype[Any], ...] = _NATIVE_FLOATS) -> bool:
-    """Whether a compiled loop can treat it as one run of float32 or float64, or else of `dtypes`."""
+    """Whether the array is a plain, contiguous, aligned ndarray with one of these dtypes."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype in dtypes and type(array) is np.ndarray

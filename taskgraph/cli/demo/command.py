@@ -1,8 +1,8 @@
 """The steps of `taskgraph demo`.
 
-The images go through the pipeline three times. A plain NumPy loop gives the expected results, and weeds out files that
-can't be read. The graph then runs one task at a time, and overlapped: those two differ in nothing else, so their ratio
-is what overlap gained. Everything is written to a folder that was empty, so no file of the user's is ever replaced.
+The images go through the pipeline three times. A plain NumPy loop gives the expected results, and finds the files that
+can't be read. The graph then runs twice on the same devices, first one task at a time and then overlapped, so the ratio
+of those two times is the gain from overlap. Output goes to an empty folder, so no file of the user's is replaced.
 """
 
 import argparse
@@ -23,14 +23,14 @@ from taskgraph.cli.demo import summary
 from taskgraph.cli.demo.images import agree, find_images, result_names
 from taskgraph.cli.demo.pipeline import Item, build_graph, process_with_numpy
 from taskgraph.cli.demo.samples import make_samples
-from taskgraph.cli.inventory import Device, find_devices, left_out
-from taskgraph.cli.terminal import CommandError, complain, progress_bars, say
+from taskgraph.cli.inventory import Device, find_devices, missing_gpu_hint
+from taskgraph.cli.terminal import CommandError, print_error, progress_bars, say
 
 Shapes: TypeAlias = dict[Item, tuple[int, ...]]
 
-_MEMORY_BUDGET = 2 << 30  # bytes, for all the images under way
-_COPIES = 4  # float arrays of an image's size that its stages hold at once
-_MOST_DRAWN = 12  # images; a picture of more can't be read
+_MEMORY_BUDGET = 2 << 30  # bytes, for all the images in flight
+_COPIES = 4  # the stages of one image hold this many float arrays of its size at once
+_MAX_DRAWN = 12  # images; the picture of a larger graph is unreadable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,11 +42,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     sources = _sources(options.folder) if options.folder else []
-    output = _claim(options.output)
+    output = _output_folder(options.output)
     sources = sources or make_samples(output / "input")
-    devices = [device for device in find_devices() if device.runs(tg.ops.denoise, tg.ops.enhance)]
+    devices = [device for device in find_devices() if device.implements(tg.ops.denoise, tg.ops.enhance)]
     say(f"{summary.images(len(sources))} from {sources[0].parent}, on {', '.join(map(summary.title, devices))}")
-    if note := left_out(devices):
+    if note := missing_gpu_hint(devices):
         say(note, "yellow")
     summary.show_step(tg.ops.enhance)
 
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
         shapes, numpy_time = _run_numpy(sources, expected, progress)
         if not shapes:
             raise CommandError("none of the images could be processed")
-        shapes = _deal(shapes, devices)
+        shapes = _assign_round_robin(shapes, devices)
         items, window = list(shapes), _window(shapes, devices)
         with tg.Runtime(*(device.executor for device in devices), trace=True) as runtime:
             try:
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
                 overlapped, overlapped_time = _run_graph(runtime, items, results, window, progress, "Graph, overlapped")
             except tg.RunError as failure:
                 for error in failure.exceptions:
-                    complain(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
+                    print_error(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
                 return 1
         checked = progress.track(items, description="Checking")
         wrong = [item for item in checked if not agree(results / item.result, expected / item.result)]
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
     summary.show_devices(devices, overlapped.trace.spans)
     summary.show_times(devices, numpy_time, serial_time, overlapped_time)
     for item in wrong:
-        complain(f"{results / item.result} differs from NumPy's result ({item.denoise_on}, then {item.enhance_on})")
+        print_error(f"{results / item.result} differs from NumPy's result ({item.denoise_on}, then {item.enhance_on})")
     say(f"{len(items) - len(wrong)} of {summary.images(len(items))} matched NumPy.", "red" if wrong else "green")
     if skipped := len(sources) - len(items):
         say(f"Skipped {summary.images(skipped)} that could not be processed.", "yellow")
@@ -95,7 +95,7 @@ def _sources(folder: Path) -> list[Path]:
     return sources
 
 
-def _claim(wanted: Path | None) -> Path:
+def _output_folder(wanted: Path | None) -> Path:
     """An empty folder to write to: the one asked for, or the first of taskgraph-demo, taskgraph-demo-2... to be new."""
     if wanted is not None:
         if wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir())):
@@ -112,7 +112,7 @@ def _claim(wanted: Path | None) -> Path:
 
 
 def _run_numpy(sources: list[Path], folder: Path, progress: Progress) -> tuple[Shapes, float]:
-    """The shape of each image that got through, and the seconds that those took."""
+    """Returns the shape of each readable image, and the seconds spent on those images."""
     shapes, seconds = {}, 0.0
     for item in progress.track(list(map(Item, sources, result_names(sources))), description="NumPy, serial"):
         start = time.perf_counter()
@@ -120,23 +120,25 @@ def _run_numpy(sources: list[Path], folder: Path, progress: Progress) -> tuple[S
             shapes[item] = process_with_numpy(item, folder)
             seconds += time.perf_counter() - start
         except Exception as error:  # a damaged file can make a decoder raise almost anything
-            complain(f"skipped {item.source}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}")
+            print_error(
+                f"skipped {item.source}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}"
+            )
     return shapes, seconds
 
 
-def _deal(shapes: Shapes, devices: Sequence[Device]) -> Shapes:
-    """Gives the filters to the devices in turn, so that all are seen at work. An image skips those it can't fit on."""
-    dealt = {}
+def _assign_round_robin(shapes: Shapes, devices: Sequence[Device]) -> Shapes:
+    """Spreads the filters over the devices that have room for the image, so that every device is seen at work."""
+    assigned = {}
     for turn, (item, shape) in enumerate(shapes.items()):
         nbytes = 4 * math.prod(shape)
-        fitting = [device.label for device in devices if device.holds(nbytes, nbytes)]
+        fitting = [device.label for device in devices if device.has_room_for(nbytes, nbytes)]
         first, second = fitting[(turn + 1) % len(fitting)], fitting[(turn + 2) % len(fitting)]
-        dealt[item._replace(denoise_on=first, enhance_on=second)] = shape
-    return dealt
+        assigned[item._replace(denoise_on=first, enhance_on=second)] = shape
+    return assigned
 
 
 def _window(shapes: Shapes, devices: Sequence[Device]) -> int:
-    """Enough images under way to keep every worker and device busy, if memory allows."""
+    """How many images may be in flight: enough to keep every worker and device busy, if memory allows."""
     workers = sum(getattr(device.executor, "threads", 1) for device in devices)
     largest = 4 * max(map(math.prod, shapes.values()))
     return max(2, min(3 * workers, _MEMORY_BUDGET // (_COPIES * largest)))
@@ -166,8 +168,8 @@ def _draw(items: list[Item], window: int, output: Path) -> None:
     dot_file.write_text(build_graph(items, output / "images", window).to_dot(), encoding="utf-8")
     say(f"Graph:   {dot_file}")
     try:
-        build_graph(items[:_MOST_DRAWN], output / "images", window).render(picture)
+        build_graph(items[:_MAX_DRAWN], output / "images", window).render(picture)
     except RuntimeError as error:  # Graphviz is missing or broken, and the error says what to do
         say(f"The picture is left out: {error}", "yellow")
         return
-    say(f"Picture: {picture}" + (f" (the first {_MOST_DRAWN} images)" if len(items) > _MOST_DRAWN else ""))
+    say(f"Picture: {picture}" + (f" (the first {_MAX_DRAWN} images)" if len(items) > _MAX_DRAWN else ""))

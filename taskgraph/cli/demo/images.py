@@ -1,7 +1,7 @@
 """The host stages of the image pipeline: files to floats and back.
 
-Only colour is filtered: transparency and the colour profile travel beside it. Results are PNG whatever came in, so
-that they lose nothing more and can be compared exactly.
+Only the colour channels are filtered; transparency and the colour profile pass through unchanged. Results are always
+PNG, which is lossless, so they can be compared with NumPy's.
 """
 
 import io
@@ -26,7 +26,7 @@ _UPRIGHT = {
 }
 
 
-class Extras(NamedTuple):
+class Metadata(NamedTuple):
     """What `encode` needs to know about the original, besides its colours."""
 
     alpha: NDArray[np.uint8] | None
@@ -41,8 +41,8 @@ def find_images(folder: Path) -> list[Path]:
 
 
 def result_names(sources: list[Path]) -> list[str]:
-    """A PNG name for each source, distinct even where the file system ignores case. PNGs get first pick."""
-    names: dict[str, str] = {}  # by text, since paths that differ in case are equal on Windows
+    """A PNG name for each source, distinct even where the file system ignores case. A PNG source keeps its name."""
+    names: dict[str, str] = {}  # keyed by string, since paths that differ in case are equal on Windows
     taken: set[str] = set()
     for source in sorted(sources, key=lambda path: path.suffix.lower() != ".png"):
         name, attempt = f"{source.stem}.png", 0
@@ -58,8 +58,8 @@ def load(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def decode(data: bytes) -> tuple[NDArray[np.float32], Extras]:
-    """The upright picture as (height, width) or (height, width, 3) floats from 0 to 1, and the rest of it."""
+def decode(data: bytes) -> tuple[NDArray[np.float32], Metadata]:
+    """The upright picture as (height, width) or (height, width, 3) floats from 0 to 1, and its metadata."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
@@ -70,7 +70,7 @@ def decode(data: bytes) -> tuple[NDArray[np.float32], Extras]:
         image = image.transpose(turn)
     levels, alpha = _split(image)
     white = 255 if levels.dtype == np.uint8 else 65535
-    return np.divide(levels, white, dtype=np.float32), Extras(alpha, white, profile)
+    return np.divide(levels, white, dtype=np.float32), Metadata(alpha, white, profile)
 
 
 def _split(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
@@ -84,15 +84,15 @@ def _split(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
     return np.asarray(image if image.mode == mode else image.convert(mode)), None
 
 
-def encode(pixels: NDArray[np.float32], extras: Extras) -> bytes:
+def encode(pixels: NDArray[np.float32], metadata: Metadata) -> bytes:
     """A PNG file of `pixels`, which must lie from 0 to 1."""
-    white = extras.white if extras.alpha is None else 255  # Pillow can't write 16 bits with transparency
+    white = metadata.white if metadata.alpha is None else 255  # Pillow can't write 16 bits with transparency
     scaled = pixels * white
     image = Image.fromarray(np.rint(scaled, out=scaled).astype(np.min_scalar_type(white)))
-    if extras.alpha is not None:
-        image.putalpha(Image.fromarray(extras.alpha))
+    if metadata.alpha is not None:
+        image.putalpha(Image.fromarray(metadata.alpha))
     file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1, icc_profile=extras.profile)
+    image.save(file, "PNG", compress_level=1, icc_profile=metadata.profile)
     return file.getvalue()
 
 

@@ -3,7 +3,7 @@
     load ─▶ decode ─▶ denoise ─▶ enhance ─▶ encode ─▶ store
                └──────── transparency ────────┘
 
-The graph says nothing about copies. It only limits how many images are under way, which bounds its memory.
+The graph says nothing about copies. It limits how many images are in flight, which bounds its memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,17 +24,17 @@ class Item(NamedTuple):
 
 def process_with_numpy(item: Item, folder: Path) -> tuple[int, ...]:
     """Takes one image through the operators' references, on this thread. Returns the shape of its pixels."""
-    pixels, extras = decode(load(item.source))
-    store(encode(tg.ops.enhance(tg.ops.denoise(pixels)), extras), folder / item.result)
+    pixels, metadata = decode(load(item.source))
+    store(encode(tg.ops.enhance(tg.ops.denoise(pixels)), metadata), folder / item.result)
     return pixels.shape
 
 
 def build_graph(
     items: Sequence[Item], folder: Path, window: int, on_stored: Callable[[], object] = lambda: None
 ) -> tg.Graph:
-    """The pipeline for every item, writing to `folder`, with at most `window` images under way at once."""
+    """The pipeline for every item, writing to `folder`, with at most `window` images in flight."""
 
-    def store_and_tell(data: bytes, path: Path) -> None:
+    def store_and_report(data: bytes, path: Path) -> None:
         store(data, path)
         on_stored()
 
@@ -49,5 +49,5 @@ def build_graph(
         clean = g.add(tg.ops.denoise, decoded[0], name=f"denoise {name}", on=item.denoise_on)
         vivid = g.add(tg.ops.enhance, clean, name=f"enhance {name}", on=item.enhance_on)
         png = g.add(encode, vivid, decoded[1], name=f"encode {name}")
-        stored.append(g.add(store_and_tell, png, folder / item.result, name=f"store {name}"))
+        stored.append(g.add(store_and_report, png, folder / item.result, name=f"store {name}"))
     return g

@@ -1,4 +1,4 @@
-"""The demo's figures. Any that comes from a model, or from OpenCL running on the CPU, says so."""
+"""Prints the demo's figures, and labels those from a simulated device or from OpenCL on the CPU."""
 
 import inspect
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def images(count: int) -> str:
 
 
 def title(device: Device) -> str:
-    return device.label if device.nature == "real" else f"{device.label} ({device.nature})"
+    return device.label if device.backing == "real" else f"{device.label} ({device.backing})"
 
 
 def show_step(op: Operator) -> None:
@@ -25,7 +25,7 @@ def show_step(op: Operator) -> None:
 
 
 def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
-    """Each device's share of the overlapped run. Its lanes work at once, so their sum can exceed the run's time."""
+    """Each device's share of the overlapped run. Lanes run in parallel, so a total can exceed the run's time."""
     rows = []
     for device in devices:
         tasks = [span for span in spans if span.device == device.label and span.kind == "compute"]
@@ -44,8 +44,8 @@ def show_times(devices: Sequence[Device], numpy: float, serial: float, overlappe
         f"{serial / overlapped:.2f}x the speed of serial, {numpy / overlapped:.2f}x that of NumPy",
         "bold",
     )
-    if stand_ins := [title(device) for device in devices if device.nature != "real"]:
-        say(f"The graph's times include {', '.join(stand_ins)}, whose work this machine's CPU does.", "dim")
+    if emulated := [title(device) for device in devices if device.backing != "real"]:
+        say(f"The graph's times include {', '.join(emulated)}, whose work this machine's CPU does.", "dim")
     say()
 
 

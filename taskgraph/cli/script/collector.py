@@ -1,4 +1,4 @@
-"""Traces every run of a script, on whichever runtime, and writes them out at its end."""
+"""Traces every run of every runtime that a script creates, and writes the trace and report when the script ends."""
 
 import itertools
 import json
@@ -9,21 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
-from taskgraph.cli.terminal import printable
+from taskgraph.cli.terminal import console, printable
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.run import Run
 from taskgraph.runtime.runtime import Runtime
 from taskgraph.runtime.submission import Submission
 
-MOST_RUNS = 1000  # in the trace
+MAX_RUNS = 1000  # in the trace
 
 
 class Collector:
     def __init__(self) -> None:
-        self._runs: list[tuple[int, Run]] = []  # with the number of its runtime
-        self._longest: list[Run] = []  # of those beyond MOST_RUNS, once they have ended
+        self._runs: list[tuple[int, Run]] = []  # (the runtime's number, the run)
+        self._longest: list[Run] = []  # the longest finished run that the trace has no room for
         self._seen: weakref.WeakSet[Run] = weakref.WeakSet()
         self._submitted = 0
         self._numbers = itertools.count(1)
@@ -52,23 +50,23 @@ class Collector:
         return run
 
     def _abandon(self, runtime: "weakref.ref[Any]", number: int, submission: Submission, execution: Execution) -> None:
-        """A run that Ctrl-C cancels never reaches the script, and may be the very one that its user wants to see."""
+        """Keeps a run that Ctrl-C cancelled. `_submit` never returns that run, yet the user probably wants it."""
         Runtime._abandon(runtime(), submission, execution)  # type: ignore[arg-type]
         if submission.ended:
             self._keep(number, Run(submission, execution))
 
     def _keep(self, number: int, run: Run) -> None:
-        if run in self._seen:  # a submission may start over, and then it comes by twice
+        if run in self._seen:  # a submission that starts over is reported twice
             return
         self._seen.add(run)
-        # A twin, so that the results still go when the script lets go of its own.
-        twin = Run(run._submission, run._execution)
-        weakref.finalize(run, twin._submission.when_ended, partial(_drop_values, twin)).atexit = False
+        # Keeping the script's own Run would keep its results alive. The copy drops them when that Run is freed.
+        copy = Run(run._submission, run._execution)
+        weakref.finalize(run, copy._submission.when_ended, partial(_drop_values, copy)).atexit = False
         self._submitted += 1
-        if len(self._runs) < MOST_RUNS:
-            self._runs.append((number, twin))
+        if len(self._runs) < MAX_RUNS:
+            self._runs.append((number, copy))
         else:
-            twin._submission.when_ended(partial(self._keep_if_longest, twin))
+            copy._submission.when_ended(partial(self._keep_if_longest, copy))
 
     def _keep_if_longest(self, run: Run) -> None:
         self._longest = [max([run, *self._longest], key=_duration)]
@@ -85,53 +83,53 @@ def _duration(run: Run) -> int:
 
 
 def _say(line: str) -> None:
-    Console(stderr=True, markup=False, emoji=False, highlight=False).print(printable(line), soft_wrap=True)
+    console(stderr=True).print(printable(line), soft_wrap=True)
 
 
 def _save_together(runs: list[tuple[int, Run]], path: Path) -> None:
-    """On one time axis. Runs of one runtime share its devices' rows."""
+    """Writes all the runs as one trace, on one time axis. Runs of the same runtime share its devices' rows."""
     several = len({number for number, _ in runs}) > 1
     whole: dict[str, Any] = {}
-    joiner = _Joiner()
+    merger = _TraceMerger()
     with tempfile.TemporaryDirectory() as folder:
         for number, run in sorted(runs, key=lambda pair: pair[1]._recorded().start_ns):
             part = json.loads(run.trace.save(Path(folder, "run.json")).read_text(encoding="utf-8"))
             whole = whole or part
             shift = (part["otherData"]["origin_ns"] - whole["otherData"]["origin_ns"]) / 1000
-            joiner.add(part["traceEvents"], shift, f"runtime {number}: " if several else "")
-    path.write_text(json.dumps(whole | {"traceEvents": joiner.events}), encoding="ascii")
+            merger.add(part["traceEvents"], shift, f"runtime {number}: " if several else "")
+    path.write_text(json.dumps(whole | {"traceEvents": merger.events}), encoding="ascii")
 
 
-class _Joiner:
-    """Each run's file numbers its processes, threads and arrows for itself, so they are matched by name."""
+class _TraceMerger:
+    """Merges Chrome traces. Ids differ by file, so processes and threads are matched by name."""
 
     def __init__(self) -> None:
         self.events: list[dict[str, Any]] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
-        self._headings: set[tuple[str, int, int]] = set()
-        self._arrows = 0
+        self._metadata: set[tuple[str, int, int]] = set()
+        self._last_flow = 0
 
     def add(self, events: Iterable[dict[str, Any]], shift: float, prefix: str) -> None:
         pids: dict[int, int] = {}
         tids: dict[int, int] = {}
-        first_arrow = self._arrows
+        first_flow = self._last_flow
         for event in events:
-            is_heading = event["ph"] == "M"
-            if is_heading and event["name"] == "process_name":
+            is_metadata = event["ph"] == "M"
+            if is_metadata and event["name"] == "process_name":
                 event["args"]["name"] = name = prefix + event["args"]["name"]
                 pids[event["pid"]] = self._number(name)
-            elif is_heading and event["name"] == "thread_name":
+            elif is_metadata and event["name"] == "thread_name":
                 tids[event["tid"]] = self._number(pids[event["pid"]], event["args"]["name"])
             event["pid"], event["tid"] = pids[event["pid"]], tids.get(event.get("tid", 0), 0)
             if "ts" in event:
                 event["ts"] = round(event["ts"] + shift, 3)
             if "id" in event:
-                event["id"] += first_arrow
-                self._arrows = max(self._arrows, event["id"])
-            if is_heading:
-                if (heading := (event["name"], event["pid"], event["tid"])) in self._headings:
+                event["id"] += first_flow
+                self._last_flow = max(self._last_flow, event["id"])
+            if is_metadata:
+                if (key := (event["name"], event["pid"], event["tid"])) in self._metadata:
                     continue
-                self._headings.add(heading)
+                self._metadata.add(key)
             self.events.append(event)
 
     def _number(self, *key: Any) -> int:

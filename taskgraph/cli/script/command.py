@@ -9,7 +9,7 @@ import threading
 import types
 from pathlib import Path
 
-from taskgraph.cli.terminal import CommandError, complain
+from taskgraph.cli.terminal import CommandError, print_error
 
 _WITH_PATH = ("--trace", "--report")
 
@@ -47,13 +47,13 @@ def run(options: argparse.Namespace) -> int:
         try:
             collector.write(trace, report)
         except OSError as error:
-            complain(str(error))
+            print_error(str(error))
             return status or 2
     return status
 
 
 def _script_and_arguments(options: argparse.Namespace) -> list[str]:
-    """If none of our options came before the script, they are picked out from after it, as far as a `--`."""
+    """Our options may follow the script's name, up to a `--`, but only if none of them came before it."""
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise CommandError("name the script to run, as in `taskgraph run --top FILE.py`")
@@ -77,7 +77,7 @@ def _script_and_arguments(options: argparse.Namespace) -> list[str]:
 
 
 def _destination(path: str | None, script: str) -> Path | None:
-    """Checked before the script runs, which may take long, and may change the working folder."""
+    """Resolves and checks an output path now, because the script may run for long and change the working folder."""
     if path is None:
         return None
     destination = Path(path).resolve()
@@ -96,7 +96,7 @@ def _run_script(script: str, arguments: list[str]) -> int:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     try:
         status = _status_of(os.path.abspath(script))
-        threading._shutdown()  # type: ignore[attr-defined]  # waits for its threads, as the interpreter would
+        threading._shutdown()  # type: ignore[attr-defined]  # joins the script's threads, as Python would
     except KeyboardInterrupt:
         return 130
     return status
@@ -104,7 +104,7 @@ def _run_script(script: str, arguments: list[str]) -> int:
 
 def _status_of(path: str) -> int:
     try:
-        # Unlike with runpy, it stays `__main__` afterwards, for the threads and exit handlers that it leaves behind.
+        # runpy would restore `__main__` afterwards, but the script's threads and exit handlers may still need it.
         module = sys.modules["__main__"] = types.ModuleType("__main__")
         vars(module).update(__file__=path, __builtins__=builtins)
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))

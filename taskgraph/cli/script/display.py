@@ -18,7 +18,7 @@ _CLOSED_RUNTIMES = 4  # in the summary
 
 @contextlib.contextmanager
 def displayed() -> Iterator[None]:
-    """Ends with the means over the whole time. That is all it shows unless standard error is a terminal."""
+    """Shows a live dashboard if standard error is a terminal, and always ends with the means over the whole time."""
     console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
     watch, stop, process = Watch(_CLOSED_RUNTIMES), threading.Event(), os.getpid()
     # Output that goes to a file or a pipe must arrive there untouched.

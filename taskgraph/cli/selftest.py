@@ -1,7 +1,7 @@
 """`taskgraph devices --check`: whether taskgraph works on each real device, and what the device costs to use.
 
-Each line is printed as soon as it is known, so that a driver that crashes the process shows how far it got. Every step
-runs on a thread that is left behind if it hangs.
+A faulty driver may crash the process or hang. So each result is printed as soon as it is known, and each check runs on
+its own thread, which is abandoned after a timeout.
 """
 
 import time
@@ -25,7 +25,7 @@ TIMEOUT = 30.0  # seconds for one job; a build may take twice that
 
 _WITHOUT_KERNELS = ("refusal", "allocation", "copies", "views", "copies_within", "copies_from_peer")
 _MATRIX = 67, 131  # no size is a whole number of tiles or vectors
-_LONG = (1 << 21) + 1  # a sum that OpenCL takes in pieces
+_LONG = (1 << 21) + 1  # long enough that OpenCL sums it in several parts
 _SHAPES: list[tuple[Op, list[tuple[int, ...]]]] = [
     (ops.add, [_MATRIX, _MATRIX[1:]]),
     (ops.axpy, [(), _MATRIX, _MATRIX]),
@@ -42,13 +42,13 @@ _SHAPES: list[tuple[Op, list[tuple[int, ...]]]] = [
 ]
 
 
-class _Hung(Exception):
-    """Nothing more can be asked of the device."""
+class _DeviceHung(Exception):
+    """A check timed out, so the device's remaining checks are skipped."""
 
 
 def check_devices(devices: Sequence[Device]) -> bool:
-    """Whether every check passed."""
-    failed = [device.label for device in devices if not _Checkup(device).passes()]
+    """Tests each device, prints the results, and returns whether every check passed."""
+    failed = [device.label for device in devices if not _SelfTest(device).passes()]
     say()
     if failed:
         say(f"Checks failed on {', '.join(failed)}.", "red")
@@ -57,7 +57,7 @@ def check_devices(devices: Sequence[Device]) -> bool:
     return not failed
 
 
-class _Checkup:
+class _SelfTest:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._failures = 0
@@ -65,26 +65,26 @@ class _Checkup:
     def passes(self) -> bool:
         device = self._device
         say()
-        say(f"{device.label} ({device.nature}): {device.name}", "bold")
+        say(f"{device.label} ({device.backing}): {device.name}", "bold")
         try:
             if device.info is not None:
                 self._conformance()
             self._operators()
             if device.info is not None and not self._failures:
                 self._measure()
-        except _Hung:
+        except _DeviceHung:
             _line("stopped", "the device doesn't answer, so its other checks are left out", "red")
         return not self._failures
 
     def _conformance(self) -> None:
         device, passed = self._device, 0
-        names = CHECKS if device.runs(ops.add) else _WITHOUT_KERNELS
+        names = CHECKS if device.implements(ops.add) else _WITHOUT_KERNELS
         failing = registry.package("gpu").Routine(_fail) if device.label.startswith("gpu:") else None
         skipped = [name for name in CHECKS if name not in names]
         for name in names:
             began = time.monotonic()
             try:
-                outcomes = check_executor(device.maker, failing=failing, checks=name, timeout=TIMEOUT)
+                outcomes = check_executor(device.factory, failing=failing, checks=name, timeout=TIMEOUT)
             except ConformanceError as error:
                 self._record(name, error.failures[name], began)
                 continue
@@ -110,7 +110,7 @@ class _Checkup:
 
     def _measure(self) -> None:
         measures = {"link": _link}
-        if self._device.runs(ops.add):
+        if self._device.implements(ops.add):
             measures |= {"launch": _launch, "overlap": _overlap, "denormals": _denormals}
 
         def show(name: str, subject: Subject) -> None:
@@ -121,21 +121,20 @@ class _Checkup:
 
     def _step(self, name: str, check: Callable[[Subject], None]) -> None:
         began = time.monotonic()
-        if (error := outcome(name, check, Subject(self._device.maker, None, None, TIMEOUT))) is not None:
+        if (error := outcome(name, check, Subject(self._device.factory, None, None, TIMEOUT))) is not None:
             self._record(name, error, began)
 
     def _record(self, name: str, error: BaseException, began: float) -> None:
         self._failures += 1
-        # `verify` numbers the executors that it is given, and so calls this device the first of its kind.
+        # `verify` was given one executor, so its messages say gpu:0 even when the device is gpu:1.
         kind = self._device.label.partition(":")[0]
-        first, *rest = f"{type(error).__name__}: {error}".replace(f" on {kind}:0", f" on {self._device.label}").split(
-            "\n"
-        )
+        message = f"{type(error).__name__}: {error}".replace(f" on {kind}:0", f" on {self._device.label}")
+        first, *rest = message.split("\n")
         _line("FAILED", f"{name}: {first}", "red")
         for more in rest:
             _line("", more, "red")
         if time.monotonic() - began >= TIMEOUT:
-            raise _Hung
+            raise _DeviceHung
 
 
 def _cases() -> Iterator[tuple[str, Op, list[Any]]]:

@@ -1,13 +1,14 @@
-"""Float16, by way of float32. NumPy converts it an element at a time and numba not at all, so these loops work on bits.
+"""Converts between float16 and float32, so that kernels can compute float16 results in float32.
 
-They have no branches, so they use vectors, and they need no conversion instructions, which not every processor has.
+NumPy converts one element at a time and numba has no float16, so these loops work on the bits. They have no branches,
+so LLVM vectorises them, and they need no conversion instructions, which some processors lack.
 """
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from executors.cpu.kernels import WORTHWHILE
+from executors.cpu.kernels import MIN_COMPILED_SIZE
 from executors.cpu.kernels.support import Array, compiled_exactly, is_dense
 
 HALF = np.dtype(np.float16)
@@ -23,19 +24,19 @@ def is_dense_half(array: Array) -> bool:
 
 
 def widen(x: Array, out: Array) -> None:
-    """Dense float16 to dense float32, apart from it."""
+    """Dense float16 to dense float32. The arrays must not overlap."""
     _widen(x.reshape(-1).view(np.uint16), out.reshape(-1).view(np.int32))
 
 
 def narrow(x: Array, out: Array) -> None:
-    """Dense float32 to dense float16, apart from it. Rounds to nearest, ties to even."""
+    """Dense float32 to dense float16, rounding to nearest, ties to even. The arrays must not overlap."""
     _narrow(x.reshape(-1).view(np.int32), out.reshape(-1).view(np.uint16))
 
 
 def widened(x: Array) -> Array:
     """A dense float32 copy."""
     wide = np.empty(x.shape, np.float32)
-    if x.dtype == HALF and x.size >= WORTHWHILE:
+    if x.dtype == HALF and x.size >= MIN_COMPILED_SIZE:
         widen(np.require(x, requirements=["C", "A", "E"]), wide)
     else:
         wide[...] = x
@@ -46,7 +47,7 @@ def through_float32(function: Callable[..., None], inputs: Sequence[Array], out:
     """Calls `function(*inputs, out)` on float32 copies, and rounds its result into `out`, which is float16."""
     wide = np.empty(out.shape, np.float32)
     function(*map(widened, inputs), wide)
-    if out.size >= WORTHWHILE and is_dense_half(out):
+    if out.size >= MIN_COMPILED_SIZE and is_dense_half(out):
         narrow(wide, out)
     else:
         out[...] = wide

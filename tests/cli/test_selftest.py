@@ -10,7 +10,7 @@ import pytest
 from executors import DSPExecutor
 from executors.opencl import Kernel
 from taskgraph import ops
-from taskgraph.cli import checkup, main
+from taskgraph.cli import main, selftest
 from taskgraph.device import registry
 from taskgraph.testing import measurements
 from taskgraph.testing.harness import Subject
@@ -34,16 +34,16 @@ def check(monkeypatch, capsys):
         monkeypatch.setattr(registry, "load", lambda name: executor if executor and name == kind else load(name))
         return main(["devices", "--check"]), capsys.readouterr().out
 
-    monkeypatch.setattr(checkup, "_SHAPES", [(ops.relu, [(5, 3)])])
-    monkeypatch.setattr(checkup, "CHECKS", ("kernels", "failures"))
+    monkeypatch.setattr(selftest, "_SHAPES", [(ops.relu, [(5, 3)])])
+    monkeypatch.setattr(selftest, "CHECKS", ("kernels", "failures"))
     monkeypatch.setattr(measurements, "_LARGE_BYTES", 1 << 16)
     monkeypatch.setattr(measurements, "_LAUNCHES", 10)
     return check
 
 
 def test_every_built_in_operator_has_a_case():
-    assert sorted(op.name for op, _ in checkup._SHAPES) == ops.__all__
-    for _, op, arguments in checkup._cases():
+    assert sorted(op.name for op, _ in selftest._SHAPES) == ops.__all__
+    for _, op, arguments in selftest._cases():
         op.bind(op.arrange(arguments))
 
 
@@ -85,9 +85,11 @@ def test_a_device_that_hangs_is_left(check, monkeypatch):
             released.wait(PATIENCE)
             super().start(doorbell, timed)
 
-    conformance = checkup._Checkup._conformance
+    conformance = selftest._SelfTest._conformance
     monkeypatch.setattr(
-        checkup._Checkup, "_conformance", lambda self: monkeypatch.setattr(checkup, "TIMEOUT", 0.1) or conformance(self)
+        selftest._SelfTest,
+        "_conformance",
+        lambda self: monkeypatch.setattr(selftest, "TIMEOUT", 0.1) or conformance(self),
     )
     status, out = check("dsp", Stuck)
     released.set()
