@@ -6,8 +6,9 @@ import sys
 
 import numba
 import pytest
+from numba.core import event
 
-from taskgraph.compiling import jit
+from taskgraph.compiling import jit, jit_entry, on_first_compile
 from tests.helpers import ROOT
 
 SOURCE = """
@@ -95,4 +96,48 @@ def test_nothing_else_turns_numbas_cache_on():
     caching = [
         f.name for f in sources if any(word in f.read_text("utf-8") for word in ("cache=True", "enable_caching"))
     ]
-    assert caching == ["compiling.py"]  # in its docstring
+    assert caching == ["cache.py"]  # in its docstring
+
+
+def test_a_listener_hears_once_of_compiling_and_never_of_loading(fresh):
+    heard = []
+    for _ in range(2):
+        with on_first_compile(lambda: heard.append("compiling")):
+            function = fresh()
+            assert (function(21), function(0.25)) == (42, 0.5)
+        assert heard == ["compiling"]
+    assert fresh()(1j) == 2j and heard == ["compiling"]
+
+
+DIAMOND = """
+from taskgraph.compiling import jit_callee
+
+@jit_callee
+def bottom(x, limit):
+    return min(x, limit)
+
+@jit_callee
+def left(x):
+    return bottom(x, 3)
+
+def right(x):
+    return bottom(x, 5)
+
+jit_callee(right, forceinline=True)
+
+def top(x):
+    return 10 * left(x) + right(x)
+"""
+
+
+def test_callees_are_compiled_once_and_link_into_any_caller(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "diamond.py").write_text(DIAMOND)
+    top = importlib.import_module("diamond").top
+    with event.install_recorder("numba:compile") as recorder:
+        assert jit_entry(top)(4) == numba.njit(top)(4) == top(4) == 34
+    names = [each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer if each.is_start]
+    assert [names.count(name) for name in ("bottom", "left", "right")] == [1, 1, 1]
+    again = jit_entry(top)
+    assert again(9) == 35 and again.stats.cache_hits

@@ -20,6 +20,7 @@ from taskgraph.cli.demo.samples import make_samples
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("taskgraph", "executors")
+NOTICE = "compiling for this machine"
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 
 # A new install compiles every kernel that it runs.
@@ -30,7 +31,7 @@ def run(*command, cwd, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "NUMBA_", "GIT_"))}
     done = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
-    return done.stdout
+    return done
 
 
 @pytest.fixture(scope="module")
@@ -61,17 +62,18 @@ def install(requirement, prefix):
     run(python, "-m", "pip", "install", "--ignore-installed", *OFFLINE, requirement, cwd=prefix)
     for package in PACKAGES:
         origin = run(python, "-c", f"import importlib.util as u; print(u.find_spec({package!r}).origin)", cwd=prefix)
-        assert Path(origin.strip()).is_relative_to(packages)
+        assert Path(origin.stdout.strip()).is_relative_to(packages)
     return prefix / "bin" / "taskgraph"
 
 
 def check_demo(*command, folder, **variables):
     folder.mkdir()
-    run(*command, cwd=folder, **variables)
+    done = run(*command, cwd=folder, **variables)
     assert list(folder.rglob("*.dot"))
     assert list(folder.rglob("*.png"))
     (trace,) = folder.rglob("*.json")
     assert any(event["ph"] == "X" for event in json.loads(trace.read_text())["traceEvents"])
+    return done
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def read_only(folder):
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     try:
         probe = f"import os; print(os.access({str(folder)!r}, os.W_OK))"
-        assert run(*launcher, sys.executable, "-c", probe, cwd=folder) == "False\n"
+        assert run(*launcher, sys.executable, "-c", probe, cwd=folder).stdout == "False\n"
         yield launcher
     finally:
         subprocess.run(["chmod", "-R", "u+w", folder], check=True)
@@ -106,7 +108,10 @@ def test_the_demo_runs_from_a_wheel_installed_read_only(wheel, tmp_path):
     driver_cache = os.environ.get("POCL_CACHE_DIR", os.path.expanduser("~/.cache/pocl/kcache"))
     caches = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "POCL_CACHE_DIR": driver_cache}
     with read_only(tmp_path / "environment") as launcher:
-        check_demo(*launcher, command, "demo", folder=tmp_path / "work", **caches)
+        first = check_demo(*launcher, command, "demo", folder=tmp_path / "work", **caches)
+        assert (first.stderr.count(NOTICE), first.stdout.count(NOTICE)) == (1, 0)
+        photos = make_samples(tmp_path / "photos", count=5, height=24, width=32)[0].parent
+        assert NOTICE not in check_demo(*launcher, command, "demo", photos, folder=tmp_path / "again", **caches).stderr
 
 
 def test_the_demo_runs_when_installed_from_a_git_url(source, tmp_path):
@@ -142,6 +147,18 @@ print(*sys.modules)
 
 
 def test_a_cpu_only_program_imports_no_library_it_does_not_use():
-    modules = set(run(sys.executable, "-c", CPU_ONLY_PROGRAM, cwd=ROOT).split())
+    modules = set(run(sys.executable, "-c", CPU_ONLY_PROGRAM, cwd=ROOT).stdout.split())
     assert "taskgraph" in modules
     assert not modules & {"pyopencl", "networkx", "graphviz", "rich", "PIL"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [(["--help"], "numba"), (["simulate", "-p", "heft", "g.dot"], "taskgraph.core.entry")],
+    ids=["help", "simulate"],
+)
+def test_a_command_loads_no_machine_code_that_it_does_not_use(arguments, unused, tmp_path):
+    (tmp_path / "g.dot").write_text("digraph { a -> b }")
+    command = sys.executable, "-X", "importtime", "-m", "taskgraph", *arguments
+    imported = run(*command, cwd=tmp_path, PYTHONPATH=str(ROOT)).stderr.split()
+    assert "taskgraph.cli" in imported and unused not in imported

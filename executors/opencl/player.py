@@ -12,10 +12,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from executors.opencl.loader import entry_point
-from taskgraph.device import jit
+from taskgraph.device import jit_callee, jit_entry
 
 # An instruction is a row of words: its code, the number of its command, and up to six operands.
 ROW = 8
@@ -95,7 +95,7 @@ call: Any = _call
 cl_int: Any = _cl_int
 
 
-@register_jitable(_nrt=False)
+@jit_callee
 def _enqueue(
     cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, waits: int, wait_count: int, state: int
 ) -> int:
@@ -139,7 +139,7 @@ def _enqueue(
     return error
 
 
-@register_jitable(_nrt=False)
+@jit_callee
 def _collect(cl: int, state: int, times: int) -> int:
     """OpenCL's status of the first command not to have ended well: after a failure, drivers may forget the rest or
     fake them. The events before it are released, and their ticks go to `times` unless that is 0."""
@@ -157,7 +157,7 @@ def _collect(cl: int, state: int, times: int) -> int:
     return 0
 
 
-@register_jitable(_nrt=False)
+@jit_callee
 def _finish(cl: int, state: int) -> int:
     count = word(state, ENQUEUED)
     if count > word(state, COLLECTED):
@@ -201,9 +201,9 @@ def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, 
     return passes
 
 
-run = jit(_run, nogil=True, _nrt=False)
-enqueue = jit(_enqueue, nogil=True, _nrt=False)
-collect = jit(_collect, nogil=True, _nrt=False)
+run = jit_entry(_run, nogil=True, freestanding=True)
+enqueue = jit_entry(_enqueue, nogil=True, freestanding=True)
+collect = jit_entry(_collect, nogil=True, freestanding=True)
 
 
 _compiling = threading.Lock()  # each device is opened on a thread of its own

@@ -6,13 +6,14 @@ so that `--help` doesn't wait for numba.
 """
 
 import argparse
+import contextlib
 import io
 import sys
 from collections.abc import Sequence
 
 from taskgraph import __version__
 from taskgraph.cli import demo, devices, dot, script, simulate, top
-from taskgraph.cli.terminal import CommandError, print_error
+from taskgraph.cli.terminal import CommandError, announce_compiling, console, print_error
 
 __all__ = ["main"]
 
@@ -35,7 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
     try:
-        return int(options.run(options))
+        # A script's standard error is its own, unless a person is watching it.
+        is_silent = options.run is script.run and not console(stderr=True).is_terminal
+        with contextlib.nullcontext() if is_silent else announce_compiling():
+            return int(options.run(options))
     except (CommandError, ImportError, OSError) as error:
         print_error(str(error))
         return 2

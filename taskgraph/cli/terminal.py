@@ -6,11 +6,14 @@ output goes through this module, which prints them literally.
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+
+from taskgraph.compiling import on_first_compile
 
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of many scripts
 
@@ -39,6 +42,12 @@ def print_error(line: str) -> None:
     console(stderr=True).print(f"taskgraph: {printable(line)}", style="red", soft_wrap=True)
 
 
+def announce_compiling() -> AbstractContextManager[None]:
+    """Within the block, explains the wait the first time that machine code isn't found in the cache."""
+    line = "taskgraph: compiling for this machine, which takes some seconds; later runs use the cached result"
+    return on_first_compile(lambda: console(stderr=True).print(line, style="dim", soft_wrap=True))
+
+
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in headings:
@@ -50,7 +59,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
 
 def progress_bars() -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=console(), refresh_per_second=5, redirect_stderr=False)
+    return Progress(*columns, console=console(), refresh_per_second=5, redirect_stderr=console(stderr=True).is_terminal)
 
 
 def size(nbytes: float) -> str:

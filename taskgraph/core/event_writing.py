@@ -113,7 +113,7 @@ def announce(pool: Pool, ring: Ring) -> None:
         wake_readers(pool)
 
 
-@compiled
+@inlined
 def _write_mark(pool: Pool, ring: Ring, type: int, source: int, run: Run, task: int) -> None:
     event = next_slot(ring)
     event.type, event.source, event.run, event.task = type, source, key_of(run), task
@@ -122,7 +122,7 @@ def _write_mark(pool: Pool, ring: Ring, type: int, source: int, run: Run, task: 
     announce(pool, ring)
 
 
-@compiled
+@inlined
 def record_start(pool: Pool, worker: Worker, run: Run, task: int, has_gil: bool) -> int:
     """Returns the time. A managed task may yet have to wait for a resource, so the runtime announces its start."""
     if address_of(run.timings) != 0:
@@ -136,7 +136,7 @@ def record_start(pool: Pool, worker: Worker, run: Run, task: int, has_gil: bool)
     return start_ns
 
 
-@compiled
+@inlined
 def record_finish(pool: Pool, worker: Worker, run: Run, task: int, start_ns: int, failed: bool, has_gil: bool) -> None:
     """`start_ns` is 0 if nobody was observing when the task started. A failure has had an event of its own."""
     worker.observed_run = 0
@@ -158,7 +158,7 @@ def record_finish(pool: Pool, worker: Worker, run: Run, task: int, start_ns: int
     announce(pool, worker.ring)
 
 
-@compiled
+@inlined
 def will_run(run: Run, task: int) -> bool:
     """Of a task that has just become ready."""
     kind = run.program.kinds[task]
@@ -166,12 +166,12 @@ def will_run(run: Run, task: int) -> bool:
     return has_function and run.progress[task].load(RELAXED) != POISONED and run.stop.raised.load(RELAXED) == 0
 
 
-@compiled
+@inlined
 def write_ready(pool: Pool, ring: Ring, run: Run, task: int) -> None:
     _write_mark(pool, ring, TASK_READY, THE_CPU if run.program.routes[task] < TO_QUEUE else NO_DEVICE, run, task)
 
 
-@compiled
+@inlined
 def record_ready(pool: Pool, worker: Worker, run: Run, task: int) -> None:
     """For a worker without the GIL."""
     if will_run(run, task):

@@ -35,7 +35,7 @@ def push_ranked(lane: Lane, depth: int, priority: float, tiebreak: int, item: in
         child = (child - 1) >> 1
 
 
-@compiled
+@inlined
 def pop_ranked(lane: Lane) -> int:
     heap, parent = lane.heap, 0
     item = heap[0].item

@@ -7,17 +7,14 @@ cached, each until any file of the core changes.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from numba.core import config
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
 
 import taskgraph.core.atomics  # noqa: F401  (registers the methods of Atomic)
-from taskgraph.compiling import jit
+from taskgraph.compiling import jit_entry
+from taskgraph.compiling.pipeline import Callee
 from taskgraph.core.pointers import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,45 +22,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 if sys.maxsize < 2**32:
     raise ImportError("taskgraph needs a 64-bit CPython")
 
-_OPTIONS: dict[str, Any] = {
-    "nopython": True,
-    "_nrt": False,
-    "boundscheck": False,
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-}
-_OPTIONS["no_rewrites"] = True  # they are for arrays
+_OPTIONS: dict[str, Any] = {"boundscheck": False, "no_rewrites": True}  # the rewrites are for arrays
 
 
-class _ForLinking(JITCodeLibrary):
-    """Stays LLVM IR. Optimising and assembling each callee on its own too would double the first start."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-    @property
-    def codegen(self) -> Any:
-        """Once it is finalised numba would store a pointer in its machine code, of which there is none."""
-        return SimpleNamespace(set_env=lambda name, environment: None) if self._finalized else self._codegen
-
-
-class _CalleeCompiler(Compiler):
-    def __init__(self, typingctx: Any, targetctx: Any, library: Any, *rest: Any) -> None:
-        super().__init__(typingctx, targetctx, _ForLinking(targetctx.codegen(), "taskgraph"), *rest)
-
-
-class _Compiled(CPUDispatcher):
-    """Compiles once, for the annotated types, rather than again for each constant that a caller passes."""
+class _Compiled(Callee):
+    """Compiles once, for the annotated types."""
 
     def __init__(self, function: Callable[..., Any], **options: bool) -> None:
-        options = {**_OPTIONS, "no_cpython_wrapper": True, **options}
-        super().__init__(function, targetoptions=options, pipeline_class=_CalleeCompiler)
+        super().__init__(function, **_OPTIONS, **options)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         if not self.overloads:
@@ -96,7 +62,7 @@ def c_callback(function: Callable[..., Any]) -> int:
 
 def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     with _jit_enabled():
-        dispatcher = jit(function, **options)
+        dispatcher = jit_entry(function, freestanding=True, **options)
         dispatcher.compile(signature_of(function))
     _dispatchers.append(dispatcher)
     (result,) = dispatcher.overloads.values()

@@ -70,7 +70,7 @@ def _push_ready(lane: Lane, run: Run, task: int) -> None:
     lane.stack_size += 1
 
 
-@compiled
+@inlined
 def _push_by_rank(lane: Lane, run: Run, task: int) -> None:
     program = run.program
     if task != ROOTS:
@@ -113,7 +113,7 @@ def _next_ready(pool: Pool, fair_turn: bool) -> int:
     return _choose(pool, fair_turn)
 
 
-@compiled
+@inlined
 def _choose(pool: Pool, fair_turn: bool) -> int:
     lane = pool.lane
     while True:

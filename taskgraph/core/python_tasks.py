@@ -148,7 +148,7 @@ def _call_function(pool: Pool, worker: Worker, run: Run, task: int) -> Object:
     return result
 
 
-@compiled
+@inlined
 def _boxed(pool: Pool, run: Run, task: int) -> Object:
     """A compiled task's result as a Python object, with a reference like that of `list_item`."""
     if FREE_THREADED:

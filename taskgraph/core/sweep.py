@@ -224,11 +224,10 @@ def sweep(s: Sweep) -> bool:
 @functools.cache
 def compiled_sweep() -> Callable[[int], bool]:
     """Takes the address of a `Sweep`."""
-    from numba.extending import register_jitable
-
+    from taskgraph.compiling import jit_callee
     from taskgraph.core.jit import entry
 
     callees = _link, _join, _log, _find_entries, _find_stretch, _find_conflicts, _record, _use, _accumulate, _use_alone
     for callee in callees:
-        register_jitable(callee)
+        jit_callee(callee)
     return entry(sweep)

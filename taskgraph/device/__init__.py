@@ -16,6 +16,8 @@ Only the names in `__all__` are promised. A new optional ability is a method of 
 from taskgraph.access import Access
 from taskgraph.callables import signature as signature
 from taskgraph.compiling import jit as jit
+from taskgraph.compiling import jit_callee as jit_callee
+from taskgraph.compiling import jit_entry as jit_entry
 from taskgraph.device import commands as commands
 from taskgraph.device.aliasing import unaliased
 from taskgraph.device.cluster import Cluster as Cluster

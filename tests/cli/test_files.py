@@ -126,7 +126,8 @@ def test_a_refusal_is_one_line_and_changes_nothing(capsys, arguments, message):
     Path("program.py").write_text("open('ran', 'w')")
     assert main(arguments.split()) == 2
     output, error = capsys.readouterr()
-    assert not output and message in error and error.count("\n") == 1
+    (line,) = [line for line in error.splitlines() if "compiling for this machine" not in line]
+    assert not output and message in line
     assert len(list(Path().iterdir())) == 3 and Path("fork.dot").read_text() == FORK
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from executors.cpu.kernels.support import Array, compiled, is_dense
+from executors.cpu.kernels.support import Array, callee, entry, is_dense
 
 _RADIUS = 2
 _SPACE = -math.log2(math.e) / (2 * 1.5**2)  # weights are 2 ** (_SPACE * distance**2 + _RANGE * difference**2)
@@ -30,18 +30,20 @@ def run(reference: Callable[..., None], image: Array, out: Array) -> None:
     padded[r:-r, :r], padded[r:-r, -r:] = image[:, :1], image[:, -1:]
     padded[:r], padded[-r:] = padded[r], padded[-r - 1]
     result = out if is_dense(out) else np.empty(out.shape, padded.dtype)
-    _filter(padded.reshape(len(padded), -1), image.size // (height * width), result.reshape(height, -1))
+    rows = padded.reshape(len(padded), -1)
+    # Ring buffers for the rows y to y + _RADIUS: the sums of weight * difference, and of weight.
+    ring = _RADIUS + 1, rows.shape[1]
+    sums, weights = np.zeros(ring, rows.dtype), np.ones(ring, rows.dtype)
+    term, weight = np.empty_like(rows[0]), np.empty_like(rows[0])
+    _filter(rows, image.size // (height * width), sums, weights, term, weight, result.reshape(height, -1))
     if result is not out:
         out[...] = result
 
 
-@compiled
-def _filter(padded: Array, channels: int, out: Array) -> None:
+@entry
+def _filter(padded: Array, channels: int, sums: Array, weights: Array, term: Array, weight: Array, out: Array) -> None:
     real = padded.dtype.type
     length, margin, kept = padded.shape[1], _RADIUS * channels, _RADIUS + 1
-    # Ring buffers for the rows y to y + _RADIUS: the sums of weight * difference, and of weight.
-    sums, weights = np.zeros((kept, length), padded.dtype), np.ones((kept, length), padded.dtype)
-    term, weight = np.empty(length, padded.dtype), np.empty(length, padded.dtype)
     for y in range(len(out) + _RADIUS):
         here = y % kept
         for dy in range(_RADIUS + 1):
@@ -59,7 +61,7 @@ def _filter(padded: Array, channels: int, out: Array) -> None:
         sums[here], weights[here] = 0, 1
 
 
-@compiled
+@callee
 def _weigh(first: Array, second: Array, spatial: Any, term: Array, weight: Array) -> None:
     real = first.dtype.type
     for i in range(first.size):
@@ -69,7 +71,7 @@ def _weigh(first: Array, second: Array, spatial: Any, term: Array, weight: Array
         term[i] = w * difference
 
 
-@compiled
+@callee
 def _exp2(x: Any, real: Any) -> Any:
     """2**x for x <= 0. Calling the C library would stop the surrounding loop from being vectorised."""
     bounded = x if x > real(_NEGLIGIBLE) else real(_NEGLIGIBLE)
@@ -82,14 +84,14 @@ def _exp2(x: Any, real: Any) -> Any:
     return power * scale if x > real(_NEGLIGIBLE) else real(0)
 
 
-@compiled
+@callee
 def _accumulate(sums: Array, weights: Array, sign: Any, term: Array, weight: Array) -> None:
     for i in range(sums.size):
         sums[i] += sign * term[i]
         weights[i] += weight[i]
 
 
-@compiled
+@callee
 def _finish(centre: Array, sums: Array, weights: Array, out: Array) -> None:
     for i in range(out.size):
         out[i] = centre[i] + sums[i] / weights[i]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from taskgraph.device import jit
+from taskgraph.device import jit, jit_callee, jit_entry
 
 Array: TypeAlias = NDArray[Any]
 
@@ -29,6 +29,17 @@ def compiled_exactly(function: Callable[..., Any]) -> Callable[..., Any]:
 def compiled_sum(function: Callable[..., Any]) -> Callable[..., Any]:
     """Terms may be added in any order, so that a sum can be vectorised."""
     return _compile(function, {"contract", "reassoc"})
+
+
+def entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `compiled`, but quicker to compile, for a function that keeps to the limits of `jit_entry`."""
+    dispatcher: Callable[..., Any] = jit_entry(function, nogil=True, fastmath={"contract"})
+    return dispatcher
+
+
+def callee(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that an `entry` calls."""
+    return jit_callee(function, fastmath={"contract"})
 
 
 def _compile(function: Callable[..., Any], fastmath: set[str] | bool) -> Callable[..., Any]:

@@ -5,6 +5,8 @@ can't be read. The graph then runs twice on the same devices, first one task at 
 of those two times is the gain from overlap. Output goes to an empty folder, so no file of the user's is replaced.
 """
 
+from __future__ import annotations  # evaluating `tg.Runtime` would load the core, for every command
+
 import argparse
 import itertools
 import math

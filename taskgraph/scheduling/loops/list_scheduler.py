@@ -10,7 +10,7 @@ first, and their copies start only then.
 import math
 from typing import Any
 
-from taskgraph.scheduling.loops.jit import callee, inlined, loop
+from taskgraph.scheduling.loops.jit import inlined, loop
 from taskgraph.scheduling.loops.timeline import clear, first_fit, occupy
 
 
@@ -20,7 +20,7 @@ def _copy_seconds(devices: Any, source: int, target: int, nbytes: float) -> floa
     return max(a["latency"], b["latency"]) + nbytes * max(a["per_byte_out"], b["per_byte_in"])  # type: ignore[no-any-return]
 
 
-@callee
+@inlined
 def _arrival(model: Any, state: Any, index: int, target: int, earliest: float, book: bool) -> float:
     """When an edge's data can be on `target`, if a new copy starts no sooner than `earliest`."""
     _, edges, _, devices, _, _ = model
@@ -173,7 +173,7 @@ def schedule(model: Any, state: Any, ranks: Any, penalties: Any, given: Any, eag
         latest_copy[item] = 0
     for lane in range(len(lane_free)):
         lane_free[lane] = 0.0
-    size = len(tasks) - len(tasks)  # a plain 0 would have numba compile each callee twice
+    size = 0
     for task in range(len(tasks)):
         slots[task]["ready"], slots[task]["waiting"] = 0.0, tasks[task]["end_in"] - tasks[task]["first_in"]
         if not slots[task]["waiting"]:
