@@ -5,6 +5,7 @@ Every figure here comes from a process of its own, so that nothing an earlier se
 
 import importlib.util
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import WORKERS, Bench, Missing, Samples, expect_equal, section
-from benchmarks.harness.figures import Figure
+from benchmarks.harness import WORKERS, Bench, Missing, Samples, WrongResult, expect_equal, section
+from benchmarks.harness.figures import Comparison, Figure
 from benchmarks.peers import launch, native
 
 _PROJECT = Path(__file__).resolve().parents[1]
@@ -114,3 +115,46 @@ def startup(bench: Bench) -> None:
         result = bench.compare("first result", contenders, unit="process", rounds=5)  # the warm-up fills the caches
     for name in list(contenders)[:-1]:
         bench.ratio(f"{name}: time over numba's", result.speedup("numba", over=name), at_most=1.5)
+
+
+def _workflow(tasks: int) -> str:
+    rng = random.Random(0)
+    nodes = [f"{task} [size={rng.randrange(10**10)}]" for task in range(tasks)]
+    edges = [f"{rng.randrange(task)} -> {task} [size=100000000]" for task in range(1, tasks)]
+    return "digraph {\n" + "\n".join(nodes + edges) + "\n}\n"
+
+
+def _first_and_second(arguments: list[str], expected: str) -> tuple[float, float]:
+    """The seconds of two processes in a row, of which the first finds numba's, PoCL's and our caches empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "workflow.dot").write_text(_workflow(50))
+        caches = {name: str(Path(folder, name)) for name in ("NUMBA_CACHE_DIR", "POCL_CACHE_DIR", "XDG_CACHE_HOME")}
+
+        def once() -> float:
+            start = time.perf_counter()
+            done = subprocess.run(
+                [sys.executable, *arguments], cwd=folder, env=_environment() | caches, capture_output=True, text=True
+            )
+            if done.returncode or expected not in done.stdout:
+                raise WrongResult(f"expected {expected!r}, got:\n{done.stdout}{done.stderr}")
+            return time.perf_counter() - start
+
+        return once(), once()
+
+
+_FIRST_STARTS = {
+    "taskgraph dot": (["-m", "taskgraph", "dot", "workflow.dot"], "digraph"),
+    "taskgraph simulate": (["-m", "taskgraph", "simulate", "workflow.dot"], "Best:"),
+    "a graph of one task": (["-c", _FUNCTION + _AS_A_TASK], "42"),
+    "taskgraph demo": (["-m", "taskgraph", "demo"], "12 of 12 images matched"),
+}
+
+
+@section
+def first_start(bench: Bench) -> None:
+    """The first process after installing, which compiles, against the next one."""
+    for case, command in list(_FIRST_STARTS.items())[: bench.size(len(_FIRST_STARTS), quick=1)]:
+        first, second = zip(*(_first_and_second(*command) for _ in range(bench.size(3, quick=1))), strict=True)
+        result = Comparison(case, "process", 1, {"caches warm": Samples(second), "caches empty": Samples(first)})
+        bench.comparisons.append(result)
+        bench.ratio(f"{case}: time of the first over the next", result.speedup("caches warm", over="caches empty"))

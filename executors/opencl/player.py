@@ -162,7 +162,7 @@ def _finish(cl: int, state: int) -> int:
     count = word(state, ENQUEUED)
     if count > word(state, COLLECTED):
         call(cl, _WAIT, (1, state + 8 * (EVENTS + count - 1)))
-    return _collect(cl, state, 0)  # type: ignore[no-any-return]
+    return _collect(cl, state, 0)
 
 
 @intrinsic

@@ -9,7 +9,7 @@ whoever is behind, so that one long run can't starve the others.
 from taskgraph.core.atomics import RELAXED, SEQ_CST, fence
 from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.core.heap import pop_ranked, push_ranked
-from taskgraph.core.jit import compiled, inlined
+from taskgraph.core.jit import inlined
 from taskgraph.core.locks import lock, unlock
 from taskgraph.core.pointers import address_of
 from taskgraph.core.queue import is_waiting, put, take
