@@ -303,7 +303,8 @@ class Scheduler:
                 run.loaded.append((weakref.ref(root_of(array)), Frame.of(array)))
         if played is not None:
             batch.passes, batch.timed, batch.measured = played.passes + (played.failure is not None), False, False
-            run.execution.count_passes(batch.passes - 1)
+            if batch.passes > 1:  # a run that is not a loop has no passes to count
+                run.execution.count_passes(batch.passes - 1)
             self.issuer.take_played(batch, played.failure)
             self._has_new_work = True
 
