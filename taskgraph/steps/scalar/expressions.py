@@ -186,6 +186,8 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
     a, b = _alike(then, otherwise)
     if condition.op == "constant":
         return a if condition.value else b
+    if condition in (a, b):  # from Python's `and` and `or`. A compiler may make a branch of `?:`
+        return condition & a if b is condition else condition | b
     pairs = zip(parts(a), parts(b), strict=True)
     return join(a.dtype, [x if x is y else node("select", x.dtype, condition, x, y) for x, y in pairs])
 
