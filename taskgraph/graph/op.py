@@ -51,7 +51,7 @@ class Op:
         self.__name__ = self.__qualname__ = self.name
         functools.update_wrapper(self, function, updated=())
         self.builtin = str(self.__module__).startswith("taskgraph.ops.")
-        self.revision = 0  # counts registrations, so that a cached choice of kernel can tell that it is stale
+        self.revision = 0  # counts changes of code, so that a cached choice of kernel can tell that it is stale
         self._implementations: dict[str, tuple[Any, ...]] = {}
         self._rule = out
 
@@ -277,7 +277,12 @@ class Op:
         """The generated code for these arguments: OpenCL C for "gpu", and Python for numba for any other kind."""
         if self.step is None:
             raise TypeError(f"{self.name} has no generated code; only an operator made by @tg.fuse or @tg.kernel has")
+        self.refresh()
         return str(self.step.source(kind, self.bind(self.arrange(args, kwargs))[0]))
+
+    def refresh(self) -> object:
+        """Has a step notice changes to its globals. Returns an object that stays the same until there is one."""
+        return self.step.version() if self.step is not None and not self.builtin else None
 
     def __reduce__(self) -> str:
         """By name, like a function."""

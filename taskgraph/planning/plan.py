@@ -75,7 +75,9 @@ def _from_template(graph: Owner) -> "Plan | None":
 
 
 def code_version(dispatcher: Any) -> object:
-    """An `@njit` function's version: the same object until `recompile()`. None before its first compilation."""
+    """The same object until a step's globals change, or until an `@njit` function's `recompile()`."""
+    if type(dispatcher) is Op:
+        return dispatcher.refresh()
     return next(iter(dispatcher.overloads.values()), None)
 
 
@@ -90,7 +92,7 @@ class Plan:
     timings: Iterable[Any] = ()  # the workers' events from the last run that timed its tasks
     is_pipelined = False  # a copy in which the calls that use data from outside take turns with other runs
     lockless: Container[int] = ()  # in such a copy: the calls that are in `locks` only for that
-    compiled_code: Sequence[tuple[Any, object]] = ()  # the `@njit` functions that its programs call, and the versions
+    compiled_code: Sequence[tuple[Any, object]] = ()  # its steps and the `@njit` functions that it calls, with versions
     has_reducers = False  # whether a mark has a `combine=`, for which a runtime rewrites the plan
     reductions: Sequence[Any] = ()  # of a plan that has been rewritten so
 
@@ -108,6 +110,9 @@ class Plan:
         self.may_leave_cpu = Op in function_types or (
             bool(table.options) and any(options.on not in _ON_HOST for options in table.options.values())
         )
+        if Op in function_types:
+            operators = {id(function): function for function in table.functions if type(function) is Op}.values()
+            self.compiled_code = [(op, version) for op in operators if not op.plain and (version := op.refresh())]
         self.operands = _as_array(table.operands)
         self.operand_bounds = _as_array(table.operand_bounds)
         self.programs: dict[Any, Any] = {}  # for the CPU alone; those with devices belong to their routing

@@ -63,6 +63,7 @@ def verify(
     dtype and the size of the results. `executors` are devices that no runtime is using, to try in place of those found.
     """
     op = _operator(op)
+    op.refresh()
     arguments, _ = op.bind(op.arrange(args, kwargs))
     expectation = Expectation(op, arguments, rtol, atol)
     report, failures = Verification({}, {}), []

@@ -54,12 +54,17 @@ def compose(calls: Sequence[tuple[Op, Sequence[Any]]]) -> Composed | None:
                 sources.append(len(composed))
                 composed.append((argument, access, (index, position)))
         structure.append((op, tuple(sources)))
+    revisions = tuple(op.revision for op, _ in calls)
     arguments, accesses, origins = zip(*composed, strict=True)
-    return Composed(_operator(tuple(structure), accesses), list(arguments), list(origins))
+    return Composed(_operator(tuple(structure), accesses, revisions), list(arguments), list(origins))
 
 
 @lru_cache(maxsize=256)
-def _operator(structure: tuple[tuple[Op, tuple[Source, ...]], ...], accesses: tuple[Access | None, ...]) -> Op:
+def _operator(
+    structure: tuple[tuple[Op, tuple[Source, ...]], ...], accesses: tuple[Access | None, ...], revisions: object
+) -> Op:
+    """`revisions` is only part of the cache's key."""
+
     def body(*arguments: Any) -> None:
         results: list[Any] = []
         for op, sources in structure:

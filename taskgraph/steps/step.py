@@ -22,6 +22,7 @@ from taskgraph.steps.scalar.expressions import host_parts, part_dtypes
 from taskgraph.steps.scalar.ufuncs import is_supported
 from taskgraph.steps.statements import Function
 from taskgraph.steps.statics import Mutable, key_of
+from taskgraph.steps.surroundings import Surroundings
 
 if TYPE_CHECKING:
     from taskgraph.steps.backends.host import HostRunner
@@ -47,7 +48,16 @@ class Step:
         self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
         self.composes = body is not None  # it can be traced as a part of another step
         self.remake: Callable[[], Op] | None = None  # makes the operator again, in another process
+        self._op, self._surroundings, self._version = op, Surroundings(), object()
         self._lock = threading.RLock()
+
+    def version(self) -> object:
+        """The same object until something that the body reads, such as a global, changes and the programs go."""
+        if self._surroundings.has_changed():
+            with self._lock:
+                self._programs, self._surroundings, self._version = OrderedDict(), Surroundings(), object()
+                self._op.revision += 1
+        return self._version
 
     def program(self, arguments: Sequence[Any]) -> Program:
         try:
@@ -57,11 +67,27 @@ class Step:
         for program in self._programs.get(key, ()):
             if not program.guards or all(repr(formula(arguments)) == seen for formula, seen in program.guards.items()):
                 return program
-        program = self._translate([self._described(*each) for each in enumerate(arguments[: self._count])])
+        self.version()  # so that all the programs are of one version
+        described = [self._described(*each) for each in enumerate(arguments[: self._count])]
+        program = self._translate(described)
         with self._lock:
+            self._surroundings = self._surroundings.including(
+                [self._op, *(x for x in described if type(x) is not Array)]
+            )
             self._programs[key] = [program, *self._programs.get(key, ())][:_MOST_VARIANTS]
             if len(self._programs) > _MOST_SIGNATURES:
                 self._programs.popitem(last=False)
+        return program
+
+    def _to_launch(self, arguments: Sequence[Any]) -> Program:
+        """Generated code trusts its outputs' sizes, which an `out=` rule or an earlier version may have given."""
+        program = self.program(arguments)
+        for position, result in enumerate(program.results, self._count):
+            if (output := Array(arguments[position].shape, arguments[position].dtype)) != result:
+                raise StepError(
+                    f"{self._name}: it returns a {result.dtype} array of shape {result.shape}, "
+                    f"but its output is a {output.dtype} array of shape {output.shape}"
+                )
         return program
 
     def _described(self, position: int, value: Any) -> Any:
@@ -118,7 +144,7 @@ class Step:
         return runner
 
     def _runner(self, arguments: Sequence[Any]) -> "HostRunner":
-        program = self.program(arguments)
+        program = self._to_launch(arguments)
         if program.runner is None:
             from taskgraph.steps.backends.host import HostRunner  # it imports numba
 
@@ -129,7 +155,7 @@ class Step:
         for (name, _), value in zip(self._parameters, arguments, strict=True):
             if isinstance(value, ARRAYS) and not value.dtype.isnative:
                 raise Unsupported(f"{name!r} isn't in the machine's byte order; convert it with astype")
-        program = self.program(arguments)
+        program = self._to_launch(arguments)
         if target not in program.generated:
             program.generated[target] = _generate(program, target)
         return program.generated[target]

@@ -1,6 +1,7 @@
 import cmath
 import inspect
 import math
+import runpy
 
 import numba
 import numpy as np
@@ -390,6 +391,20 @@ def test_what_cant_be_translated_is_refused_with_the_line_and_advice(body):
         tg.kernel(body).source("cpu", floats(4), floats(4))
     where, _, message = str(refusal.value).partition(f"{advice}`: ")
     assert f"{__file__}:{number}: " in where and advice in message
+
+
+def test_a_helper_whose_file_was_edited_since_its_import_is_refused(tmp_path):
+    path = tmp_path / "helpers.py"
+    path.write_text("def twice(x):\n    return 2 * x\n")
+    twice = runpy.run_path(str(path))["twice"]
+    path.write_text("def twice(x):\n    return 20 * x\n")
+
+    @tg.kernel
+    def doubling(x: tg.InOut):
+        x[0] = twice(x[0])
+
+    with pytest.raises(TypeError, match="twice: its source file has changed"):
+        doubling.source("cpu", floats(1))
 
 
 def test_a_kernel_needs_its_source():

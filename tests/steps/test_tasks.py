@@ -1,9 +1,11 @@
 """Steps as tasks of a graph: on every kind of device, as NumPy's own functions, and fused with their neighbours."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
+import types
 
 import numba
 import numpy as np
@@ -82,6 +84,51 @@ def test_a_rerun_sees_new_numbers_and_new_axes(rt, on):
         run = rt.run(g, {"k": k, "axis": axis})
         assert_same(run[scaled], x * k)
         assert_same(run[shared][0], shares(x, axis)[0])
+
+
+GAIN = 2
+
+
+def amplify(x):
+    return x * GAIN
+
+
+@pytest.mark.parametrize("on", ["cpu", "gpu", "npu"])
+def test_a_rerun_sees_what_has_changed_around_a_step(rt, on, monkeypatch):
+    config, table, shift, traces = types.SimpleNamespace(dt=1.0, frames=0), {"k": [3]}, 0, itertools.count()
+
+    @tg.fuse
+    def advance(x):
+        next(traces)
+        return amplify(x) * config.dt + table["k"][0]
+
+    @tg.kernel
+    def offset(x, out: tg.Out):
+        for i in numba.prange(len(x)):
+            out[i] = amplify(x[i]) + shift
+
+    x, out, g = floats(5), floats(5), tg.Graph()
+    g.add(offset, g.add(scale, g.add(advance, x, on=on), 2, on=on), out, on=on)
+
+    def check():
+        rt.run(g, repeat=2)
+        assert_same(out, ((x * GAIN * config.dt + table["k"][0]) * 2) * GAIN + shift)
+
+    check()
+    before, config.frames = next(traces), 1
+    check()
+    assert next(traces) == before + 1  # the body doesn't read that
+    config.dt = 0.5
+    check()
+    table["k"][0], shift = 4, 1
+    check()
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    check()
+
+
+def test_an_output_that_does_not_fit_the_result_is_refused():
+    with pytest.raises(TypeError, match=r"returns a float32 array of shape \(9,\), but its output"):
+        tg.execute(tg.fuse(lambda x: x + 1, out=lambda x: ((2,), x.dtype)), floats(9))
 
 
 def test_views_of_a_resident_array_are_not_copied(opencl):

@@ -133,7 +133,7 @@ class Evaluator(ABC):
                 raise Refusal(f"{name!r} {value.why}")
             return value
         try:
-            return _frozen(name, self.definition.free(name))
+            return _from_outside(name, self.definition.free(name))
         except (KeyError, ValueError):
             raise Refusal(f"{name!r} is not defined") from None
 
@@ -182,7 +182,7 @@ class Evaluator(ABC):
                 raise Refusal("in a kernel, an array has only .shape, .size, .ndim and .dtype; write the loop out")
             return facts[name]
         if not is_number(owner):
-            return _frozen(name, getattr(owner, name))
+            return _from_outside(name, getattr(owner, name))
         if name in ("real", "imag"):
             return library.part_of(owner, name)
         if name != "dtype":
@@ -250,8 +250,8 @@ class Evaluator(ABC):
         return library.apply(self.numbers, function, [self.as_number(arg) for arg in args], self.guarded)
 
 
-def _frozen(name: str, value: Any) -> Any:
-    """A value from outside the kernel, as it is now."""
+def _from_outside(name: str, value: Any) -> Any:
+    """A value from outside the kernel, which becomes part of its code."""
     if isinstance(value, np.ndarray | list | dict | set):
         raise Refusal(
             f"{name!r} is a {type(value).__name__} from outside the kernel; pass it as an array, or make it a tuple"

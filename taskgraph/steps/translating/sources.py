@@ -2,13 +2,17 @@
 
 import ast
 import builtins
+import copy
+import dis
 import inspect
 import textwrap
 from collections.abc import Callable, Container, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from taskgraph.steps.refusals import StepError
+
+_ARITHMETIC = ("BINARY_OP", "COMPARE_OP", "LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Definition(NamedTuple):
@@ -47,9 +51,26 @@ def definition_of(function: Callable[..., Any]) -> Definition:
     statement = ast.parse("if 1:\n" + textwrap.indent("".join(lines), " ")).body[0]
     assert isinstance(statement, ast.If)
     tree = ast.increment_lineno(statement.body[0], first - 2)
-    if not isinstance(tree, ast.FunctionDef) or tree.name != function.__code__.co_name:
+    if not isinstance(tree, ast.FunctionDef) or not _matches(tree, function.__code__):
         raise StepError(f"{name}: its source file has changed since it was imported; import it again")
     return Definition(function, tree)
+
+
+def _matches(tree: ast.FunctionDef, code: CodeType) -> bool:
+    """Compiled by itself, a function looks up names in other ways, so only its numbers and operators are compared."""
+
+    def gist(code: CodeType) -> Any:
+        steps = [each for each in dis.get_instructions(code) if each.opname in _ARITHMETIC]
+        words = {each.argrepr or repr(each.argval) for each in steps if not isinstance(each.argval, str | CodeType)}
+        operators = {each.argrepr for each in steps if each.opname.endswith("_OP")}
+        return code.co_name, code.co_argcount, words - {"None"}, operators
+
+    if any(isinstance(each, ast.Assert | ast.Nonlocal) for each in ast.walk(tree)):  # it will be refused for those
+        return tree.name == code.co_name
+    bare = copy.copy(tree)
+    bare.decorator_list, bare.type_params = [], []  # type: ignore[attr-defined,unused-ignore]
+    module = compile(ast.Module([bare], []), code.co_filename, "exec", dont_inherit=True)
+    return any(type(each) is CodeType and gist(each) == gist(code) for each in module.co_consts)
 
 
 def assigned_in(statements: Sequence[ast.stmt], arrays: Container[str]) -> list[str]:
