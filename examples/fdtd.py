@@ -34,7 +34,8 @@ if __name__ == "__main__":
         step_h(ez, hx, hy)
         step_e(hx, hy, ez)
 
+    ez, hx, hy = fields
     with tg.Runtime(opencl.OpenCLExecutor()) as rt:
-        simulate(rt, *fields, steps=200)
+        simulate(rt, ez, hx, hy, steps=200)
     np.testing.assert_allclose(fields, expected, atol=1e-5)
     print(f"after 200 steps, the field's peak is {fields[0].max():.4f}")
