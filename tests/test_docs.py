@@ -1,4 +1,4 @@
-"""Every Python snippet in the docs runs, and every link leads somewhere. A page's snippets share their names."""
+"""Every Python snippet in the docs runs. A page's snippets share their names. `mkdocs build` checks the links."""
 
 import re
 import sys
@@ -30,26 +30,9 @@ def test_the_snippets_run(page, request, tmp_path, monkeypatch):
     exec(compile(source, script, "exec"), vars(module))
 
 
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
-
-
-def anchors(page):
-    """As GitHub makes them from headings."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
-    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    return {f"{name}-{names[:i].count(name)}" if name in names[:i] else name for i, name in enumerate(names)}
-
-
-def resolves(page, link):
-    path, _, anchor = link.partition("#")
-    target = page.parent / path if path else page
-    return target.exists() and (not anchor or anchor in anchors(target))
-
-
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_the_links_resolve(page):
-    links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose(page)))
-    files = re.findall(r"`((?:examples|executors|tests|benchmarks)/[\w/.]+)`", prose(page))
-    assert [link for link in links if not resolves(page, link)] == []
-    assert [file for file in files if not (ROOT / file).exists()] == []
+def test_the_files_that_are_named_without_a_link_exist(page):
+    text = page.read_text("utf-8")
+    files = [ROOT / path for path in re.findall(r"`((?:examples|executors|tests|benchmarks)/[\w/.]+)`", text)]
+    files += [page.parent / path for path in re.findall(r'<img src="(.*?)"', text)]
+    assert [file for file in files if not file.exists()] == []
