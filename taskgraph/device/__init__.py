@@ -1,16 +1,19 @@
 """The contract between the runtime and its executors: all that an executor may import from `taskgraph`.
 
-    Public          executor    `Executor`, `Job` and `DeviceInfo`: start here to add a device
-                    operator    what an executor sees of an operator
-                    aliasing    keeps a host kernel from overwriting its own inputs
-    For our own     commands    issuing many copies and launches as one job
-    executors       steps       generated kernels
-                    cluster, processes    the two backends that aren't an `Executor`
-    For the rest    registry, refusal     finding an executor by kind, and explaining why none fits
-    of taskgraph    machine, span, counters    plain descriptions of devices and of what they did
+    Promised to users: the names in `__all__`
+        executor                 `Executor`, `Job` and `DeviceInfo`; start here to add a device
+        operator                 what an executor sees of an operator
+        aliasing                 keeps a host kernel from overwriting its own inputs
+    For the built-in executors
+        commands                 issuing many copies and launches as one job
+        steps                    generated kernels
+        cluster, processes       the two backends that aren't an `Executor`
+    For the rest of taskgraph
+        registry, refusal        finding an executor by kind, and explaining why none fits
+        machine, span, counters  plain descriptions of devices, and of what they did
 
-Only the names in `__all__` are promised. A new optional ability is a method of `Executor` with a default, a flag in
-`DeviceInfo`, and a check in `testing.optional`.
+A new optional ability is a method of `Executor` with a default, a flag in `DeviceInfo`, and a check in
+`testing.optional`.
 """
 
 from taskgraph.access import Access

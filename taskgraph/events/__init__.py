@@ -3,7 +3,7 @@
     workers ─▶ rings (in `core`) ─▶ hub ─▶ filter ─▶ backlog ─▶ a handler thread, or `Reader.poll`
 
     events, options, event   what users see: `Events`, `EventOptions`, `Event`
-    hub, staging             empties the rings and holds writers back; its lock guards all the state below
+    hub, staging             empties the rings and holds writers back; its lock guards every subscriber and backlog
     subscriber               a filter, a backlog and counts; `handlers` (with `loop`) and `reader` are the two kinds
     backlog, spill           one subscriber's unread events, and the four `overload=` policies
     chunk, batch             events in bulk, as undecoded records; `Batch` is the public view of those

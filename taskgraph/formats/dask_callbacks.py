@@ -12,6 +12,8 @@ from dask.order import order
 
 from taskgraph.formats.dask_tasks import DaskTask, Nodes
 
+_START, _START_STATE, _FINISH = 0, 1, 4  # places in the tuple of functions that Dask calls a callback
+
 
 class SchedulerState:
     """The state that Dask shows its callbacks. They are called one at a time, on the workers."""
@@ -30,22 +32,22 @@ class SchedulerState:
         started, failed = [], True
         try:
             for callback in self._callbacks:
-                if callback[0]:
-                    callback[0](self._users_graph)  # it may replace tasks with their cached results
+                if start := callback[_START]:
+                    start(self._users_graph)  # it may replace tasks with their cached results
                 started.append(callback)
             cached = {key: DataNode(key, value) for key, value in (self._cache or {}).items()}
             self.nodes = {**cached, **convert_legacy_graph(self._users_graph, all_keys={*self._users_graph, *cached})}
             self.order_of = order(self.nodes)
             self._state = start_state_from_dask(self.nodes, self._cache, self.order_of.get, self._wanted)
             for callback in self._callbacks:
-                if callback[1]:
-                    callback[1](self._users_graph, self._state)
+                if start_state := callback[_START_STATE]:
+                    start_state(self._users_graph, self._state)
             yield self
             failed = False
         finally:
             for callback in started:
-                if callback[4]:
-                    callback[4](self._users_graph, self._state, failed)
+                if finish := callback[_FINISH]:
+                    finish(self._users_graph, self._state, failed)
 
     def task_for(self, key: Hashable, node: Any) -> DaskTask:
         return DaskTask(key, node) if isinstance(node, DataNode) else _ReportingTask(key, node, self)

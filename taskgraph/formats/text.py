@@ -55,6 +55,14 @@ def size(nbytes: int) -> str:
     return f"{amount:,.1f} TiB"
 
 
+def message_of(error: BaseException) -> str:
+    """`str(error)`, or nothing if that raises."""
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

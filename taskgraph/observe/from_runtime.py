@@ -9,6 +9,7 @@ import numpy as np
 from taskgraph.core import state
 from taskgraph.device import processes
 from taskgraph.device.span import Span
+from taskgraph.formats.text import message_of
 from taskgraph.observe.record import DeviceRecord, Record, in_order, with_devices_of
 from taskgraph.observe.tasks import GraphRecord
 from taskgraph.runtime.admission.sharing import footprint_of_call
@@ -126,8 +127,5 @@ def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[Devic
 
 
 def _describe(error: BaseException) -> str:
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
+    message = message_of(error)
     return f"{type(error).__name__}: {message}"[:_LONGEST_ERROR] if message else type(error).__name__

@@ -5,7 +5,7 @@ therefore *held* here, and *released* to a site only when that site has room:
 
 1. A ready task gets a *home*: the site where its copies, its call and the rest of the graph take least time, however
    busy that site is. Under a policy other than "auto", the home is the site in the policy's schedule.
-2. A site with room takes its own held tasks, the longest remaining path first.
+2. A site with room takes its own held tasks: by priority, then the oldest run, then the longest remaining path.
 3. Under "auto", a site with room and no task of its own steals the held task that it is relatively best at, if that
    task would then end clearly sooner than by waiting at home.
 
@@ -301,7 +301,7 @@ class CostPlacer(Placer):
 
 
 def _wait_saved(site: Site, wait: float) -> float:
-    """How much of its wait at home a task saves at `site`. None on OpenCL on a CPU, which uses the workers' cores."""
+    """How much of its wait at home a task saves at `site`. Zero for OpenCL on a CPU, which shares the cores."""
     return 0 if isinstance(site, Device) and site.info.emulated else wait
 
 

@@ -8,8 +8,9 @@ A task's time is the first of these that exists:
 4. its operator's time, scaled from a distant size.
 
 On a `Machine` that the user described, a task may run on the kinds that its `cost` dict names, or on any if `cost` is a
-number. With no `cost`, it may run where it has been measured, or else on the CPU. On `rt.machine` it also needs an
-implementation for the device, unless its `cost` dict names the kind. `on=` narrows all of these.
+number. With no `cost`, it may run where it has been measured, or else on the CPU. On `rt.machine`, it may run on the
+devices that implement it or that its `cost` dict names; if some of those have a time, only there. `on=` narrows all
+of these.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ _RADIUS = 2
 _SPAN = 2 * _RADIUS + 1
 _PER_DISTANCE = -1 / (2 * 1.5**2)
 _PER_DIFFERENCE = -1 / (2 * 0.1**2)
-_WIDE = 192
+_WIDE = 192  # values across a tile
 _MAX_CHANNELS = 32
 _MAX_VALUES = 4_000_000  # more would take many seconds to simulate
 _INT32 = np.dtype(np.int32)
@@ -39,19 +39,20 @@ _INT32 = np.dtype(np.int32)
 def bilateral(
     high: int, wide: int, reach: int, image: npu.GlobalTensor, table: npu.GlobalTensor, out: npu.GlobalTensor
 ) -> None:
+    """Tiles are `high` by `wide`. A value's neighbours lie up to `reach` values to either side of it."""
     height, length = image.shape
-    inlet = CopyIn(image.dtype, FLOAT32, (high + 2 * _RADIUS) * grains(wide + 2 * reach))
+    copy_in = CopyIn(image.dtype, FLOAT32, (high + 2 * _RADIUS) * grains(wide + 2 * reach))
     tables = CopyIn(_INT32, _INT32, _SPAN * grains(wide))
-    outlet = CopyOut(out.dtype, FLOAT32, high * grains(wide))
+    copy_out = CopyOut(out.dtype, FLOAT32, high * grains(wide))
     shifts = scratch(FLOAT32, (high + 2 * _RADIUS) * grains(wide))
     spares = [scratch(FLOAT32, high * grains(wide)) for _ in range(3)]
     for down, across in own_tiles(itertools.product(pieces(height, high), pieces(length, wide))):
         rows = width(down)
-        patch = _fetch_patch(inlet, image[:, max(0, across.start - reach) : min(length, across.stop + reach)], down)
+        patch = _fetch_patch(copy_in, image[:, max(0, across.start - reach) : min(length, across.stop + reach)], down)
         indices = tables.fetch(table[:, across])
         shifted = laid_out(shifts, (rows + 2 * _RADIUS, width(across)))
         neighbours = [shifted[y : y + rows] for y in range(_SPAN)]
-        total = outlet.begin(out[down, across])
+        total = copy_out.begin(out[down, across])
         centre, weight, weights = (laid_out(spare, total.shape) for spare in spares)
         npu.gather(centre, patch[_RADIUS : _RADIUS + rows], indices[_RADIUS])
         npu.duplicate(total, 0)
@@ -66,21 +67,21 @@ def bilateral(
                 npu.exp(weight, weight)
                 npu.add(weights, weights, weight)
                 npu.mul_add_dst(total, weight, neighbour)
-        inlet.release()
+        copy_in.release()
         tables.release()
         npu.div(total, total, weights)
-        outlet.send()
+        copy_out.send()
 
 
-def _fetch_patch(inlet: CopyIn, strip: npu.GlobalTensor, down: slice) -> npu.LocalTensor:
+def _fetch_patch(copy_in: CopyIn, strip: npu.GlobalTensor, down: slice) -> npu.LocalTensor:
     """The tile's rows and those around them, with the first or last of the image standing in for any beyond it."""
     top, bottom = down.start - _RADIUS, down.stop + _RADIUS
     first, last = max(0, top), min(strip.shape[0], bottom)
-    patch = laid_out(inlet.queue.alloc_tensor(strip.dtype), (bottom - top, strip.shape[1]))
+    patch = laid_out(copy_in.queue.alloc_tensor(strip.dtype), (bottom - top, strip.shape[1]))
     npu.data_copy_pad(patch[first - top :], strip[first:last])
     for row in (*range(top, first), *range(last, bottom)):
         npu.data_copy_pad(patch[row - top], strip[first if row < first else last - 1])
-    return inlet.hand_over(patch)
+    return copy_in.hand_over(patch)
 
 
 def denoise(launch: Launcher, image: Array, out: Array) -> bool:

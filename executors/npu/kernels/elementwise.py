@@ -39,17 +39,17 @@ def each_element(
     *operands: npu.GlobalTensor,
 ) -> None:
     length = math.prod(steps[:-1]) * grains(steps[-1])
-    inlets = [CopyIn(operand.dtype, work, length) for operand in operands]
-    outlet = CopyOut(out.dtype, work, length)
+    copies_in = [CopyIn(operand.dtype, work, length) for operand in operands]
+    copy_out = CopyOut(out.dtype, work, length)
     spare = [scratch(work, length)] if formula is _s_curve else []
     axes = [pieces(size, step) for size, step in zip(out.shape, steps, strict=True)]
     for box in own_tiles(itertools.product(*axes)):
-        tiles = [inlet.fetch(x[_within(x.shape, box)]) for inlet, x in zip(inlets, operands, strict=True)]
-        result = outlet.begin(out[box])
+        tiles = [copy_in.fetch(x[_within(x.shape, box)]) for copy_in, x in zip(copies_in, operands, strict=True)]
+        result = copy_out.begin(out[box])
         formula(result, *tiles, *[laid_out(tensor, result.shape) for tensor in spare])
-        for inlet in inlets:
-            inlet.release()
-        outlet.send()
+        for copy_in in copies_in:
+            copy_in.release()
+        copy_out.send()
 
 
 def _within(shape: tuple[int, ...], box: tuple[slice, ...]) -> tuple[slice, ...]:

@@ -21,20 +21,20 @@ from executors.npu.replay import Launcher
 
 @kernel
 def add_up(length: int, totals: npu.GlobalTensor, *factors: npu.GlobalTensor) -> None:
-    inlets = [CopyIn(factor.dtype, FLOAT32, length) for factor in factors]
-    outlet = CopyOut(totals.dtype, FLOAT32, GRAIN)
+    copies_in = [CopyIn(factor.dtype, FLOAT32, length) for factor in factors]
+    copy_out = CopyOut(totals.dtype, FLOAT32, GRAIN)
     part = scratch(FLOAT32, GRAIN)[:1]
-    running = outlet.begin(totals[npu.block_idx() : npu.block_idx() + 1])
+    running = copy_out.begin(totals[npu.block_idx() : npu.block_idx() + 1])
     npu.duplicate(running, 0)
     for piece in own_tiles(pieces(factors[0].size, length)):
-        terms, *others = [inlet.fetch(factor[piece]) for inlet, factor in zip(inlets, factors, strict=True)]
+        terms, *others = [copy_in.fetch(factor[piece]) for copy_in, factor in zip(copies_in, factors, strict=True)]
         for other in others:
             npu.mul(terms, terms, other)
         npu.reduce_sum(part, terms)
-        for inlet in inlets:
-            inlet.release()
+        for copy_in in copies_in:
+            copy_in.release()
         npu.add(running, running, part)
-    outlet.send()
+    copy_out.send()
 
 
 def total(launch: Launcher, *arrays: Array) -> bool:

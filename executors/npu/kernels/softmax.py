@@ -24,44 +24,44 @@ _SPARE = 4096  # bytes, for a number for each row of a tile
 @kernel
 def short_rows(rows: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
     length = rows * grains(x.shape[1])
-    inlet, outlet = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
+    copy_in, copy_out = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
     numbers = scratch(FLOAT32, rows)
     for piece in own_tiles(pieces(x.shape[0], rows)):
-        tile, result, column = inlet.fetch(x[piece]), outlet.begin(out[piece]), numbers.reshape(width(piece), 1)
+        tile, result, column = copy_in.fetch(x[piece]), copy_out.begin(out[piece]), numbers.reshape(width(piece), 1)
         npu.reduce_max(column, tile)
         npu.sub(result, tile, column)
-        inlet.release()
+        copy_in.release()
         npu.exp(result, result)
         npu.reduce_sum(column, result)
         npu.div(result, result, column)
-        outlet.send()
+        copy_out.send()
 
 
 @kernel
 def long_rows(length: int, x: npu.GlobalTensor, out: npu.GlobalTensor) -> None:
-    inlet, outlet = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
+    copy_in, copy_out = CopyIn(x.dtype, FLOAT32, length), CopyOut(out.dtype, FLOAT32, length)
     largest, total, part = (scratch(FLOAT32, GRAIN)[:1] for _ in range(3))
     for row in own_tiles(range(x.shape[0])):
         npu.duplicate(largest, float("-inf"))
         npu.duplicate(total, 0)
         for piece in pieces(x.shape[1], length):
-            npu.reduce_max(part, inlet.fetch(x[row, piece]))
-            inlet.release()
+            npu.reduce_max(part, copy_in.fetch(x[row, piece]))
+            copy_in.release()
             npu.maximum(largest, largest, part)
         for piece in pieces(x.shape[1], length):
-            tile = inlet.fetch(x[row, piece])
+            tile = copy_in.fetch(x[row, piece])
             npu.sub(tile, tile, largest)
             npu.exp(tile, tile)
             npu.reduce_sum(part, tile)
-            inlet.release()
+            copy_in.release()
             npu.add(total, total, part)
         for piece in pieces(x.shape[1], length):
-            tile, result = inlet.fetch(x[row, piece]), outlet.begin(out[row, piece])
+            tile, result = copy_in.fetch(x[row, piece]), copy_out.begin(out[row, piece])
             npu.sub(result, tile, largest)
-            inlet.release()
+            copy_in.release()
             npu.exp(result, result)
             npu.div(result, result, total)
-            outlet.send()
+            copy_out.send()
 
 
 def softmax(launch: Launcher, x: Array, out: Array) -> bool:

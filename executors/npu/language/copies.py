@@ -73,6 +73,7 @@ def data_copy_pad(dst: Tensor, src: Tensor, count: int | DataCopyExtParams | Non
 
 
 def global_cost(chip: Chip, tensor: Tensor) -> tuple[int, int, int]:
+    """The cost of a copy to or from a global tensor, as `Core.issue` takes it."""
     array = tensor.array
     width, rows = array.nbytes, 1
     if not array.flags.c_contiguous:

@@ -37,7 +37,7 @@ class Tensor:
         self.lease = lease
         self.array = array
         self.offset = offset  # bytes into the memory
-        self.vetted = False  # it was found fit to be a vector operand
+        self.vetted = False  # `vector` has checked its memory and alignment, and needn't again
 
     @property
     def shape(self) -> tuple[int, ...]:

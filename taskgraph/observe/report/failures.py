@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 
-from taskgraph.formats.text import counted, shortened
+from taskgraph.formats.text import counted, message_of, shortened
 from taskgraph.observe.record import Record
 from taskgraph.observe.report.markup import MOST_ROWS, table, task_link, text
 from taskgraph.observe.tasks import Tasks
@@ -76,10 +76,7 @@ def _origin(error: BaseException) -> Hashable:
 
 
 def _summary(error: BaseException) -> str:
-    try:
-        first, *rest = str(error).strip().split("\n", 1)
-    except Exception:
-        first, rest = "", []
+    first, *rest = message_of(error).strip().split("\n", 1)
     return f"{type(error).__name__}{': ' if first else ''}{first}{' …' if rest else ''}"
 
 
