@@ -8,7 +8,7 @@ from taskgraph.cli.terminal import print_error
 from taskgraph.device import DeviceInfo, Executor, HostExecutor, Operator, registry
 
 
-class Device(NamedTuple):
+class FoundDevice(NamedTuple):
     label: str  # as in `on=` and in traces: "gpu:0"
     name: str
     executor: Executor | HostExecutor
@@ -36,10 +36,10 @@ class Device(NamedTuple):
         return info is None or (sum(buffers) <= info.memory and max(buffers) <= (info.largest_buffer or info.memory))
 
 
-def find_devices() -> list[Device]:
+def find_devices() -> list[FoundDevice]:
     """The CPU, every OpenCL device that works, then one of each other kind that is installed."""
     cpu = registry.load("cpu")()
-    devices = [Device("cpu:0", f"{cpu.threads} worker thread{'s' * (cpu.threads != 1)}", cpu)]
+    devices = [FoundDevice("cpu:0", f"{cpu.threads} worker thread{'s' * (cpu.threads != 1)}", cpu)]
     for kind in registry.kinds():
         if kind == "cpu":
             continue
@@ -47,13 +47,13 @@ def find_devices() -> list[Device]:
             found = registry.package(kind).discover() if kind == "gpu" else [registry.load(kind)()]
             for index, executor in enumerate(found):
                 info = executor.describe()
-                devices.append(Device(f"{kind}:{index}", info.name, executor, info))
+                devices.append(FoundDevice(f"{kind}:{index}", info.name, executor, info))
         except Exception as error:  # one broken driver or plug-in shouldn't hide the other devices
             print_error(f"the {kind} is left out: {type(error).__name__}: {error}")
     return devices
 
 
-def missing_gpu_hint(devices: list[Device]) -> str | None:
+def missing_gpu_hint(devices: list[FoundDevice]) -> str | None:
     """Advice on installing a driver, or None if the machine has an OpenCL device."""
     if any(device.info and device.info.kind == "gpu" for device in devices):
         return None

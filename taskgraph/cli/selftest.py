@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from taskgraph import ops
-from taskgraph.cli.inventory import Device
+from taskgraph.cli.inventory import FoundDevice
 from taskgraph.cli.terminal import say, size
 from taskgraph.device import Executor, registry
 from taskgraph.graph.op import Op
@@ -46,7 +46,7 @@ class _DeviceHung(Exception):
     """A check timed out, so the device's remaining checks are skipped."""
 
 
-def check_devices(devices: Sequence[Device]) -> bool:
+def check_devices(devices: Sequence[FoundDevice]) -> bool:
     """Tests each device, prints the results, and returns whether every check passed."""
     failed = [device.label for device in devices if not _SelfTest(device).passes()]
     say()
@@ -58,7 +58,7 @@ def check_devices(devices: Sequence[Device]) -> bool:
 
 
 class _SelfTest:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: FoundDevice) -> None:
         self._device = device
         self._failures = 0
 

@@ -28,8 +28,8 @@ from taskgraph.placement.learning import Learner
 from taskgraph.placement.sites import Site
 from taskgraph.planning.plan import Plan
 from taskgraph.scheduling import policies
+from taskgraph.scheduling.communication import Communication
 from taskgraph.scheduling.cost_matrix import blank_costs, hint_for
-from taskgraph.scheduling.dataflow import Dataflow
 from taskgraph.scheduling.policies.auto import ranks_and_lookahead
 from taskgraph.scheduling.problem import Floats, Problem
 
@@ -95,7 +95,7 @@ class Lookahead:
         self._planned_costs = None if blind.any() else now
 
     def _problem(
-        self, plan: Plan, learner: Learner, guess: Guess, flow: Dataflow, sizes: dict[int, Size], compiled: bool
+        self, plan: Plan, learner: Learner, guess: Guess, flow: Communication, sizes: dict[int, Size], compiled: bool
     ) -> tuple[Problem, Any]:
         """The problem, and a mask of the costs in it that are only guesses. Column 0 is the CPU."""
         machine = learner.machine(self.sites[1:])  # type: ignore[arg-type]
@@ -123,13 +123,13 @@ class Lookahead:
         return Problem(plan, machine, flow, costs, compiled), unknown
 
 
-def _flow_of(plan: Plan) -> tuple[Dataflow, dict[int, Size]]:
+def _flow_of(plan: Plan) -> tuple[Communication, dict[int, Size]]:
     history = history_of(plan)
     values, sizes = shapes(plan, history.values.copy(), history.sizes.copy())
-    return Dataflow(plan, values, host=True), sizes
+    return Communication(plan, values, host=True), sizes
 
 
-def _shares(flow: Dataflow) -> list[float]:
+def _shares(flow: Communication) -> list[float]:
     edges = flow.edges[flow.edges["item"] >= 0]
     whole = np.bincount(edges["after"], edges["nbytes"], flow.size)
     own = np.bincount(edges["after"], edges["nbytes"] / np.bincount(edges["item"])[edges["item"]], flow.size)

@@ -34,7 +34,7 @@ from taskgraph.scheduling.problem import Floats, host_of
 
 
 def blank_costs(plan: Plan, machine: Machine) -> Floats:
-    """Zeros, with a row for each row of a `Dataflow`. Inputs, the source and the sink can run only on the host."""
+    """Zeros, with a row for each row of a `Communication`. Inputs, the source and the sink can run only on the host."""
     costs, host = np.zeros((plan.size + 2, len(machine._nodes))), host_of(machine._nodes)
     if host >= 0:
         rows = [*plan.inputs.values(), plan.size, plan.size + 1]

@@ -1,7 +1,7 @@
 """A graph on a machine, as arrays: what a policy is given, and the schedule that it gives back.
 
 Rows of tasks keep the graph's numbers. After them come a few that take no time and no lane: the plan's joins, and the
-source and sink of `dataflow`. A *lane* runs one task at a time, and a device has one or more.
+source and sink of `communication`. A *lane* runs one task at a time, and a device has one or more.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from taskgraph.scheduling.loops.timeline import GAP
 
 if TYPE_CHECKING:
     from taskgraph.planning.plan import Plan
-    from taskgraph.scheduling.dataflow import Dataflow
+    from taskgraph.scheduling.communication import Communication
 
 Floats: TypeAlias = NDArray[np.float64]
 NO_PENALTIES = np.empty((0, 0))
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
 class Problem:
     """`costs[task, device]` is in seconds, and infinite where the task can't run. `devices` names the columns."""
 
-    def __init__(self, plan: Plan, machine: Machine, flow: Dataflow, costs: Floats, compiled: bool = True) -> None:
+    def __init__(self, plan: Plan, machine: Machine, flow: Communication, costs: Floats, compiled: bool = True) -> None:
         self._costs, self.costs = costs, costs.view()
         self.costs.flags.writeable = False  # a policy's arithmetic mustn't change what it is judged by
         self.devices = [node.name for node in machine._nodes]

@@ -17,8 +17,8 @@ from taskgraph.graph.graph import Graph
 from taskgraph.graph.stand_ins import stand_in
 from taskgraph.planning.plan import Plan, plan_of
 from taskgraph.scheduling import policies
+from taskgraph.scheduling.communication import Communication
 from taskgraph.scheduling.cost_matrix import cost_matrix
-from taskgraph.scheduling.dataflow import Dataflow
 from taskgraph.scheduling.problem import Problem, host_of
 from taskgraph.simulation.result import Simulation
 
@@ -67,7 +67,7 @@ def simulate(
     values, sizes = shapes(plan, seen, sizes) if plan.may_leave_cpu else (seen, sizes)
     table = cost_matrix(plan, machine, shared_model(), sizes, measured)
     unknown = _fill_unknown(plan, table)
-    flow = Dataflow(plan, values, host_of(machine._nodes) >= 0)
+    flow = Communication(plan, values, host_of(machine._nodes) >= 0)
     problem = Problem(plan, machine, flow, table)
     _check_range(problem)
     return Simulation(problem, policies.solve(policy, problem, **options), policies.name_of(policy), unknown)

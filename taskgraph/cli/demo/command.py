@@ -25,7 +25,7 @@ from taskgraph.cli.demo import summary
 from taskgraph.cli.demo.images import agree, find_images, result_names
 from taskgraph.cli.demo.pipeline import Item, build_graph, process_with_numpy
 from taskgraph.cli.demo.samples import make_samples
-from taskgraph.cli.inventory import Device, find_devices, missing_gpu_hint
+from taskgraph.cli.inventory import FoundDevice, find_devices, missing_gpu_hint
 from taskgraph.cli.terminal import CommandError, print_error, progress_bars, say
 
 Shapes: TypeAlias = dict[Item, tuple[int, ...]]
@@ -128,7 +128,7 @@ def _run_numpy(sources: list[Path], folder: Path, progress: Progress) -> tuple[S
     return shapes, seconds
 
 
-def _assign_round_robin(shapes: Shapes, devices: Sequence[Device]) -> Shapes:
+def _assign_round_robin(shapes: Shapes, devices: Sequence[FoundDevice]) -> Shapes:
     """Spreads the filters over the devices that have room for the image, so that every device is seen at work."""
     assigned = {}
     for turn, (item, shape) in enumerate(shapes.items()):
@@ -139,7 +139,7 @@ def _assign_round_robin(shapes: Shapes, devices: Sequence[Device]) -> Shapes:
     return assigned
 
 
-def _window(shapes: Shapes, devices: Sequence[Device]) -> int:
+def _window(shapes: Shapes, devices: Sequence[FoundDevice]) -> int:
     """How many images may be in flight: enough to keep every worker and device busy, if memory allows."""
     workers = sum(getattr(device.executor, "threads", 1) for device in devices)
     largest = 4 * max(map(math.prod, shapes.values()))

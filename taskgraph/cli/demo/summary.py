@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 
-from taskgraph.cli.inventory import Device
+from taskgraph.cli.inventory import FoundDevice
 from taskgraph.cli.terminal import say, show_table, size
 from taskgraph.device import Operator
 from taskgraph.device.span import Span
@@ -13,7 +13,7 @@ def images(count: int) -> str:
     return f"{count} image{'s' * (count != 1)}"
 
 
-def title(device: Device) -> str:
+def title(device: FoundDevice) -> str:
     return device.label if device.backing == "real" else f"{device.label} ({device.backing})"
 
 
@@ -24,7 +24,7 @@ def show_step(op: Operator) -> None:
         say(line, "dim")
 
 
-def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
+def show_devices(devices: Sequence[FoundDevice], spans: Sequence[Span]) -> None:
     """Each device's share of the overlapped run. Lanes run in parallel, so a total can exceed the run's time."""
     rows = []
     for device in devices:
@@ -36,7 +36,7 @@ def show_devices(devices: Sequence[Device], spans: Sequence[Span]) -> None:
     show_table(["Device", *figures], rows, numeric=figures)
 
 
-def show_times(devices: Sequence[Device], numpy: float, serial: float, overlapped: float) -> None:
+def show_times(devices: Sequence[FoundDevice], numpy: float, serial: float, overlapped: float) -> None:
     say(f"NumPy, serial     {numpy:7.2f} s")
     say(f"Graph, serial     {serial:7.2f} s  one task at a time, on the same devices")
     say(

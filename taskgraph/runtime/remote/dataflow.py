@@ -47,7 +47,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class TaskData:
     operands: list[Operand] = field(default_factory=list)
     results: list[Version] = field(default_factory=list)  # the value, then each array written
     awaits: set[int] = field(default_factory=set)  # tasks whose downloads it reads
@@ -61,7 +61,7 @@ class Dataflow:
     """`gated` says, by task, whether its data may be on a local device. The value of `result` is wanted here."""
 
     def __init__(self, plan: Plan, inputs: Mapping[int, Any], gated: Sequence[int], result: int | None) -> None:
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, TaskData] = {}
         self.known = dict(inputs)  # values that are known now: inputs, and operators' destinations
         self._plan = plan
         self._values: dict[int, Version] = {}
@@ -131,7 +131,7 @@ class Dataflow:
         return not any((ours.writes or theirs.writes) and a.overlaps(b) for (a, ours), (b, theirs) in pairs)
 
     def _chain(self, task: int, operands: Sequence[Operand]) -> None:
-        step = self.steps[task] = Step(results=[Version(task, value_of=task)])
+        step = self.steps[task] = TaskData(results=[Version(task, value_of=task)])
         self._values[task] = step.results[0]
         for source, _, access in operands:
             keys: tuple[Any, ...] = ()
@@ -150,7 +150,7 @@ class Dataflow:
                 source.readers += 1
             step.operands.append(Operand(source, keys, access))
 
-    def _read(self, step: Step, array: Any) -> Version:
+    def _read(self, step: TaskData, array: Any) -> Version:
         region, key = Region.of(array), view_key(array)
         same = self._versions.get(region, {}).get(key)
         if same is not None and same.current and same.maker is not None:

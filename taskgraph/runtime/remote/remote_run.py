@@ -19,7 +19,7 @@ from taskgraph.device import DeviceError, RemoteCall
 from taskgraph.device.span import Span
 from taskgraph.graph.table import function_name
 from taskgraph.runtime.remote import worker
-from taskgraph.runtime.remote.dataflow import Dataflow, Step, Version
+from taskgraph.runtime.remote.dataflow import Dataflow, TaskData, Version
 from taskgraph.runtime.remote.driver import caused
 from taskgraph.runtime.remote.packing import opened, pickled, resolved_operands, view_key
 
@@ -104,7 +104,7 @@ class RemoteRun:
                         self._launch_chained(task, list(filter(None, after)))
                     pending.append(task)
 
-    def _may_go_early(self, task: int, step: Step | None) -> bool:
+    def _may_go_early(self, task: int, step: TaskData | None) -> bool:
         progress = self.execution.progress
         if task in self._flights or task in self._joins or progress[task] < 0:
             return False

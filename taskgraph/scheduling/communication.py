@@ -25,7 +25,7 @@ from taskgraph.scheduling.loops.records import EDGE
 _MOST_WRITERS = 64  # of one array that is read: beyond it, the latest stand for all
 
 
-class Dataflow:
+class Communication:
     """`values` has stand-ins for the tasks' values, where their shapes are known.
 
     With no `host`, arrays start on every device and may end on any.
