@@ -36,7 +36,7 @@ LONG_SECONDS = 5e-3  # a task that takes longer hardly notices being timed or pl
 _NEVER_HELPS = 8  # a device this many times slower than the CPU adds too little to be worth a copy
 _MOVED = 1.5  # the change in a cost that unsettles a plan
 _MOST_KEPT = 16  # for different shapes of the inputs
-_HOST_IS_BEST = "the CPU was known to be best for every task of the graph"
+_HOST_IS_BEST = "the CPU was known to be best for every task of the graph, counting the hand-over to a device"
 
 
 class _CallClass(NamedTuple):

@@ -228,3 +228,11 @@ def test_a_full_device_still_uploads_while_it_computes():
         patch.setattr(Issuer, "start", lambda issuer, batch: (batches.append(batch), start(issuer, batch)))
         rt.run(g)
     assert (c == 64).all() and len(batches) <= 3
+
+
+def test_an_array_that_is_written_in_two_shapes_is_downloaded_once(rt, on):
+    x, g = np.zeros((SIDE, SIDE), np.float32), tg.Graph()
+    g.add(bump, x, on=on)
+    g.add(bump, x.reshape(-1), on=on)
+    assert moved([rt.run(g)], "d2h") == x.nbytes
+    assert (x == 2).all()

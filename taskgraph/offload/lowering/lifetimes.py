@@ -35,7 +35,7 @@ class Lifetimes:
                 self.exits[task] = [successor for successor in successors if successor not in inside]
 
         self.views: dict[View, None] = {}
-        self.last_writes: dict[View, int] = {}  # by the index of a call
+        self._last_writes: dict[tuple[int, Region], int] = {}  # by anchor and region: the index of a call
         last_uses: dict[int, int] = {}
         taken = defaultdict[int, int](int)  # by task: how many operands in the batch are its value
         for index, call in enumerate(calls):
@@ -48,7 +48,7 @@ class Lifetimes:
             for _, view, _, writes in call.operands:
                 self.views[view], last_uses[view.anchor] = None, index
                 if writes:
-                    self.last_writes[view] = index
+                    self._last_writes[view.anchor, view.frame.region] = index
         sites = execution.routing.sites
         to_devices = {task for task, successors in self.exits.items() if any(other in sites for other in successors)}
         leading = [index for index, call in enumerate(calls) if call.task in to_devices]
@@ -70,7 +70,7 @@ class Lifetimes:
                 self.visible += (call,)
                 into = escaping if is_taken or execution.repeats else self.kept
                 into |= {call.origins[position][0] for position in call.op.value_positions}
-        escaping |= {view.anchor for view in self.last_writes if view.anchor and anchors[view.anchor].kind != FRESH}
+        escaping |= {number for number, _ in self._last_writes if number and anchors[number].kind != FRESH}
         self.deaths: defaultdict[int, list[int]] = defaultdict(list)  # the private anchors, by the index of a call
         for number, index in last_uses.items():
             if number and number not in escaping:
@@ -96,7 +96,8 @@ class Lifetimes:
             for successor in self.exits[call.task]:
                 if execution.routing.is_wanted_on_host(execution.plan, successor, device, source, view.frame.region):
                     return True
-        if self.last_writes[view] != index or index <= self._last_leading or execution.repeats:
+        is_last_write = self._last_writes[view.anchor, view.frame.region] == index
+        if not is_last_write or index <= self._last_leading or execution.repeats:
             return False
         if view.anchor and self._anchors[view.anchor].kind == FRESH:
             return view.anchor in self.kept
