@@ -46,7 +46,7 @@ PREFIXES |= {"simulation": Simulation, "machine": tg.Machine, "problem": Problem
 TENSOR_INTERNALS = {"array", "check_usable", "core", "first", "lease", "memory", "offset", "strided", "vetted"}
 INTERNAL = {
     Op: {"accesses", "arrange", "bind", "converted", "converters", "fit_outputs", "gives_scalars", "kinds"}
-    | {"number_positions", "plain", "revision", "step", "value_positions"},
+    | {"number_positions", "plain", "refresh", "revision", "step", "value_positions"},
     Schedule: {"copies", "slots"},
     tg.RunError: {"derive"},
     device.Access: {"reads", "writes"},
