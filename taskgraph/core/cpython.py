@@ -16,7 +16,7 @@ from taskgraph.core.system import stack_words
 Object = int
 NULL = 0
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-_HEADER_BYTES = object.__basicsize__
+_HEADER_BYTES, _TUPLE_HEADER_BYTES = object.__basicsize__, tuple.__basicsize__
 
 
 class _EndOfHeader(Struct):
@@ -26,6 +26,18 @@ class _EndOfHeader(Struct):
 @inlined
 def type_of(value: Object) -> Object:
     return view(_EndOfHeader, value + _HEADER_BYTES - 8).type
+
+
+@inlined
+def fields_of(value: Object) -> int:
+    """The address of its first slot, or of the first field that its type declares in C."""
+    return value + _HEADER_BYTES
+
+
+@inlined
+def items_of(items: Object) -> Array[Object]:
+    """Of a tuple."""
+    return items + _TUPLE_HEADER_BYTES  # type: ignore[return-value]
 
 
 @c_function("PyEval_SaveThread")
@@ -60,6 +72,79 @@ def set_list_item(items: Object, index: int, value: Object) -> Int32:
     """Takes over the reference to `value`, and drops the old item."""
 
 
+@c_function("PyList_Append")
+def list_append(items: Object, value: Object) -> Int32: ...
+
+
+@c_function("PyList_Size")
+def list_size(items: Object) -> int: ...
+
+
+@c_function("PyTuple_Size")
+def tuple_size(items: Object) -> int: ...
+
+
+@c_function("PyDict_SetItem")
+def set_dict_item(items: Object, key: Object, value: Object) -> Int32: ...
+
+
+@c_function("PyDict_Size")
+def dict_size(items: Object) -> int: ...
+
+
+@c_function("PyDict_Contains")
+def dict_contains(items: Object, key: Object) -> Int32: ...
+
+
+@c_function("PySet_Contains")
+def set_contains(items: Object, value: Object) -> Int32: ...
+
+
+@c_function("PyObject_GetAttr")
+def get_attribute(owner: Object, name: Object) -> Object: ...
+
+
+@c_function("PyObject_SetAttr")
+def set_attribute(owner: Object, name: Object, value: Object) -> Int32: ...
+
+
+@c_function("PyFunction_GetCode")
+def function_code(function: Object) -> Object:
+    """Returns a borrowed reference, as the next three do."""
+
+
+@c_function("PyMethod_Function")
+def method_function(method: Object) -> Object: ...
+
+
+@c_function("PyMethod_Self")
+def method_self(method: Object) -> Object: ...
+
+
+@c_function("PyEval_GetFrame")
+def current_frame() -> Object: ...
+
+
+@c_function("PyMethod_New")
+def new_method(function: Object, instance: Object) -> Object: ...
+
+
+@c_function("PyFrame_GetCode")
+def frame_code(frame: Object) -> Object: ...
+
+
+@c_function("PyFrame_GetLasti")
+def frame_offset(frame: Object) -> Int32: ...
+
+
+@c_function("PyType_GenericAlloc")
+def new_instance(kind: Object, items: int) -> Object: ...
+
+
+@c_function("PyLong_AsLongLong")
+def as_int(value: Object) -> int: ...
+
+
 @c_function("PyLong_FromLongLong")
 def new_int(value: int) -> Object: ...
 
@@ -82,6 +167,10 @@ def enter_context(context: Object) -> Int32: ...
 
 @c_function("PyContext_Exit")
 def exit_context(context: Object) -> Int32: ...
+
+
+@c_function("PyErr_Clear")
+def clear_exception() -> None: ...
 
 
 @c_function("PyErr_Fetch")

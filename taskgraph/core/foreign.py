@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import types
+from numba.extending import intrinsic
 
-from taskgraph.core.pointers import signature_of
+from taskgraph.core.pointers import WORD, signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,3 +23,15 @@ def c_function(name: str, library: Any = ctypes.pythonapi) -> Callable[[F], F]:
         return cast(F, types.ExternalFunction(symbol, signature_of(declaration)))
 
     return bind
+
+
+def c_address(name: str, address: int) -> Callable[[], int]:
+    """A function, for compiled code, that returns an address which differs from process to process."""
+    symbol = f"taskgraph_{name}"
+    binding.add_symbol(symbol, address)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        variable = builder.module.globals.get(symbol) or ir.GlobalVariable(builder.module, WORD, symbol)
+        return builder.ptrtoint(variable, WORD)
+
+    return cast(Callable[[], int], intrinsic(lambda typingctx: (types.int64(), emit)))

@@ -59,10 +59,13 @@ def yield_processor() -> Int32: ...
 @intrinsic
 def _abort(typingctx: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        context.get_python_api(builder).fatal_error("taskgraph: no memory left for the scheduler's queues")
+        context.get_python_api(builder).fatal_error("taskgraph: no memory left for the scheduler")
         return context.get_dummy_value()
 
     return types.void(), emit
+
+
+abort_for_memory: Callable[[], None] = _abort
 
 
 @compiled
@@ -70,7 +73,7 @@ def allocate(nbytes: int) -> int:
     """Zeroed memory. Dropping a ready task would hang its run, so having none ends the process."""
     address = _calloc(1, nbytes)
     if address == 0:
-        _abort()
+        abort_for_memory()
     return address
 
 
@@ -79,7 +82,7 @@ def reallocate(address: int, nbytes: int) -> int:
     """Keeps the contents; the rest is undefined."""
     moved = _realloc(address, nbytes)
     if moved == 0:
-        _abort()
+        abort_for_memory()
     return moved
 
 

@@ -9,6 +9,7 @@ is an error in a list, is just an object in a holder. One that can't be copied, 
 parent, is passed as it is with a warning.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -32,6 +33,10 @@ ATOMS = frozenset(
 )
 SCALARS = ATOMS - {slice}  # a slice's bounds may be Tasks
 PLAIN = SCALARS | {np.ndarray}  # each is one operand, as it stands
+# `PLAIN`, and the other types that `flatten` has met and found to be neither containers nor holders.
+opaque_types: set[type] = set(PLAIN)
+_MOST_OPAQUE_TYPES = 1024
+PLACEHOLDER = getattr(functools, "Placeholder", object())  # from Python 3.14, a gap in a partial's arguments
 _REFERENCES = (Task, Item, Mark, TaskGroup)
 _MOST_REPEATS = 10_000  # each path to a shared holder makes another copy, and paths can double at every level
 _LONG_SEARCH = 1000  # items
@@ -121,7 +126,12 @@ def flatten(
         operands.append((value._task, access, value._keys))
         return None
     is_container = isinstance(value, CONTAINERS)
-    if not (is_container or holder_of(type(value))) or not has_references(value, graph, access, bool(held)):
+    if not (is_container or holder_of(type(value))):
+        if len(opaque_types) < _MOST_OPAQUE_TYPES and not (isinstance(value, _REFERENCES) or value is PLACEHOLDER):
+            opaque_types.add(type(value))
+        operands.append((value, access, ()))
+        return None
+    if not has_references(value, graph, access, bool(held)):
         operands.append((value, access, ()))
         return None
     if depth == MAX_NESTING:

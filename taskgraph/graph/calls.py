@@ -63,7 +63,7 @@ def parse_call(
         if options.on == AWAITED:
             raise GraphError(f"the operator {fn.name!r} can't be awaited; on='asyncio' is for `async def` functions")
         nests, aliases = _flatten_for_op(graph, fn, fn.arrange(args, kwargs), operands)
-    elif fn is graph._table.last_plain or id(fn) in graph._table.plain or functions.is_plain(fn, graph):
+    elif id(fn) in graph._table.plain or functions.is_plain(fn, graph):
         if kwargs:
             args, keywords = (*args, *kwargs.values()), tuple(kwargs)
         nests = []

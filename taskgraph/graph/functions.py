@@ -13,35 +13,37 @@ import numpy as np
 from taskgraph.access import Access
 from taskgraph.callables import DEFERRING, MAKE_ITERATORS, is_lazy, layers, positional_names
 from taskgraph.errors import GraphError
-from taskgraph.graph.arguments import SCALARS, has_references
+from taskgraph.graph.arguments import PLACEHOLDER, SCALARS, has_references
 from taskgraph.graph.containers import holder_of
-from taskgraph.graph.insertion import borrows
 from taskgraph.graph.marks import Mark, update, write
 from taskgraph.graph.op import Op
-from taskgraph.graph.table import MOST_PLAIN
 from taskgraph.graph.task import Item, Owner, Task
 
 Arguments = tuple[Any, Sequence[Any], Mapping[str, Any]]  # a function, and what it is called with
 
-_PLACEHOLDER = getattr(functools, "Placeholder", object())  # from Python 3.14, a gap in a partial's arguments
 NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))  # they can't be weakly referenced, and live as long as the process
 _MOST_REMEMBERED = 256
 _plain_wrappers: dict[int, Callable[[], Any]] = {}  # weak references, by id: compiled and decorated functions
 
 
-def is_simple(graph: Owner, fn: Any, args: Sequence[Any]) -> bool:
-    """Whether a call uses nothing but its arguments, so that `Graph.add` may record it in line."""
-    table = graph._table
-    if not is_plain(fn, graph):
+def simplified(graph: Owner, fn: Any, *args: Any) -> tuple[Any, ...] | None:
+    """The same call as `(function, *args)`, with a plain function; or None if there is more to it than that."""
+    if type(fn) is partial and not (fn.keywords or fn.__dict__):
+        func, bound = fn.func, fn.args
+        if id(func) in graph._table.plain or _remember_if_plain(graph, func):
+            for value in bound:
+                if type(value) not in SCALARS:
+                    return (func,) + bound + args  # noqa: RUF005  (it is quicker)
+            return (fn,) + args  # noqa: RUF005
+    return (fn, *args) if _remember_if_plain(graph, fn) else None
+
+
+def _remember_if_plain(graph: Owner, fn: Any) -> bool:
+    if type(fn) is Op or not is_plain(fn, graph):
         return False
-    if table.borrowed:
-        return not any(borrows(table, arg) for arg in args)
-    if type(fn) is partial or type(fn) is MethodType:
-        table.last_plain = fn
-    elif not holder_of(type(fn)):  # a dataclass may be given a Task before the next call
-        table.last_plain = fn
-        if len(table.plain) < MOST_PLAIN:
-            table.plain[id(fn)] = fn
+    known = graph._table.plain
+    if len(known) < _MOST_REMEMBERED and not holder_of(type(fn)):  # a dataclass may yet be given a Task
+        known[id(fn)] = fn
     return True
 
 
@@ -117,7 +119,7 @@ def unwrapped(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
 def _merged(bound: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     merged, rest = list(bound), list(args)
     for at, value in enumerate(bound):
-        if value is _PLACEHOLDER:
+        if value is PLACEHOLDER:
             if not rest:
                 raise GraphError("a partial has a Placeholder that no argument fills")
             merged[at] = rest.pop(0)
@@ -158,7 +160,7 @@ def with_operators_marks(
 
     if not is_alike and any(isinstance(value, Mark) for value in (*given, *kwargs.values(), *bound.keywords.values())):
         return fn, args, kwargs  # the user has said which is which
-    places = [at for at, value in enumerate(bound.args) if value is _PLACEHOLDER]
+    places = [at for at, value in enumerate(bound.args) if value is PLACEHOLDER]
     places = [*places, *range(len(bound.args), len(given))][indexed:]
     name_at = dict(enumerate(names)).get
     if bound is fn:

@@ -1,25 +1,26 @@
 """The graph that users build. Adding a task only records it; edges are inferred when the graph is planned."""
 
+import inspect
+import itertools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from sys import _getframe
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from taskgraph.callables import DEFERRING
+from taskgraph.access import Access
 from taskgraph.errors import GraphError
 from taskgraph.graph import insertion
-from taskgraph.graph.arguments import PLAIN, SCALARS
+from taskgraph.graph.arguments import SCALARS, opaque_types
 from taskgraph.graph.calls import parse_call
-from taskgraph.graph.functions import is_simple
+from taskgraph.graph.functions import simplified
 from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import DEFAULTS, checked_options, count, with_timeout
-from taskgraph.graph.table import MOST_PLAIN, Table, given
+from taskgraph.graph.table import Columns, Table, given
 from taskgraph.graph.task import Item, Task, TaskGroup, index_in, task_of
 
 if TYPE_CHECKING:
@@ -27,8 +28,10 @@ if TYPE_CHECKING:
 
     import networkx
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+_BUILT_IN_FROM = 2000  # calls of `add` in the process. So many take as long as loading the machine code does
+_calls = itertools.count(1)
 
 
 class _Keywords(TypedDict, total=False):
@@ -48,16 +51,6 @@ class _Keywords(TypedDict, total=False):
 _On = str | Sequence[str] | None
 
 
-def _declared_as(full: Callable[..., Any]) -> Callable[[F], F]:
-    """Shows `full`'s parameters to tools and in errors. Filling in their defaults would be a fifth of a plain `add`."""
-
-    def declare(method: Any) -> Any:
-        method.__wrapped__, full.__qualname__ = full, method.__qualname__
-        return method
-
-    return declare
-
-
 class Graph:
     """Tasks and the order between them. It holds no run state, so it can be run again, and extended.
 
@@ -72,31 +65,6 @@ class Graph:
         self.name = name
         self._table = Table()
         self._plan: Any = None  # planning's cache; any change clears it
-
-    def _add_with_options(
-        self,
-        fn: Callable[..., Any],
-        /,
-        *args: Any,
-        kwargs: Mapping[str, Any] | None = None,
-        name: str | None = None,
-        on: str | Sequence[str] | None = None,
-        after: Task | Item | Iterable[Task | Item] = (),
-        priority: float = 0,
-        cost: float | Mapping[str, float] | None = None,
-        keep: bool = False,
-        retries: int = 0,
-        needs: Mapping[str, int] | None = None,
-        timeout: float | None = None,
-    ) -> Task:
-        if on is None and cost is None and needs is None and not (priority or keep or retries):
-            options = DEFAULTS
-        else:
-            options = checked_options(on, priority, cost, keep, retries, needs)
-        if timeout is not None:
-            options = with_timeout(options, timeout)
-        call = parse_call(self, fn, args, kwargs, options)
-        return insertion.record_task(self, call, _site(_getframe(2)), name, after)
 
     # A function that returns a Task continues as it, and so has that Task's value.
     @overload
@@ -116,59 +84,37 @@ class Graph:
     def add(
         self, fn: Callable[..., Task[T] | T], /, *args: Any, on: _On = None, **options: Unpack[_Keywords]
     ) -> Task[T]: ...
-    @_declared_as(_add_with_options)
-    def add(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Task:
+    def add(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        on: str | Sequence[str] | None = None,
+        after: Task | Item | Iterable[Task | Item] = (),
+        priority: float = 0,
+        cost: float | Mapping[str, float] | None = None,
+        keep: bool = False,
+        retries: int = 0,
+        needs: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+    ) -> Task:
         """Adds the task `fn(*args, **kwargs)`. The other keywords steer the scheduler.
 
         A Task among the arguments stands for its value, and is waited for. Tasks, arrays and marks are also found
         inside lists, tuples, dicts, dataclasses, sets and the like.
         """
-        # The common call is recorded in line: a function call here would cost as much as running the task.
-        table = self._table
-        if fn is not table.last_plain and id(fn) not in table.plain:
-            if type(fn) is FunctionType and not (fn.__dict__ or fn.__code__.co_flags & DEFERRING or table.borrowed):
-                table.last_plain = fn
-                if len(table.plain) < MOST_PLAIN:
-                    table.plain[id(fn)] = fn
-            elif options or type(fn) is Op or not is_simple(self, fn, args):
-                return self._add_with_options(fn, *args, **options)
-        if not options:
-            operands = table.operands
-            try:
-                for arg in args:
-                    kind = type(arg)
-                    if kind is Task and arg._graph is self:
-                        operands.append(arg._index)
-                        continue
-                    if kind not in PLAIN:
-                        if kind is Mark and type(arg.target) is ndarray and arg.target.flags.writeable:
-                            if arg.access:
-                                table.marks[len(operands)] = arg.access
-                            arg = arg.target
-                        elif kind is not slice or not (
-                            type(arg.start) in SCALARS and type(arg.stop) in SCALARS and type(arg.step) in SCALARS
-                        ):
-                            break
-                    constants = table.constants
-                    constants.append(arg)
-                    operands.append(-len(constants))
-                else:
-                    self._plan = None
-                    task = Task()
-                    task._graph = self
-                    task._index = len(table.functions) + table.extra_tasks
-                    caller = _getframe(1)
-                    table.caller_code.append(caller.f_code)
-                    table.caller_offset.append(caller.f_lasti)
-                    table.functions.append(fn)
-                    table.operand_bounds.append(len(operands))
-                    return task
-            except BaseException:
-                table.discard_partial_call()
-                raise
-            if len(operands) > table.operand_bounds[-1]:
-                table.discard_partial_call()
-        return self._add_with_options(fn, *args, **options)
+        if next(_calls) == _BUILT_IN_FROM:
+            _make_add_built_in()
+        if on is None and cost is None and needs is None and not (priority or keep or retries):
+            options = DEFAULTS
+        else:
+            options = checked_options(on, priority, cost, keep, retries, needs)
+        if timeout is not None:
+            options = with_timeout(options, timeout)
+        call = parse_call(self, fn, args, kwargs, options)
+        return insertion.record_task(self, call, _site(_getframe(1)), name, after)
 
     def add_many(
         self, fn: Callable[..., Task[T] | T], n: int, /, *args: Any, edges: Sequence[ArrayLike] | None = None
@@ -256,3 +202,30 @@ class Graph:
 
 def _site(frame: FrameType) -> insertion.Site:
     return frame.f_code, frame.f_lasti
+
+
+_PYTHON_ADD = Graph.add
+
+
+def _make_add_built_in() -> None:
+    """Replaces `Graph.add` by a method in machine code, which records plain calls itself and passes the others on."""
+    if Graph.add is not _PYTHON_ADD:  # somebody has patched it
+        return
+    from taskgraph.core import adding
+
+    signature = inspect.signature(_PYTHON_ADD)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    method = adding.built_in_add(
+        {adding.GraphSlots: Graph, adding.ColumnSlots: Columns, adding.TaskSlots: Task, adding.MarkSlots: Mark},
+        f"add(${str(inspect.Signature(bare))[1:]}\n--\n\n{inspect.getdoc(_PYTHON_ADD)}",  # as CPython's own methods do
+        task_type=Task,
+        mark_type=Mark,
+        operator_type=Op,
+        read=Access.READ,
+        scalar_types=SCALARS,
+        opaque_types=opaque_types,
+        simplified=simplified,
+        python_add=_PYTHON_ADD,
+    )
+    if method is not None:
+        Graph.add = method  # type: ignore[method-assign]

@@ -16,7 +16,7 @@ from taskgraph.graph.layout import Layout
 from taskgraph.graph.marks import DETAILS
 from taskgraph.graph.options import DEFAULTS, Options
 from taskgraph.graph.regions import Region
-from taskgraph.graph.table import MAX_TASKS, Borrowed, Group, Table, given
+from taskgraph.graph.table import MAX_TASKS, Borrowed, Group, Table
 from taskgraph.graph.task import Item, Owner, Task, index_in, task_of
 
 Site = tuple[CodeType, int]  # the code that added a task, and the offset in it
@@ -134,7 +134,6 @@ def _record_call(graph: Owner, call: Call, site: Site, first: int, size: int) ->
         start = table.operand_bounds[-2]
         borrowed = tuple((start + at, access) for at, access in call.borrowed)
         table.borrowed.update(dict.fromkeys(range(first, first + size), borrowed))
-        table.last_plain, table.plain = given, {}  # from now on, any call may take a value that borrows
 
 
 def _note_holders(table: Table, start: int) -> None:

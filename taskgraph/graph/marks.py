@@ -17,7 +17,7 @@ _READ, _WRITE, _UPDATE, _ACCUMULATE = Access
 class Mark:
     """Made by the four functions below. They fill it in themselves, as a constructor would double their cost."""
 
-    __slots__ = ("access", "target")
+    __slots__ = ("access", "target")  # `core.adding` reads these too
     target: Any
     access: Access
 

@@ -19,7 +19,6 @@ from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.options import DEFAULTS, Options
 
 MAX_TASKS = 1 << 30  # indices are 32-bit, and a plan adds join nodes
-MOST_PLAIN = 16
 
 # The operands that a task's value goes on using, and how: a generator reads its arguments while it is consumed. None
 # says that the value is the operand itself, as a wrapped operator's is, so whoever uses the one uses the other.
@@ -48,34 +47,40 @@ class Holders(NamedTuple):
     copied: dict[int, list[int]]  # the constants that keep each one's place
 
 
-class Table:
+class Columns:
+    """The part of a table that `core.adding` reads too."""
+
     __slots__ = (
-        "_holders",
-        "aliases",
         "borrowed",
         "caller_code",
         "caller_offset",
         "constants",
+        "extra_tasks",
+        "functions",
+        "marks",
+        "operand_bounds",
+        "operands",
+        "plain",
+    )
+
+
+class Table(Columns):
+    __slots__ = (
+        "_holders",
+        "aliases",
         "details",
         "edge_after",
         "edge_before",
         "edge_bytes",
-        "extra_tasks",
-        "functions",
         "groups",
         "has_coroutines",
         "inputs",
         "join_edges",
         "keys",
-        "last_plain",
         "layouts",
-        "marks",
         "named",
         "names",
-        "operand_bounds",
-        "operands",
         "options",
-        "plain",
     )
 
     # Only for a table that planning has made from a graph's, by adding tasks of its own at the end.
@@ -109,9 +114,7 @@ class Table:
         self.aliases: dict[int, tuple[int | None, ...]] = {}
         self.borrowed: dict[int, Borrowed] = {}  # by position
 
-        # Functions that `Graph.add` has found it can record in line: the latest, and the first few by id.
-        self.last_plain: Any = given
-        self.plain: dict[int, Any] = {}
+        self.plain: dict[int, Any] = {}  # by id, some functions that are known to use nothing but their arguments
         self._holders: Holders | None = None
         self.has_coroutines = False  # whether a task's value may be a coroutine
 

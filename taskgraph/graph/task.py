@@ -40,7 +40,7 @@ class _FutureValue:
 class Task(_FutureValue, Generic[T_co]):
     """A task of a graph, whose value is a `T_co`. As an argument of another task it stands for its value."""
 
-    __slots__ = ("_graph", "_index")
+    __slots__ = ("_graph", "_index")  # `core.adding` reads these too
     _graph: Owner
     _index: int
 

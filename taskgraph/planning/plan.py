@@ -1,5 +1,6 @@
 """A graph compiled into arrays. A plan is immutable and cached, and knows nothing of any runtime."""
 
+import struct
 from array import array
 from collections.abc import Container, Iterable, Sequence
 from ctypes import addressof
@@ -82,8 +83,8 @@ def code_version(dispatcher: Any) -> object:
 
 
 def _as_array(column: list[int]) -> "array[int]":
-    """NumPy converts a long list twice as fast."""
-    return array("i", column if len(column) < IN_BULK_FROM else np.fromiter(column, np.int32, len(column)).tobytes())
+    """`struct` converts a long list twice as fast."""
+    return array("i", column if len(column) < IN_BULK_FROM else struct.pack(f"{len(column)}i", *column))
 
 
 class Plan:

@@ -29,7 +29,7 @@ from taskgraph.graph.marks import Reducer
 from taskgraph.graph.options import DEFAULTS
 from taskgraph.graph.parts import Part, identity
 from taskgraph.graph.regions import address_of
-from taskgraph.graph.table import Table
+from taskgraph.graph.table import Columns, Table
 from taskgraph.graph.task import Owner, Task
 from taskgraph.inference.conflicts import infer
 from taskgraph.planning import private_arrays
@@ -58,7 +58,7 @@ class Rewritten(Table):
 def with_private_arrays(plan: Plan, places: Places) -> Plan:
     source = plan.table
     table = Rewritten()
-    for name in Table.__slots__:
+    for name in Columns.__slots__ + Table.__slots__:
         setattr(table, name, copy.copy(value) if isinstance(value := getattr(source, name), list | dict) else value)
     graph = cast(Owner, SimpleNamespace(name=plan.graph_name, _table=table, _plan=None))
     reductions = list(_reductions(plan))

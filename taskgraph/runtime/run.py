@@ -6,6 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from taskgraph.core import state
+from taskgraph.core.state import DONE
 from taskgraph.errors import Cancelled, RunError
 from taskgraph.graph.arguments import pick
 from taskgraph.graph.task import Item, Task, TaskGroup
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 STATES = {
     state.RUNNING: "running",
-    state.DONE: "done",
+    DONE: "done",
     state.FAILED: "failed",
     state.SKIPPED: "skipped",
     state.CANCELLED: "cancelled",
@@ -37,6 +38,7 @@ class Run:
     _error: BaseException | None = None
     _record: "Record | None" = None
     _trace: "Trace | None" = None
+    _results: tuple[Any, Sequence[Any], Sequence[int], Sequence[int]] = None, (), (), ()  # once they are final
 
     def __init__(self, submission: Submission, execution: Execution) -> None:
         self._submission = submission
@@ -57,7 +59,7 @@ class Run:
         submission, execution = self._submission, self._execution
         if submission.loop is not None:
             return submission.passes if execution.plan.size else int(submission.loop.most)
-        return int(submission.ended and execution.outcome == state.DONE)
+        return int(submission.ended and execution.outcome == DONE)
 
     def done(self) -> bool:
         """Whether the run has ended, in any way."""
@@ -152,19 +154,25 @@ class Run:
 
         Raises `LookupError` if a task has no value, or if that was freed.
         """
+        # A graph may have a result for each task, so the usual case makes no call and few lookups.
+        table, values, consumers, progress = self._results
+        if type(task) is Task and task._graph._table is table and (index := task._index) < len(values):
+            value = values[index]
+            if value is not None and not consumers[index] and progress[index] == DONE:
+                return value
+        if isinstance(task, Item):
+            return pick(self[task._task], task._keys)
+        if isinstance(task, TaskGroup | list | tuple):
+            return [self[member] for member in task]
+        return self._value(self._index_of(task))
+
+    def _value(self, index: int) -> Any:
         execution, submission = self._execution, self._submission
         plan = execution.plan
-        if type(task) is Task and task._graph._table is plan.table and task._index < plan.task_count:
-            index = task._index  # the usual case, with no call: a graph may have a result for each task
-        elif isinstance(task, Item):
-            return pick(self[task._task], task._keys)
-        elif isinstance(task, TaskGroup | list | tuple):
-            return [self[member] for member in task]
-        else:
-            index = self._index_of(task)
-        if not submission.ended:
-            submission.wait()
-        if execution.progress[index] != state.DONE:
+        submission.wait()
+        if not plan.may_leave_cpu:
+            self._results = plan.table, execution.values, plan.consumers, execution.progress
+        if execution.progress[index] != DONE:
             raise LookupError(
                 f"task {plan.name(index)!r} has no value: its state is {STATES[execution.progress[index]]!r}"
             ) from self.error
