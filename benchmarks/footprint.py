@@ -143,7 +143,6 @@ def _first_and_second(arguments: list[str], expected: str) -> tuple[float, float
 
 
 _FIRST_STARTS = {
-    "taskgraph dot": (["-m", "taskgraph", "dot", "workflow.dot"], "digraph"),
     "taskgraph simulate": (["-m", "taskgraph", "simulate", "workflow.dot"], "Best:"),
     "a graph of one task": (["-c", _FUNCTION + _AS_A_TASK], "42"),
     "taskgraph demo": (["-m", "taskgraph", "demo"], "12 of 12 images matched"),

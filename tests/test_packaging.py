@@ -121,11 +121,12 @@ def test_the_demo_runs_when_installed_from_a_git_url(source, tmp_path):
     for arguments in (["init"], ["add", "."], ["commit", "--message", "All of it"]):
         run(*git, *arguments, cwd=repository)
     command = install(f"git+{repository.as_uri()}", tmp_path / "environment")
-    # The wheel's test starts cold. This one borrows the compiled core, whose cache is valid only for equal sources.
-    (core,) = (tmp_path / "environment").glob("lib/*/site-packages/taskgraph/core")
-    (core / "__pycache__").mkdir(exist_ok=True)
-    for compiled in (ROOT / "taskgraph" / "core" / "__pycache__").glob("*.nb[ic]"):
-        shutil.copy(compiled, core / "__pycache__")
+    # The wheel's test starts cold. This one borrows the checkout's machine code, valid only for equal sources.
+    (packages,) = (tmp_path / "environment").glob("lib/*/site-packages")
+    for compiled in (file for package in PACKAGES for file in (ROOT / package).rglob("*.nb[ic]")):
+        folder = packages / compiled.parent.relative_to(ROOT)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(compiled, folder)
     make_samples(tmp_path / "photos", count=5, height=24, width=32)
     check_demo(command, "demo", tmp_path / "photos", folder=tmp_path / "work")
 

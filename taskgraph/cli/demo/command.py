@@ -24,6 +24,7 @@ import taskgraph as tg
 from taskgraph.cli.demo import summary
 from taskgraph.cli.demo.images import agree, find_images, result_names
 from taskgraph.cli.demo.pipeline import Item, build_graph, process_with_numpy
+from taskgraph.cli.demo.precompile import precompiling
 from taskgraph.cli.demo.samples import make_samples
 from taskgraph.cli.inventory import FoundDevice, find_devices, missing_gpu_hint
 from taskgraph.cli.terminal import CommandError, print_error, progress_bars, say
@@ -45,12 +46,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     sources = _sources(options.folder) if options.folder else []
     output = _output_folder(options.output)
-    sources = sources or make_samples(output / "input")
-    devices = [device for device in find_devices() if device.implements(tg.ops.denoise, tg.ops.enhance)]
-    say(f"{summary.images(len(sources))} from {sources[0].parent}, on {', '.join(map(summary.title, devices))}")
-    if note := missing_gpu_hint(devices):
-        say(note, "yellow")
-    summary.show_step(tg.ops.enhance)
+    with precompiling():
+        sources = sources or make_samples(output / "input")
+        devices = [device for device in find_devices() if device.implements(tg.ops.denoise, tg.ops.enhance)]
+        say(f"{summary.images(len(sources))} from {sources[0].parent}, on {', '.join(map(summary.title, devices))}")
+        if note := missing_gpu_hint(devices):
+            say(note, "yellow")
+        summary.show_step(tg.ops.enhance)
 
     results = output / "images"
     with tempfile.TemporaryDirectory(prefix=".check-", dir=output) as scratch, progress_bars() as progress:
