@@ -44,38 +44,38 @@ class Number:
             return NotImplemented
         if method == "__call__" and not options and ufunc.nout == 1 and all(isinstance(x, NUMBERS) for x in inputs):
             return derive(ufunc, *inputs)
-        return getattr(ufunc, method)(*map(known, inputs), **options)
+        return getattr(ufunc, method)(*map(concrete, inputs), **options)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(known(self), dtype)
+        return np.array(concrete(self), dtype)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return derive(operator.attrgetter(name), self) if name in ("real", "imag") else getattr(known(self), name)
+        return derive(operator.attrgetter(name), self) if name in ("real", "imag") else getattr(concrete(self), name)
 
     def __pow__(self, exponent: Any) -> Any:
         """The type of any other power depends on the values: 2 ** -1 is a float."""
         if type(exponent) is int and exponent >= 0:
             return derive(operator.pow, self, exponent)
-        return known(self) ** known(exponent) if isinstance(exponent, NUMBERS) else NotImplemented
+        return concrete(self) ** concrete(exponent) if isinstance(exponent, NUMBERS) else NotImplemented
 
     def __rpow__(self, base: Any) -> Any:
-        return base ** known(self)
+        return base ** concrete(self)
 
     def __repr__(self) -> str:
-        return repr(known(self))
+        return repr(concrete(self))
 
 
-def known(value: Any) -> Any:
+def concrete(value: Any) -> Any:
     """The value itself, also inside a tuple or a slice. The trace then holds only for that value."""
     if type(value) is Number:
         if value.guards is not None:
             value.guards[value.formula] = repr(value.value)
         return value.value
     if type(value) is slice:
-        return slice(known(value.start), known(value.stop), known(value.step))
-    return type(value)(map(known, value)) if type(value) in (tuple, list) else value
+        return slice(concrete(value.start), concrete(value.stop), concrete(value.step))
+    return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
 
 
 def stand_in(guards: Guards, position: int, value: Any) -> Any:
@@ -112,7 +112,7 @@ def _deriving(function: Callable[..., Any], reflected: bool = False) -> Callable
 
 
 def _looking(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: function(*known(operands))
+    return lambda *operands: function(*concrete(operands))
 
 
 for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift":
@@ -135,4 +135,4 @@ for _function in (
     math.trunc,
 ):
     setattr(Number, f"__{_function.__name__}__", _looking(_function))
-Number.__bool__ = lambda self: known(derive(bool, self))  # type: ignore[attr-defined]
+Number.__bool__ = lambda self: concrete(derive(bool, self))  # type: ignore[attr-defined]

@@ -46,7 +46,7 @@ class Step:
         self._translate, self._body, self._reference = translate, body, op.reference
         self._written = [position for position, (_, access) in enumerate(op.parameters) if access]
         self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
-        self.composes = body is not None  # it can be traced as a part of another step
+        self.composes = body is not None  # a fused step can be traced inside another; a kernel can't
         self.remake: Callable[[], Op] | None = None  # makes the operator again, in another process
         self._op, self._surroundings, self._version = op, Surroundings(), object()
         self._lock = threading.RLock()
@@ -61,7 +61,9 @@ class Step:
 
     def program(self, arguments: Sequence[Any]) -> Program:
         try:
-            key = tuple([(x.shape, x.dtype) if isinstance(x, ARRAYS) else _kind(x) for x in arguments[: self._count]])
+            key = tuple(
+                [(x.shape, x.dtype) if isinstance(x, ARRAYS) else _argument_key(x) for x in arguments[: self._count]]
+            )
         except Mutable:
             key = None  # `_described` says which argument it is
         for program in self._programs.get(key, ()):
@@ -114,7 +116,7 @@ class Step:
         outputs = arguments[self._count :]
         if self._body is not None and outputs and all(output is None for output in outputs):  # so nothing is traced
             own = unaliased(op, op.converted(arguments))[: self._count]
-            return value_of([_own(result, own) for result in as_list(self._body(*own), len(outputs))])
+            return value_of([_unshared(result, own) for result in as_list(self._body(*own), len(outputs))])
         bound, value = op.bind(arguments, checked=False)
         self._reference(*unaliased(op, bound))
         return value
@@ -135,7 +137,7 @@ class Step:
 
     def statics(self, arguments: Sequence[Any]) -> Hashable:
         others = [x for x in arguments[: self._count] if not isinstance(x, ARRAYS)]
-        return (tuple(self.program(arguments).guards.values()), *map(_kind, others)) if others else ()
+        return (tuple(self.program(arguments).guards.values()), *map(_argument_key, others)) if others else ()
 
     def for_host(self, arguments: Sequence[Any]) -> "HostRunner":
         runner = self._runner(arguments)
@@ -178,13 +180,13 @@ def _generate(program: Program, target: Target) -> Generated:
     return Generated(opencl.source(functions, target.is_cpu), fits, temporaries, not program.dense)
 
 
-def _own(result: Any, inputs: Sequence[Any]) -> Any:
+def _unshared(result: Any, inputs: Sequence[Any]) -> Any:
     """A task's value is an array of its own, even where the body returns a number or a view of an argument."""
     shared = any(isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in inputs)
     return np.array(result, subok=True, copy=shared or None)
 
 
-def _kind(value: Any) -> Any:
+def _argument_key(value: Any) -> Any:
     """A number is known by its type, since its value is an argument of the code."""
     return type(value) if type(value) in VARYING else key_of(value)
 

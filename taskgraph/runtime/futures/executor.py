@@ -30,7 +30,7 @@ from taskgraph.graph.op import Op
 from taskgraph.graph.options import checked_options
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.admission.active_runs import ActiveRuns
-from taskgraph.runtime.futures.future import NOTABLE, Arguments, RuntimeFuture
+from taskgraph.runtime.futures.future import SEARCHED_TYPES, Arguments, RuntimeFuture
 from taskgraph.runtime.futures.notifier import Notifier
 from taskgraph.runtime.futures.watching import when_ended
 from taskgraph.runtime.run import Run
@@ -46,7 +46,7 @@ _CPU = ("cpu",)
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Arguments | None, contextvars.Context]
 
 
-class Host(Protocol):
+class Submitter(Protocol):
     """What an executor needs of its runtime."""
 
     _pool: WorkerPool
@@ -63,7 +63,7 @@ class _CallFuture(RuntimeFuture[Any]):
 
 
 class FuturesExecutor(Executor):
-    def __init__(self, runtime: Host, on: str | Sequence[str] | None) -> None:
+    def __init__(self, runtime: Submitter, on: str | Sequence[str] | None) -> None:
         self._runtime = runtime
         self._on = checked_options(on, 0, None, False, 0, None).on
         self._is_local = self._on == _CPU or (on is None and runtime._pool.cluster is None)
@@ -71,17 +71,17 @@ class FuturesExecutor(Executor):
         self._idle = threading.Condition(self._lock)
         self._is_shut = self._is_awaited = False
         self._unfinished: set[object] = set()
-        self._calls: dict[_CallFuture, Call] = {}  # that haven't started. Whoever removes one completes its future
+        self._calls: dict[_CallFuture, Call] = {}  # not yet started. The thread that removes a call ends its future
         self._runs: dict[_CallFuture, Run] = {}
         self._ready: deque[_CallFuture] = deque()
-        self._has_server = False  # that hasn't started yet
+        self._has_server = False  # a server has been submitted, and hasn't started yet
         self._server = Graph("futures")
         self._server.add(_serve, self._server.input("executor"), name="calls", on=_CPU)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """The arguments are untyped, because a future may stand for any of them."""
         arguments = None
-        if not NOTABLE.isdisjoint(map(type, (*args, *kwargs.values()) if kwargs else args)):
+        if not SEARCHED_TYPES.isdisjoint(map(type, (*args, *kwargs.values()) if kwargs else args)):
             arguments = Arguments(args, kwargs)
             if not arguments.futures:
                 arguments = None
@@ -233,9 +233,9 @@ class FuturesExecutor(Executor):
             if future.cancelled() or not (future.running() or future in self._calls):
                 return
             run = self._runs[future] = self._runtime._submit(graph, None, False, Caller.DETACHED)
-        when_ended(run._submission, partial(self._landed, future, run, task))
+        when_ended(run._submission, partial(self._run_ended, future, run, task))
 
-    def _landed(self, future: _CallFuture, run: Run, task: Task) -> None:
+    def _run_ended(self, future: _CallFuture, run: Run, task: Task) -> None:
         with self._lock:
             del self._runs[future]
             is_ours = self._calls.pop(future, None) is not None or future.running()

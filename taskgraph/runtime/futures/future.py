@@ -18,7 +18,7 @@ _DEEPEST = 100
 _AT_ONCE = contextlib.nullcontext()
 _OF_GRAPHS = frozenset({Mark, Task, Item, TaskGroup})
 # The types that `Arguments` has to look at. Each class of future adds itself.
-NOTABLE: set[type] = {*_CONTAINERS, *_OF_GRAPHS}
+SEARCHED_TYPES: set[type] = {*_CONTAINERS, *_OF_GRAPHS}
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
@@ -59,7 +59,7 @@ class RuntimeFuture(Future[T]):
         self._done_callbacks: list[Any] = []
 
     def __init_subclass__(cls) -> None:
-        NOTABLE.add(cls)
+        SEARCHED_TYPES.add(cls)
 
     def result(self, timeout: float | None = None) -> T:
         try:
@@ -100,8 +100,8 @@ class Arguments:
             self._seen.add(id(value))
             held: Any = value.copy() if kind is dict else list(value)
             items = held.values() if kind is dict else held
-            if not NOTABLE.isdisjoint(map(type, items)) and sum(
-                self._search(item, depth + 1) for item in items if type(item) in NOTABLE
+            if not SEARCHED_TYPES.isdisjoint(map(type, items)) and sum(
+                self._search(item, depth + 1) for item in items if type(item) in SEARCHED_TYPES
             ):
                 self._holders[id(value)] = value, held
         return id(value) in self._holders
@@ -111,7 +111,7 @@ class Arguments:
         return self._resolve(self._root, {})  # type: ignore[no-any-return]
 
     def _resolve(self, value: Any, copies: dict[int, Any]) -> Any:
-        if type(value) in NOTABLE and type(value) not in _CONTAINERS:
+        if type(value) in SEARCHED_TYPES and type(value) not in _CONTAINERS:
             return value.result() if value in self.futures else value
         if id(value) in self._holders and id(value) not in copies:
             copies[id(value)] = value  # a container that holds itself goes on holding the original

@@ -116,14 +116,14 @@ class _Watcher:
             self.ended(task)
 
     def ended(self, task: int) -> None:
-        self._post(partial(self._look, task))
+        self._post(partial(self._settle_if_ended, task))
 
-    def _look(self, task: int) -> None:
+    def _settle_if_ended(self, task: int) -> None:
         execution = self._run._execution
         if execution.progress[task] == FAILED and (error := execution.failure_of(task)) is not None:
             for future, _ in self._take(task):
                 future.settle(partial(_throw, error))
-        elif execution.progress[task] == DONE and _is_at_home(execution, task):
+        elif execution.progress[task] == DONE and _value_is_final(execution, task):
             for future, keys in self._take(task):
                 future.settle(partial(pick, execution.value(task), keys))
 
@@ -138,7 +138,7 @@ class _Watcher:
             return self._futures.pop(task, [])
 
 
-def _is_at_home(execution: Execution, task: int) -> bool:
+def _value_is_final(execution: Execution, task: int) -> bool:
     """An array that an operator wrote elsewhere, or in a reduction, may be final only as the run ends."""
     plan, routing = execution.plan, execution.routing
     if (routing is not None and task in routing.sites) or (plan.reductions and task in plan.op_tasks):

@@ -48,7 +48,7 @@ class ClusterLink:
             return False
         with self._planning:  # here, so that an error in it fails a task
             run = self._runs[execution] = self._runs.get(execution) or RemoteRun(self, execution)
-        if task not in run.dataflow.steps:
+        if task not in run.dataflow.chained:
             operands, accesses = resolved_operands(execution, task)
             # A group's tasks share what they write, and each would get a copy.
             is_shared = plan.first_of_group[plan.call_of[task]] >= 0 and any(access.writes for access in accesses)

@@ -61,7 +61,7 @@ class Dataflow:
     """`gated` says, by task, whether its data may be on a local device. The value of `result` is wanted here."""
 
     def __init__(self, plan: Plan, inputs: Mapping[int, Any], gated: Sequence[int], result: int | None) -> None:
-        self.steps: dict[int, TaskData] = {}
+        self.chained: dict[int, TaskData] = {}
         self.known = dict(inputs)  # values that are known now: inputs, and operators' destinations
         self._plan = plan
         self._values: dict[int, Version] = {}
@@ -78,8 +78,8 @@ class Dataflow:
                 self._chain(task, operands)
             else:
                 self._use_on_host(task)
-        for task, step in self.steps.items():
-            step.results[0].download |= plan.is_kept(task) or task == result
+        for task, chained in self.chained.items():
+            chained.results[0].download |= plan.is_kept(task) or task == result
         for versions in self._versions.values():
             for version in versions.values():
                 version.download = True
@@ -131,8 +131,8 @@ class Dataflow:
         return not any((ours.writes or theirs.writes) and a.overlaps(b) for (a, ours), (b, theirs) in pairs)
 
     def _chain(self, task: int, operands: Sequence[Operand]) -> None:
-        step = self.steps[task] = TaskData(results=[Version(task, value_of=task)])
-        self._values[task] = step.results[0]
+        chained = self.chained[task] = TaskData(results=[Version(task, value_of=task)])
+        self._values[task] = chained.results[0]
         for source, _, access in operands:
             keys: tuple[Any, ...] = ()
             if type(source) is Part:
@@ -142,20 +142,20 @@ class Dataflow:
                 access = Access.READ  # it orders nothing, so it can't have versions
             elif type(source) is np.ndarray:
                 array = source
-                source = self._read(step, array) if access.reads else (array.shape, array.dtype, _order(array))
+                source = self._read(chained, array) if access.reads else (array.shape, array.dtype, _order(array))
                 if access.writes:
-                    step.results.append(Version(task, len(step.results), array))
-                    self._write(step.results[-1])
+                    chained.results.append(Version(task, len(chained.results), array))
+                    self._write(chained.results[-1])
             if type(source) is Version:
                 source.readers += 1
-            step.operands.append(Operand(source, keys, access))
+            chained.operands.append(Operand(source, keys, access))
 
-    def _read(self, step: TaskData, array: Any) -> Version:
+    def _read(self, chained: TaskData, array: Any) -> Version:
         region, key = Region.of(array), view_key(array)
         same = self._versions.get(region, {}).get(key)
         if same is not None and same.current and same.maker is not None:
             return same
-        step.awaits.update(self._bring_home(region, overwriting=False))
+        chained.awaits.update(self._bring_home(region, overwriting=False))
         if same is not None and same.current:
             return same
         return self._file(Version(None, array=array))

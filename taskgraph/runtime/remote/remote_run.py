@@ -32,7 +32,7 @@ _MOST_AHEAD = 2048  # submitted and unfinished: the cluster holds each one's res
 
 
 @dataclass(slots=True)
-class _Flight:
+class _SubmittedTask:
     results: Sequence[Version]
     call: RemoteCall | None = None
     receipt: RemoteCall | None = None  # small, so it also stands for the task where only order matters
@@ -65,7 +65,7 @@ class RemoteRun:
         self.dataflow = Dataflow(self._plan, inputs, gated, execution.wanted if execution.wanted >= 0 else None)
         self._errstate = dict(execution.submission.context.copy().run(np.geterr))
         self._functions: dict[int, bytes] = {}
-        self._flights: dict[int, _Flight] = {}
+        self._submitted: dict[int, _SubmittedTask] = {}
         self._joins: dict[int, RemoteCall] = {}
         self._unmet: dict[int, list[int]] = {}  # what each task waits for before it may be submitted
         self._unsaved: dict[Any, tuple[Version, RemoteCall]] = {}  # finished tasks' versions that aren't at home
@@ -81,67 +81,67 @@ class RemoteRun:
         if self._fault is not None:
             self._give_up(self._fault)
             return
-        if task not in self._flights:
+        if task not in self._submitted:
             if operands is None:
                 self._launch_chained(task, ())
                 self._run_ahead(task)
             else:
                 self._launch_unchained(task, operands)
-        self._flights[task].ready = True
+        self._submitted[task].ready = True
         self._settle(task)
 
     def _run_ahead(self, launched: int) -> None:
         plan, pending = self._plan, [launched]
-        while pending and len(self._flights) < _MOST_AHEAD:
+        while pending and len(self._submitted) < _MOST_AHEAD:
             for task in plan.successors(pending.pop()):
-                step = self.dataflow.steps.get(task)
-                if (step is not None or task >= plan.task_count) and self._may_go_early(task, step):
-                    sources = set(plan.sources(task)) if step else ()
-                    after = [self._stand_in(before) for before in set(plan.predecessors(task)).difference(sources)]
-                    if step is None:
+                chained = self.dataflow.chained.get(task)
+                if (chained is not None or task >= plan.task_count) and self._may_go_early(task, chained):
+                    sources = set(plan.sources(task)) if chained else ()
+                    after = [self._proxy(before) for before in set(plan.predecessors(task)).difference(sources)]
+                    if chained is None:
                         self._joins[task] = self._link.add(RemoteCall("join", worker.join, *filter(None, after)))
                     else:
                         self._launch_chained(task, list(filter(None, after)))
                     pending.append(task)
 
-    def _may_go_early(self, task: int, step: TaskData | None) -> bool:
+    def _may_go_early(self, task: int, chained: TaskData | None) -> bool:
         progress = self.execution.progress
-        if task in self._flights or task in self._joins or progress[task] < 0:
+        if task in self._submitted or task in self._joins or progress[task] < 0:
             return False
         unmet = self._unmet.get(task)
         if unmet is None:
             unmet = self._unmet[task] = list(self._plan.predecessors(task))
-        while unmet and (progress[unmet[-1]] == DONE or self._stand_in(unmet[-1])):
+        while unmet and (progress[unmet[-1]] == DONE or self._proxy(unmet[-1])):
             unmet.pop()
-        if unmet or (step and any(progress[maker] != DONE for maker in step.awaits)):
+        if unmet or (chained and any(progress[maker] != DONE for maker in chained.awaits)):
             return False
         del self._unmet[task]
         return not self.execution.should_skip(task)
 
-    def _stand_in(self, task: int) -> RemoteCall | None:
+    def _proxy(self, task: int) -> RemoteCall | None:
         """What a remote call can wait for, in the place of a task that hasn't finished here."""
         if task >= self._plan.task_count:
             return self._joins.get(task)
-        flight = self._flights.get(task)
-        return flight.receipt if flight and task in self.dataflow.steps else None
+        submitted = self._submitted.get(task)
+        return submitted.receipt if submitted and task in self.dataflow.chained else None
 
     def _launch_chained(self, task: int, after: Sequence[RemoteCall]) -> None:
-        step = self.dataflow.steps[task]
-        flight = self._flights[task] = _Flight(step.results)
+        chained = self.dataflow.chained[task]
+        submitted = self._submitted[task] = _SubmittedTask(chained.results)
         if task in self.dataflow.known:
-            flight.destinations = [self.dataflow.known[task]]
+            submitted.destinations = [self.dataflow.known[task]]
         try:
             given: dict[RemoteCall, int] = {}
-            operands = [(self._located(source, given), keys, access) for source, keys, access in step.operands]
-            self._launch(task, flight, operands, [*given, *after])
+            operands = [(self._located(source, given), keys, access) for source, keys, access in chained.operands]
+            self._launch(task, submitted, operands, [*given, *after])
         except Exception as error:
-            flight.error = error
-        for source, _, _ in step.operands:
+            submitted.error = error
+        for source, _, _ in chained.operands:
             if type(source) is Version:
                 source.readers -= 1
                 if not source.readers:
                     source.call = None
-        step.operands.clear()
+        chained.operands.clear()
 
     def _located(self, source: Any, given: dict[RemoteCall, int]) -> Any:
         if type(source) is not Version:
@@ -157,49 +157,51 @@ class RemoteRun:
         operands, accesses = resolved_operands(self.execution, task)
         written = [operand for operand, access in zip(operands, accesses, strict=True) if access.writes]
         results = [Version(task, index, array, download=True) for index, array in enumerate([None, *written])]
-        flight = self._flights[task] = _Flight(results)
+        submitted = self._submitted[task] = _SubmittedTask(results)
         table = self._plan.table
         start = table.operand_bounds[self._plan.call_of[task]]
-        flight.destinations = [None if at is None else operands[at - start] for at in table.aliases.get(task, ())]
+        submitted.destinations = [None if at is None else operands[at - start] for at in table.aliases.get(task, ())]
         try:
-            self._launch(task, flight, [(x, (), access) for x, access in zip(packed, accesses, strict=True)], ())
+            self._launch(task, submitted, [(x, (), access) for x, access in zip(packed, accesses, strict=True)], ())
         except Exception as error:
-            flight.error = error
+            submitted.error = error
 
-    def _launch(self, task: int, flight: _Flight, operands: Sequence[Any], given: Sequence[RemoteCall]) -> None:
+    def _launch(
+        self, task: int, submitted: _SubmittedTask, operands: Sequence[Any], given: Sequence[RemoteCall]
+    ) -> None:
         plan, link = self._plan, self._link
         call = plan.call_of[task]
         function, first = plan.table.functions[call], plan.first_of_group[call]
         if id(function) not in self._functions:
             self._functions[id(function)] = pickled(function, "its function")
-        makes_value = not flight.destinations or any(array is None for array in flight.destinations)
+        makes_value = not submitted.destinations or any(array is None for array in submitted.destinations)
         index = (task - first,) if first >= 0 else ()
         job = pickled(
             worker.Job(operands, plan.table.layouts.get(call), index, makes_value, self._errstate), "an argument"
         )
         arguments = self._functions[id(function)], job, link.runtime_factory, plan.options(task).retries
-        flight.call = link.add(RemoteCall(function_name(function), worker.perform, *arguments, *given))
-        wanted = tuple(version.index for version in flight.results if version.download)
-        flight.receipt = link.add(RemoteCall("receipt", worker.receipt, flight.call, wanted))
-        link.fetch(flight.receipt, partial(self._answered, task))
-        for version in flight.results:
-            version.call = flight.call if version.readers else None
+        submitted.call = link.add(RemoteCall(function_name(function), worker.perform, *arguments, *given))
+        wanted = tuple(version.index for version in submitted.results if version.download)
+        submitted.receipt = link.add(RemoteCall("receipt", worker.receipt, submitted.call, wanted))
+        link.fetch(submitted.receipt, partial(self._answered, task))
+        for version in submitted.results:
+            version.call = submitted.call if version.readers else None
 
     @_guarded
     def _answered(self, task: int, outcome: Any, error: BaseException | None) -> None:
-        if (flight := self._flights.get(task)) is not None:
-            flight.outcome, flight.error = outcome, error
+        if (submitted := self._submitted.get(task)) is not None:
+            submitted.outcome, submitted.error = outcome, error
             self._settle(task)
 
     def _settle(self, task: int) -> None:
-        flight, execution = self._flights[task], self.execution
-        if not flight.ready or (flight.outcome is None and flight.error is None):
+        submitted, execution = self._submitted[task], self.execution
+        if not submitted.ready or (submitted.outcome is None and submitted.error is None):
             return
-        del self._flights[task]
-        error = flight.error
-        if error is None and flight.outcome is not None and flight.call is not None:
+        del self._submitted[task]
+        error = submitted.error
+        if error is None and submitted.outcome is not None and submitted.call is not None:
             try:
-                self._commit(task, flight, flight.call, flight.outcome)
+                self._commit(task, submitted, submitted.call, submitted.outcome)
             except Exception as failure:
                 error = failure
         self._owed.remove(task)
@@ -208,20 +210,20 @@ class RemoteRun:
         else:
             execution.fail(task, error.args[0] if isinstance(error, worker.Carrier) else error, DEVICE)
 
-    def _commit(self, task: int, flight: _Flight, call: RemoteCall, outcome: worker.Outcome) -> None:
+    def _commit(self, task: int, submitted: _SubmittedTask, call: RemoteCall, outcome: worker.Outcome) -> None:
         execution = self.execution
         downloads = iter(outcome.results)
-        value = opened(next(downloads)) if flight.results[0].download else None
-        for version in flight.results[1:]:
+        value = opened(next(downloads)) if submitted.results[0].download else None
+        for version in submitted.results[1:]:
             self._unsaved.pop(view_key(version.array), None)
             if version.download:
                 np.copyto(version.array, next(downloads))
             else:
                 self._unsaved[view_key(version.array)] = version, call
-        if len(flight.destinations) == 1:
-            value = flight.destinations[0]
-        elif flight.destinations:
-            value = tuple(value[i] if array is None else array for i, array in enumerate(flight.destinations))  # type: ignore[index]
+        if len(submitted.destinations) == 1:
+            value = submitted.destinations[0]
+        elif submitted.destinations:
+            value = tuple(value[i] if array is None else array for i, array in enumerate(submitted.destinations))  # type: ignore[index]
         execution.set_value(task, value)
         if execution.pool.emitter is not None:
             execution.pool.emitter.finished(execution, task, DEVICE, outcome.end_ns - outcome.start_ns)
@@ -234,24 +236,24 @@ class RemoteRun:
     def dismiss_if_stopped(self) -> None:
         """Nothing remote has changed anything here, so a stopped run needn't wait for it."""
         if self.execution.stopped:
-            for task, flight in list(self._flights.items()):
-                if flight.ready:
+            for task, submitted in list(self._submitted.items()):
+                if submitted.ready:
                     self._drop(task)
                     self._owed.remove(task)
                     self.execution.dismiss(task)
 
     def _drop(self, task: int) -> None:
-        if (receipt := self._flights.pop(task).receipt) is not None:
+        if (receipt := self._submitted.pop(task).receipt) is not None:
             self._link.forget(receipt)
 
     @_guarded
     def end(self, done: Callable[[], None]) -> None:
         """After a failure or a cancel, fetches the versions that were to be overwritten before anyone looked."""
         self._done = done
-        for task in list(self._flights):
+        for task in list(self._submitted):
             self._drop(task)
         self._joins.clear()
-        self.dataflow.steps.clear()
+        self.dataflow.chained.clear()
         unsaved, self._unsaved = self._unsaved, {}
         self._saving = len(unsaved)
         for version, call in unsaved.values():
@@ -287,7 +289,7 @@ class RemoteRun:
     def _give_up(self, fault: BaseException) -> None:
         """What is known of the calls in flight can't be trusted, so this run sends no more."""
         self._fault = fault
-        for task in list(self._flights):
+        for task in list(self._submitted):
             self._drop(task)
         while self._owed:
             self.execution.fail(self._owed.pop(), caused("the run's work on the cluster was abandoned", fault), DEVICE)

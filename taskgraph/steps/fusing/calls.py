@@ -8,9 +8,9 @@ import numpy as np
 from taskgraph.access import Access
 from taskgraph.graph.op import Op
 from taskgraph.steps.fusing.functions import as_traced
-from taskgraph.steps.fusing.results import Anything
+from taskgraph.steps.fusing.results import Placeholder
 from taskgraph.steps.fusing.traced import Traced, supported
-from taskgraph.steps.numbers import NUMBERS, derive, known, sample_of
+from taskgraph.steps.numbers import NUMBERS, concrete, derive, sample_of
 
 
 def call_traced(op: Op, body: Callable[..., Any] | None, count: int, arguments: Sequence[Any]) -> Any:
@@ -20,10 +20,10 @@ def call_traced(op: Op, body: Callable[..., Any] | None, count: int, arguments: 
     """
     bound = list(arguments)
     arrays = [value for value in bound if type(value) is Traced]
-    if any(type(value) is Anything for value in bound):
-        return value_of([Anything() for _ in op.value_positions])
+    if any(type(value) is Placeholder for value in bound):
+        return value_of([Placeholder() for _ in op.value_positions])
     if not arrays:
-        return op(*known(bound))
+        return op(*concrete(bound))
     tape = arrays[0].tape
     if body is None:
         tape.refuse(f"{op.name} is made of loops, so it can't be fused; make it a task of its own")

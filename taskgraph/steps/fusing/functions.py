@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from taskgraph.steps.fusing.tape import Tape
 from taskgraph.steps.fusing.traced import USE_A_KERNEL, Traced, fold, operand, shape_of, supported, type_of
 from taskgraph.steps.fusing.views import hollow
-from taskgraph.steps.numbers import derive, known, sample_of
+from taskgraph.steps.numbers import concrete, derive, sample_of
 from taskgraph.steps.scalar.expressions import BOOL, F16, F32, F64, DType, constant, select
 
 _RECORDED = Traced.recorded
@@ -67,7 +67,7 @@ def _total(
     **rest: Any,
 ) -> Any:
     _no_options(tape, rest)
-    a, axis = as_traced(tape, a), known(axis)
+    a, axis = as_traced(tape, a), concrete(axis)
     sample = hollow((1,) * a.ndim, a.dtype)
     dtype = supported(tape, ufunc.reduce(sample, axis, dtype or _accumulator(ufunc, a, out)).dtype)
     return _into(out, fold(a, ufunc, axis if a.ndim else None, dtype, bool(keepdims)))
@@ -93,7 +93,7 @@ _records(np.logical_or, np.any)(partial(_without_dtype, np.logical_or))
 
 
 def _count(a: Traced, axis: Any) -> int:
-    return a.size if axis is None else math.prod(a.shape[each] for each in normalize_axis_tuple(known(axis), a.ndim))
+    return a.size if axis is None else math.prod(a.shape[each] for each in normalize_axis_tuple(concrete(axis), a.ndim))
 
 
 def _over(total: Any, count: float, dtype: DType) -> Any:
@@ -127,7 +127,7 @@ def _var(
     a = as_traced(tape, a)
     gap = a - _mean(tape, a, axis, dtype, None, True, **rest)
     total = np.sum(gap.real**2 + gap.imag**2 if gap.dtype.kind == "c" else gap * gap, axis, dtype, keepdims=keepdims)
-    return _into(out, _over(total, max(_count(a, axis) - known(ddof), 0), total.dtype))
+    return _into(out, _over(total, max(_count(a, axis) - concrete(ddof), 0), total.dtype))
 
 
 @_records(np.std)
@@ -213,7 +213,7 @@ def _clip(tape: Tape, a: Any, a_min: Any = None, a_max: Any = None, out: Any = N
 
 @_records(np.round, np.around)
 def _round(tape: Tape, a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    decimals = known(decimals)
+    decimals = concrete(decimals)
     if a.dtype.kind in "iu" and decimals >= 0:
         return _into(out, a.copy())
     if decimals and a.dtype.kind != "f":
@@ -239,7 +239,7 @@ def _copyto(tape: Tape, dst: Any, src: Any, casting: Any = "same_kind", where: A
 @_records(np.diff)
 def _diff(tape: Tape, a: Any, n: Any = 1, axis: Any = -1, **rest: Any) -> Any:
     _no_options(tape, rest)
-    before = (slice(None),) * normalize_axis_index(known(axis), a.ndim)
+    before = (slice(None),) * normalize_axis_index(concrete(axis), a.ndim)
     for _ in range(n):
         a = (np.not_equal if a.dtype == BOOL else np.subtract)(a[(*before, slice(1, None))], a[(*before, slice(-1))])
     return a
@@ -252,7 +252,7 @@ def _diff(tape: Tape, a: Any, n: Any = 1, axis: Any = -1, **rest: Any) -> Any:
 def _full_like(
     tape: Tape, a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", subok: Any = True, shape: Any = None
 ) -> Any:
-    shape = a.shape if shape is None else hollow(known(shape)).shape
+    shape = a.shape if shape is None else hollow(concrete(shape)).shape
     result = Traced.new(tape, shape, constant(0, supported(tape, dtype or a.dtype)))
     if fill_value is not _ABSENT:
         result[...] = fill_value
@@ -269,7 +269,7 @@ def _concatenate(tape: Tape, arrays: Sequence[Any], axis: Any = 0, **rest: Any) 
     arrays = [as_traced(tape, each) for each in arrays]
     if axis is None:
         arrays, axis = [each.reshape(-1) for each in arrays], 0
-    shape = np.concatenate([np.empty(each.shape, []) for each in arrays], known(axis)).shape  # they take no memory
+    shape = np.concatenate([np.empty(each.shape, []) for each in arrays], concrete(axis)).shape  # they take no memory
     result, start = Traced.blank(tape, shape, _result_type(*arrays)), 0
     for each in arrays:
         result.swapaxes(0, axis)[start : start + each.shape[axis]] = each.swapaxes(0, axis)
@@ -286,7 +286,7 @@ def _stack(tape: Tape, arrays: Sequence[Any], axis: Any = 0, **rest: Any) -> Any
 def _roll(tape: Tape, a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(tape, a.flatten() if a.ndim > 1 else a.reshape(-1), shift, 0).reshape(a.shape)
-    for by, along in np.broadcast(known(shift), known(axis)):
+    for by, along in np.broadcast(concrete(shift), concrete(axis)):
         before = (slice(None),) * normalize_axis_index(along, a.ndim)
         cut = -by % max(a.shape[along], 1)
         a = _concatenate(tape, [a[(*before, slice(cut, None))], a[(*before, slice(cut))]], along)
@@ -301,25 +301,25 @@ def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reshaping(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda tape, a, *args, **options: a.reshape(function(hollow(a.shape), *known(args), **options).shape)
+    return lambda tape, a, *args, **options: a.reshape(function(hollow(a.shape), *concrete(args), **options).shape)
 
 
 def _asking(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a question that shapes and dtypes answer."""
     return lambda tape, *args, **options: function(
-        *(hollow(x.shape, x.dtype) if type(x) is Traced else known(x) for x in args), **options
+        *(hollow(x.shape, x.dtype) if type(x) is Traced else concrete(x) for x in args), **options
     )
 
 
 @_records(np.broadcast_to)
 def _broadcast_to(tape: Tape, array: Any, shape: Any, subok: Any = False) -> Any:
-    return array.viewed(array.view.broadcast(np.broadcast_to(hollow(array.shape), known(shape)).shape), repeats=True)
+    return array.viewed(array.view.broadcast(np.broadcast_to(hollow(array.shape), concrete(shape)).shape), repeats=True)
 
 
 @_records(sliding_window_view)
 def _sliding_window_view(tape: Tape, x: Any, window_shape: Any, axis: Any = None) -> Any:
-    shape = sliding_window_view(hollow(x.shape), known(window_shape), known(axis)).shape
-    axes = range(x.ndim) if axis is None else normalize_axis_tuple(known(axis), x.ndim, allow_duplicate=True)
+    shape = sliding_window_view(hollow(x.shape), concrete(window_shape), concrete(axis)).shape
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(concrete(axis), x.ndim, allow_duplicate=True)
     return x.viewed(x.view.along(shape, [*x.view.moves, *(x.view.moves[each] for each in axes)]), repeats=True)
 
 
@@ -331,7 +331,7 @@ def _may_share_memory(tape: Tape, a: Any, b: Any) -> bool:
 
 @_records(np.flip)
 def _flip(tape: Tape, m: Any, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(known(axis), m.ndim)
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(concrete(axis), m.ndim)
     return m[tuple(slice(None, None, -1 if each in axes else 1) for each in range(m.ndim))]
 
 

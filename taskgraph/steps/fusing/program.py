@@ -16,7 +16,7 @@ from taskgraph.steps.fusing.outputs import Output
 from taskgraph.steps.fusing.reductions import Reduction
 from taskgraph.steps.fusing.schedule import Group, Phase, conflict, fit_together, schedule, with_views
 from taskgraph.steps.fusing.tape import Operation, Tape, run_body, views_in
-from taskgraph.steps.fusing.traced import Memory, Traced
+from taskgraph.steps.fusing.traced import Storage, Traced
 from taskgraph.steps.fusing.views import View
 from taskgraph.steps.numbers import stand_in
 from taskgraph.steps.programs import Array, DeviceCode, HostCode, Launch, Layouts, Program, Stage, groups_for
@@ -73,7 +73,7 @@ class Fused(Program):
         if access is Access.WRITE:
             self._tape.outputs[position] = Output(name, value)
         read_only = None if access else f"{name!r} is only read; annotate it tg.InOut, or work on {name}.copy()"
-        return Traced(self._tape, Memory(position, read_only), View.whole(position, value.shape))
+        return Traced(self._tape, Storage(position, read_only), View.whole(position, value.shape))
 
     def _deliver(self, position: int, result: Traced) -> Array:
         tape = self._tape
@@ -82,7 +82,7 @@ class Fused(Program):
         return tape.arrays[position]
 
     def _sees_writes_when_flat(self, array: int) -> bool:
-        """Then it matters whether NumPy's reshape gave a view or a copy."""
+        """Whether the result depends on NumPy's reshape of this argument being a view, and not a copy."""
         written = False
         for operation in self._tape.operations[self._tape.flattened[array] :]:
             reads = views_in([operation.value]) if written else []
@@ -153,7 +153,7 @@ class Fused(Program):
             begun = begun or bool(writing)
         return True
 
-    def _memory(self) -> tuple[dict[int, Pointer], list[Array]]:
+    def _pointers(self) -> tuple[dict[int, Pointer], list[Array]]:
         """A pointer for each array, and the temporaries that remain."""
         used = dict.fromkeys(view.array for launch in self._launches for group in launch for view in group.writes())
         temporaries = [array for array in used if array < 0]
@@ -174,7 +174,7 @@ class Fused(Program):
         return {array: self._tape.arrays[array].dense() for array in used}
 
     def for_host(self, layouts: Layouts, same: Mapping[int, int]) -> HostCode:
-        (pointers, temporaries), layouts, names = self._memory(), self._with_temporaries(layouts), Names()
+        (pointers, temporaries), layouts, names = self._pointers(), self._with_temporaries(layouts), Names()
         body, sizes = [], dict[str, int]()
         for index, group in enumerate(group for launch in self._launches for group in launch):
             nest = (Reduction if group.axes else Nest)(
@@ -185,7 +185,7 @@ class Fused(Program):
         return HostCode(Function(f"{identifier(self._name)}_0", body), sizes, temporaries)
 
     def for_device(self, target: Target) -> DeviceCode:
-        (pointers, temporaries), dense = self._memory(), self._dense_layouts
+        (pointers, temporaries), dense = self._pointers(), self._dense_layouts
         functions: list[Function] = []
         stages: list[Stage] = []
 

@@ -29,14 +29,14 @@ def count_results(function: Callable[..., Any]) -> int:
         with contextlib.suppress(Exception):  # the real trace will raise whatever matters
             parameters = inspect.signature(function).parameters
             required = [p for p in parameters.values() if p.default is p.empty]
-            keywords = {p.name: Anything() for p in required if p.kind is p.KEYWORD_ONLY}
-            result = function(*[Anything()] * (len(required) - len(keywords)), **keywords)
+            keywords = {p.name: Placeholder() for p in required if p.kind is p.KEYWORD_ONLY}
+            result = function(*[Placeholder()] * (len(required) - len(keywords)), **keywords)
             return len(result) if isinstance(result, tuple | list) else int(result is not None)
         return 1
     return max(counts, default=0)
 
 
-class Anything(NDArrayOperatorsMixin):
+class Placeholder(NDArrayOperatorsMixin):
     """Takes any operation. It has no truth value, since a `while` on it would never end."""
 
     stands_in = True

@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from taskgraph.steps.fusing.tape import Operation, Tape, users_frame
 from taskgraph.steps.fusing.views import View, hollow
-from taskgraph.steps.numbers import NUMBERS, derive, formula_of, known, sample_of
+from taskgraph.steps.numbers import NUMBERS, concrete, derive, formula_of, sample_of
 from taskgraph.steps.programs import Shape, dense_strides
 from taskgraph.steps.scalar import ufuncs
 from taskgraph.steps.scalar.casts import cast
@@ -36,7 +36,7 @@ _NO_VALUE = "an array's values aren't known when the step is traced"
 _METHODS = "all any clip conjugate dot max mean min prod round squeeze std sum swapaxes var"
 
 
-class Memory:
+class Storage:
     """What an array and its views share. A temporary that is overwritten whole gets a new number."""
 
     def __init__(self, array: int, read_only: str | None = None) -> None:
@@ -52,16 +52,16 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(
         self,
         tape: Tape,
-        memory: Memory,
+        storage: Storage,
         view: View,
         part: int | None = None,
         scalar: bool = False,
         repeats: bool = False,
     ) -> None:
-        vars(self).update(tape=tape, _memory=memory, _view=view, _part=part, _scalar=scalar, _repeats=repeats)
+        vars(self).update(tape=tape, _storage=storage, _view=view, _part=part, _scalar=scalar, _repeats=repeats)
 
     tape: Tape
-    _memory: Memory
+    _storage: Storage
     _view: View
     _part: int | None  # for a view of a complex array's real or imaginary part
     _scalar: bool  # it stands for a NumPy scalar, which can't be changed
@@ -70,7 +70,7 @@ class Traced(NDArrayOperatorsMixin):
     @staticmethod
     def blank(tape: Tape, shape: Shape, dtype: DType, scalar: bool = False) -> "Traced":
         view = tape.temporary(shape, dtype)
-        return Traced(tape, Memory(view.array), view, scalar=scalar and not shape)
+        return Traced(tape, Storage(view.array), view, scalar=scalar and not shape)
 
     @staticmethod
     def new(tape: Tape, shape: Shape, value: Expr, scalar: bool = False) -> "Traced":
@@ -85,7 +85,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def view(self) -> View:
-        return self._view._replace(array=self._memory.array)
+        return self._view._replace(array=self._storage.array)
 
     @property
     def shape(self) -> Shape:
@@ -93,7 +93,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> DType:
-        dtype = self.tape.arrays[self._memory.array].dtype
+        dtype = self.tape.arrays[self._storage.array].dtype
         return dtype if self._part is None else part_dtypes(dtype)[0]
 
     ndim = property(lambda self: len(self.shape))
@@ -112,7 +112,7 @@ class Traced(NDArrayOperatorsMixin):
         return f"<traced {self.dtype} array of shape {self.shape}>"
 
     def viewed(self, view: View, repeats: bool = False) -> "Traced":
-        return Traced(self.tape, self._memory, view, self._part, repeats=repeats or self._repeats)
+        return Traced(self.tape, self._storage, view, self._part, repeats=repeats or self._repeats)
 
     def read(self, shape: Shape) -> Expr:
         element = self.tape.element(self.view.broadcast(shape))
@@ -121,8 +121,8 @@ class Traced(NDArrayOperatorsMixin):
     def write(self, value: Expr) -> None:
         """`value` has this array's shape and dtype."""
         tape, view = self.tape, self.view
-        if self._memory.read_only:
-            tape.refuse(self._memory.read_only)
+        if self._storage.read_only:
+            tape.refuse(self._storage.read_only)
         if self._repeats:
             raise ValueError("assignment destination is read-only")
         if self._part is not None:
@@ -130,7 +130,7 @@ class Traced(NDArrayOperatorsMixin):
             value = join(old.dtype, [value if k == self._part else part for k, part in enumerate(parts(old))])
         if view.array < 0 and tape.is_whole(view):
             view = tape.temporary(view.shape, value.dtype)
-            self._memory.array = view.array
+            self._storage.array = view.array
         tape.record(Operation(view, value))
 
     # Views and copies
@@ -160,7 +160,7 @@ class Traced(NDArrayOperatorsMixin):
         self.write(select(chosen, operand(self.tape, value, self.dtype, self.shape), self.read(self.shape)))
 
     def _basic(self, key: Any) -> tuple[Any, ...]:
-        key = known(key if type(key) is tuple else (key,))
+        key = concrete(key if type(key) is tuple else (key,))
         for part in key:
             if type(part) is Traced and part.dtype == BOOL:
                 self.tape.refuse(
@@ -179,13 +179,13 @@ class Traced(NDArrayOperatorsMixin):
     def reordered(self, function: Callable[..., Any], *args: Any, **options: Any) -> "Traced":
         """Has NumPy reorder an array whose strides are its axes' numbers."""
         numbered = np.lib.stride_tricks.as_strided(hollow(()), self.shape, range(self.ndim))
-        return self.viewed(self.view.transpose(function(numbered, *known(args), **options).strides))
+        return self.viewed(self.view.transpose(function(numbered, *concrete(args), **options).strides))
 
     def reshape(self, *shape: Any, order: str = "C") -> "Traced":
         if order != "C":
             self.tape.refuse(f"order={order!r} isn't supported; reshape .T in C order")
-        shape = hollow(self.shape).reshape(*known(shape)).shape
-        view = self.view.reshape(shape, dense_strides(self.tape.arrays[self._memory.array].shape))
+        shape = hollow(self.shape).reshape(*concrete(shape)).shape
+        view = self.view.reshape(shape, dense_strides(self.tape.arrays[self._storage.array].shape))
         if view is not None and view.flat:
             self.tape.flattened.setdefault(view.array, len(self.tape.operations))
         return self.copy().reshape(shape) if view is None else self.viewed(view)
@@ -193,7 +193,7 @@ class Traced(NDArrayOperatorsMixin):
     def ravel(self, order: str = "C") -> "Traced":
         """Unlike `reshape`, it copies unless the elements lie side by side. For an argument, that is yet to be seen."""
         result = self.reshape(-1, order=order)
-        array = result._memory.array
+        array = result._storage.array
         if result.size < 2:
             return result
         if self._part is not None or result.view.place(dense_strides(self.tape.arrays[array].shape))[1] != (1,):
@@ -229,7 +229,7 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def real(self) -> "Traced":
         return (
-            Traced(self.tape, self._memory, self._view, 0, self._scalar, self._repeats)
+            Traced(self.tape, self._storage, self._view, 0, self._scalar, self._repeats)
             if self.dtype.kind == "c"
             else self
         )
@@ -237,9 +237,9 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def imag(self) -> "Traced":
         if self.dtype.kind == "c":
-            return Traced(self.tape, self._memory, self._view, 1, self._scalar, self._repeats)
+            return Traced(self.tape, self._storage, self._view, 1, self._scalar, self._repeats)
         zeros = Traced.new(self.tape, self.shape, constant(0, self.dtype), self._scalar)
-        zeros._memory.read_only = "a real array has no imaginary part to set"
+        zeros._storage.read_only = "a real array has no imaginary part to set"
         return zeros
 
     def conj(self) -> "Traced":
@@ -274,7 +274,7 @@ class Traced(NDArrayOperatorsMixin):
     __int__ = __index__ = __complex__ = __round__ = __float__
 
     def _if_a_total(self) -> str:
-        is_total = self._memory.array >= 0 and not self.tape.arrays[self._memory.array].shape
+        is_total = self._storage.array >= 0 and not self.tape.arrays[self._storage.array].shape
         return ". To take a 0-d argument as a number, annotate it float or int" * is_total
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -290,7 +290,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __pow__(self, exponent: Any) -> Any:
         """NumPy's operator takes short cuts, which for booleans change the dtype."""
-        squares = self.dtype == BOOL and not self._scalar and isinstance(exponent, int) and known(exponent) == 2
+        squares = self.dtype == BOOL and not self._scalar and isinstance(exponent, int) and concrete(exponent) == 2
         return np.square(self) if squares and (hollow((1,)) ** 2).itemsize == 1 else np.power(self, exponent)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -422,7 +422,7 @@ def _special_case(
     if ufunc in ufuncs.COMPARING and loop[0].kind in "iu":  # a Python integer needn't fit the array's dtype
         return [ufuncs.compute(ufunc, *(_compared(tape, value, loop[0], shape) for value in inputs))]
     if ufunc in (np.power, np.float_power) and type(inputs[1]) is not Traced and np.isrealobj(sample_of(inputs[1])):
-        exponent = known(inputs[1])
+        exponent = concrete(inputs[1])
         if loop[0].kind in "iu" and exponent < 0 and math.prod(shape):
             raise ValueError("Integers to negative integer powers are not allowed.")
         constant(exponent, loop[1])
@@ -434,7 +434,7 @@ def _special_case(
 def _compared(tape: Tape, value: Any, dtype: DType, shape: Shape) -> Expr:
     if type_of(value) is not int:
         return operand(tape, value, type_of(value), shape)
-    fitting = (each for each in (dtype, I64, U64) if known(derive(partial(_fits, each), value)))
+    fitting = (each for each in (dtype, I64, U64) if concrete(derive(partial(_fits, each), value)))
     return operand(tape, value, next(fitting, F64), shape)
 
 

@@ -14,10 +14,10 @@ from taskgraph.steps.translating import joins, ranges
 from taskgraph.steps.translating.evaluation import OPERATORS, Evaluator
 from taskgraph.steps.translating.joins import Path, Unusable
 from taskgraph.steps.translating.library import is_integer
-from taskgraph.steps.translating.memory import Part
+from taskgraph.steps.translating.memory import Subarray
 from taskgraph.steps.translating.ranges import Counter
 from taskgraph.steps.translating.sources import assigned_in, definition_of
-from taskgraph.steps.translating.values import Refusal, Scalar, as_expr, on_host, range_of
+from taskgraph.steps.translating.values import Refusal, Scalar, as_expr, is_host_number, range_of
 
 _MOST_ROUNDS = 6  # of widening the types of a loop's variables
 _RESULT = "result"
@@ -133,15 +133,15 @@ class Translator(Evaluator):
         self.block.append(assign((variable, value.expr)))
         return Scalar(variable, value.python, value.range)
 
-    def _element(self, owner: ast.expr, key: ast.expr) -> Part:
+    def _element(self, owner: ast.expr, key: ast.expr) -> Subarray:
         array = self.evaluate(owner)
-        if type(array) is not Part:
+        if type(array) is not Subarray:
             raise Refusal(f"only an array's elements can be assigned, not those of a {type(array).__name__}")
         return self.memory.index(self.block, array, self.keys(key))
 
     def _update(self, target: ast.expr, function: Callable[..., Any], node: ast.expr) -> None:
         part = self._element(target.value, target.slice) if isinstance(target, ast.Subscript) else self.evaluate(target)
-        if type(part) is not Part:
+        if type(part) is not Subarray:
             self.bind(target, self.operate(function, [part, self.number(node)]))
         elif function in (operator.add, operator.sub):
             touched, term = len(self.memory.touches), self.number(node)
@@ -179,7 +179,7 @@ class Translator(Evaluator):
                 outer, self.block = self.block, []
                 value, self.block = self.evaluate(other), outer
                 counters = list(self.values[name].range.terms or ())
-                if len(counters) == 1 and on_host(value) and is_integer(value):
+                if len(counters) == 1 and is_host_number(value) and is_integer(value):
                     return {(counters[0], range_of(value).constant - self.values[name].range.constant)}
         return set()
 
@@ -197,17 +197,18 @@ class Translator(Evaluator):
         if function in (enumerate, zip) and args and (function is zip or len(args) == 1):
             inner = [self.iteration(arg) for arg in args]
             if all(
-                type(each.start) is int and (each.start, each.step) == (0, 1) and on_host(each.stop) for each in inner
+                type(each.start) is int and (each.start, each.step) == (0, 1) and is_host_number(each.stop)
+                for each in inner
             ):
                 stop = min((each.stop for each in inner), key=lambda length: range_of(length).constant)
                 for each in inner[1:]:
-                    range_of(each.stop).rely()
+                    range_of(each.stop).guard()
                 return Iteration(
                     0, stop, 1, lambda k: (*[k] * (function is enumerate), *(each.item(k) for each in inner))
                 )
         elif type(items := self.evaluate(node)) is tuple:
             return Iteration(0, len(items), 1, lambda k: self.pick(items, k))
-        elif type(items) is Part and self.memory.shape(items):
+        elif type(items) is Subarray and self.memory.shape(items):
             length = self.memory.shape(items)[0]
             return Iteration(0, length, 1, lambda k: self.element_or_row(self.memory.index(self.block, items, [k])))
         raise Refusal("a kernel can loop over a range, an array or a tuple; write this one as `for i in range(...)`")
@@ -257,7 +258,7 @@ class Translator(Evaluator):
         # A name that is first set in the loop outlives it only if the loop is sure to have run.
         later = [name for name in changed if name not in carried and self._is_read_after(name, node)]
         if later and isinstance(node, ast.For) and fewest:
-            span.rely()
+            span.guard()
         for name in later if paths and (isinstance(node, ast.While) or fewest) else ():
             holders[name] = joins.holder(
                 self.numbers, self.names, name, [p.values.get(name, joins.MAYBE_UNSET) for p in paths]
@@ -277,7 +278,7 @@ class Translator(Evaluator):
         return isinstance(node, ast.For) or bool(mine.out)
 
     def assigned_in(self, statements: Sequence[ast.stmt]) -> list[str]:
-        return assigned_in(statements, [name for name, value in self.values.items() if type(value) is Part])
+        return assigned_in(statements, [name for name, value in self.values.items() if type(value) is Subarray])
 
     def _is_read_after(self, name: str, loop: ast.stmt) -> bool:
         uses = (each for each in ast.walk(self.definition.tree) if isinstance(each, ast.Name) and each.id == name)

@@ -14,16 +14,16 @@ from taskgraph.steps.scalar.expressions import Expr
 from taskgraph.steps.statements import Block, If, Names
 from taskgraph.steps.translating import joins, library
 from taskgraph.steps.translating.joins import Path, Unusable
-from taskgraph.steps.translating.memory import Memory, Part
+from taskgraph.steps.translating.memory import Memory, Subarray
 from taskgraph.steps.translating.sources import Definition
 from taskgraph.steps.translating.values import (
     Arithmetic,
     Refusal,
     Scalar,
+    compute_on_host,
     dtype_of,
-    host,
+    is_host_number,
     is_number,
-    on_host,
     range_of,
     truth,
 )
@@ -79,7 +79,7 @@ class Evaluator(ABC):
         return self.numbers.operate(function, [self.as_number(value) for value in values], self.guarded)
 
     def as_number(self, value: Any) -> Any:
-        if type(value) is Part:  # an array with no axes left
+        if type(value) is Subarray:  # an array with no axes left
             return self.memory.read(self.block, value)
         if not is_number(value):
             raise Refusal(f"expected a number, not {type(value).__name__}")
@@ -175,7 +175,7 @@ class Evaluator(ABC):
         return chosen
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if type(owner) is Part:
+        if type(owner) is Subarray:
             shape, dtype = self.memory.shape(owner), self.memory.arrays[owner.position].dtype
             facts = {"shape": shape, "ndim": len(shape), "dtype": dtype, "size": reduce(operator.mul, shape, 1)}
             if name not in facts:
@@ -192,10 +192,10 @@ class Evaluator(ABC):
     def keys(self, key: ast.expr) -> list[Any]:
         keys = self.evaluate(key)
         keys = [each for each in (keys if type(keys) is tuple else [keys]) if each is not ... or type(keys) is tuple]
-        return [self.as_number(each) if type(each) is Part else each for each in keys]
+        return [self.as_number(each) if type(each) is Subarray else each for each in keys]
 
     def _item(self, owner: Any, key: ast.expr) -> Any:
-        if type(owner) is Part:
+        if type(owner) is Subarray:
             return self.element_or_row(self.memory.index(self.block, owner, self.keys(key)))
         if type(owner) is not tuple:
             raise Refusal(f"only arrays and tuples can be indexed, not {type(owner).__name__}")
@@ -206,11 +206,11 @@ class Evaluator(ABC):
             return owner[start:stop:step]
         return self.pick(owner, self.number(key))
 
-    def element_or_row(self, part: Part) -> Any:
+    def element_or_row(self, part: Subarray) -> Any:
         return part if self.memory.shape(part) else self.memory.read(self.block, part)
 
     def pick(self, options: tuple[Any, ...], index: Any) -> Any:
-        if on_host(index):
+        if is_host_number(index):
             return options[index]
         if not range_of(index).within(0, len(options) - 1):
             raise Refusal("a tuple's index must be a constant, or count within its length; pass an array instead")
@@ -225,20 +225,20 @@ class Evaluator(ABC):
 
     def fixed(self, node: ast.expr) -> int:
         value = self.number(node)
-        if not on_host(value):
+        if not is_host_number(value):
             raise Refusal("this must be the same for every iteration; use a constant or an argument, or a while loop")
         return operator.index(value)
 
     def _call(self, node: ast.Call) -> Any:
         if isinstance(node.func, ast.Attribute) and node.func.attr in ("conj", "conjugate") and not node.args:
             value = self.number(node.func.value)
-            if on_host(value):
-                return host(lambda number: number.conjugate(), [value], False)
+            if is_host_number(value):
+                return compute_on_host(lambda number: number.conjugate(), [value], False)
             return Scalar(self.numbers.apply(np.conjugate, [value])[0].expr, value.python)
         function, args = self.evaluate(node.func), [self.evaluate(arg) for arg in node.args]
         kwargs = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
-        if function is len and len(args) == 1 and type(args[0]) in (Part, tuple):
-            return self._attribute(args[0], "shape")[0] if type(args[0]) is Part else len(args[0])
+        if function is len and len(args) == 1 and type(args[0]) in (Subarray, tuple):
+            return self._attribute(args[0], "shape")[0] if type(args[0]) is Subarray else len(args[0])
         if function in (np.finfo, np.iinfo):
             return function(*args)
         if not library.knows(function):

@@ -18,9 +18,9 @@ from taskgraph.steps.translating.values import (
     Refusal,
     Scalar,
     as_expr,
+    compute_on_host,
     dtype_of,
-    host,
-    on_host,
+    is_host_number,
     python_type,
     range_of,
     truth,
@@ -62,8 +62,8 @@ def apply(numbers: Arithmetic, function: Any, values: Sequence[Any], guarded: bo
         return reduce(lambda a, b: _extreme(numbers, function, a, b), values)
     if function is np.where and len(values) == 3:
         return choose(numbers, truth(values[0]), *values[1:])
-    if on_host(*values) and getattr(function, "nout", 1) == 1:
-        return host(function, values, guarded)
+    if is_host_number(*values) and getattr(function, "nout", 1) == 1:
+        return compute_on_host(function, values, guarded)
     if isinstance(function, np.ufunc) and len(values) == function.nin:
         results = numbers.apply(function, values)
         return results[0] if function.nout == 1 else tuple(results)
@@ -88,8 +88,8 @@ def choose(numbers: Arithmetic, condition: Expr, then: Any, otherwise: Any) -> S
 
 def part_of(value: Any, name: str) -> Any:
     """`.real` or `.imag`."""
-    if on_host(value):
-        return host(operator.attrgetter(name), [value], False)
+    if is_host_number(value):
+        return compute_on_host(operator.attrgetter(name), [value], False)
     if dtype_of(value).kind == "c":
         return Scalar(parts(value.expr)[name == "imag"], value.python and float)
     return value if name == "real" else Scalar(constant(0, value.expr.dtype), value.python)
@@ -97,8 +97,8 @@ def part_of(value: Any, name: str) -> Any:
 
 def _extreme(numbers: Arithmetic, function: Any, a: Any, b: Any) -> Any:
     """Python's keeps the first unless the second beats it, which decides what becomes of NaN."""
-    if on_host(a, b) and a.__class__ is b.__class__:
-        return host(function, [a, b], False)
+    if is_host_number(a, b) and a.__class__ is b.__class__:
+        return compute_on_host(function, [a, b], False)
     chosen = choose(
         numbers, truth(numbers.operate(operator.lt if function is min else operator.gt, [b, a], True)), b, a
     )

@@ -36,11 +36,11 @@ from taskgraph.steps.translating import ranges
 from taskgraph.steps.translating.library import is_integer
 from taskgraph.steps.translating.races import Touch
 from taskgraph.steps.translating.ranges import Counter, Range
-from taskgraph.steps.translating.values import Refusal, Scalar, as_expr, dtype_of, is_number, on_host, range_of
+from taskgraph.steps.translating.values import Refusal, Scalar, as_expr, dtype_of, is_host_number, is_number, range_of
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Subarray:
     """An array, or what is left of it after its first indices. They have been checked, and aren't negative."""
 
     position: int
@@ -60,13 +60,13 @@ class Memory:
         self.certain = True  # no branch, jump or empty loop can skip the statement that is being translated
         self.where = ""  # the line that is being translated
 
-    def shape(self, part: Part) -> tuple[Number, ...]:
+    def shape(self, part: Subarray) -> tuple[Number, ...]:
         return self._shapes[part.position][len(part.indices) :]
 
     def name(self, position: int) -> str:
         return self._parameters[position].name
 
-    def index(self, block: Block, part: Part, keys: Sequence[Any]) -> Part:
+    def index(self, block: Block, part: Subarray, keys: Sequence[Any]) -> Subarray:
         if len(keys) > len(self.shape(part)):
             raise Refusal(f"{self.name(part.position)!r} has {len(self._shapes[part.position])} axes, too few for this")
         for key in keys:
@@ -74,10 +74,10 @@ class Memory:
                 raise Refusal(
                     "an index is one integer for each axis; use int() or // on a float, and a loop for a slice"
                 )
-            part = Part(part.position, (*part.indices, self._checked(block, part, key)))
+            part = Subarray(part.position, (*part.indices, self._checked(block, part, key)))
         return part
 
-    def _checked(self, block: Block, part: Part, key: Any) -> Scalar:
+    def _checked(self, block: Block, part: Subarray, key: Any) -> Scalar:
         length = self.shape(part)[0]
         index, extent, known = as_expr(key, I64), as_expr(length, I64), range_of(key)
         if known.within(0, length.value - 1):
@@ -119,7 +119,7 @@ class Memory:
         return If(outside, [loop], [loop._replace(body=unchecked(loop.body))], rare=True)
 
     def _address(
-        self, part: Part, kind: Literal["read", "store", "flag", "add"], flag: Any = None
+        self, part: Subarray, kind: Literal["read", "store", "flag", "add"], flag: Any = None
     ) -> tuple[Pointer, Expr]:
         name, access = self._parameters[part.position]
         if self.shape(part):
@@ -134,20 +134,20 @@ class Memory:
             address += index.expr * size(f"p{part.position}s{axis}")
         return self._pointers[part.position], address
 
-    def read(self, block: Block, part: Part) -> Scalar:
+    def read(self, block: Block, part: Subarray) -> Scalar:
         """Into a variable at once, since a later store may change the element."""
         value = load(*self._address(part, "read"))
         variable = self._names(self.name(part.position), value.dtype)
         block.append(assign((variable, value)))
         return Scalar(variable)
 
-    def write(self, block: Block, part: Part, value: Any) -> None:
+    def write(self, block: Block, part: Subarray, value: Any) -> None:
         pointer, address = (
-            self._address(part, "flag", sample_of(value)) if on_host(value) else self._address(part, "store")
+            self._address(part, "flag", sample_of(value)) if is_host_number(value) else self._address(part, "store")
         )
         block.append(assign(*store(pointer, address, self._stored(pointer, value))))
 
-    def add(self, block: Block, part: Part, function: Any, term: Any, operate: Any) -> None:
+    def add(self, block: Block, part: Subarray, function: Any, term: Any, operate: Any) -> None:
         """`x[i] += term`, or `-=`."""
         pointer, address = self._address(part, "add")
         if part.position not in self.atomic:

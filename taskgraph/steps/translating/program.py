@@ -38,10 +38,10 @@ from taskgraph.steps.statements import (
 from taskgraph.steps.translating import outputs, races, ranges
 from taskgraph.steps.translating.control import Exits, Translator, is_prange
 from taskgraph.steps.translating.joins import Unusable, close
-from taskgraph.steps.translating.memory import Memory, Part
+from taskgraph.steps.translating.memory import Memory, Subarray
 from taskgraph.steps.translating.ranges import Counter
 from taskgraph.steps.translating.sources import Definition
-from taskgraph.steps.translating.values import Arithmetic, Refusal, Scalar, as_expr, on_host, range_of
+from taskgraph.steps.translating.values import Arithmetic, Refusal, Scalar, as_expr, is_host_number, range_of
 
 _MOST_AXES = 3
 _WHOLE = ("...", ":", ":, :", ":, :, :")
@@ -121,7 +121,7 @@ class _Kernel(Translator):
         self.stages: list[_Stage] = []
         self._touches: list[races.Touch] = []  # of all the stages
         for position, (each, value) in enumerate(zip(definition.parameters, arguments, strict=True)):
-            self.values[each] = Part(position) if position in arrays else stand_in(guards, position, value)
+            self.values[each] = Subarray(position) if position in arrays else stand_in(guards, position, value)
         try:
             self._body(definition.tree.body)
             for position, (_, access) in enumerate(parameters):
@@ -177,7 +177,7 @@ class _Kernel(Translator):
 
     def _end_serial(self, repeated: Block, serial: Block, stale: set[Expr]) -> None:
         def is_stale(value: Any) -> bool:
-            if type(value) in (tuple, Part):
+            if type(value) in (tuple, Subarray):
                 return any(map(is_stale, value if type(value) is tuple else value.indices))
             return type(value) is Scalar and not stale.isdisjoint(walk([value.expr]))
 
@@ -195,7 +195,7 @@ class _Kernel(Translator):
         """`x[:] = value` or `x[...] = value`, as before a histogram."""
         match node:
             case ast.Assign([ast.Subscript(ast.Name(name), key)]) if ast.unparse(key).strip("()") in _WHOLE:
-                return type(self.values.get(name)) is Part and bool(self.memory.shape(self.values[name]))
+                return type(self.values.get(name)) is Subarray and bool(self.memory.shape(self.values[name]))
         return False
 
     def _grid(self, node: ast.stmt) -> tuple[int, ...]:
@@ -237,7 +237,7 @@ class _Kernel(Translator):
         self, start: Any, stop: Any, step: int, counters: list[Counter], inside: Callable[[Scalar], None]
     ) -> None:
         span, count = ranges.counting(range_of(start), range_of(stop), step, parallel=True)
-        span.rely()
+        span.guard()
         me = work_item(f"axis{len(counters)}")
         counters += span.terms or ()
         counter, outer, body = self.names("i"), self.block, list[Statement]()
@@ -256,7 +256,7 @@ class _Kernel(Translator):
 
     def _nest(self, node: ast.For, counters: list[Counter]) -> None:
         start, stop, step, _ = self.iteration(node.iter)
-        if not on_host(start, stop):
+        if not is_host_number(start, stop):
             raise Refusal(
                 "a prange's bounds must come from shapes and number arguments; loop to the largest, with an `if`, "
                 "or annotate a 0-d argument `int`"
@@ -289,13 +289,13 @@ class _Kernel(Translator):
         assert isinstance(node, ast.For)
         outer, self.block = self.block, []
         (start, stop, *_), self.block = self.iteration(node.iter), outer
-        return on_host(start, stop)
+        return is_host_number(start, stop)
 
     def _fill(self, node: ast.stmt, counters: list[Counter]) -> None:
         assert isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
         value = self.number(node.value)
 
-        def along(part: Part) -> None:
+        def along(part: Subarray) -> None:
             def inside(counter: Scalar) -> None:
                 along(self.memory.index(self.block, part, [counter]))
 

@@ -74,8 +74,8 @@ def _apart(a: Touch, b: Touch) -> bool:
             and y.bounds
             and (0 <= x.bounds[0] <= x.bounds[1] < y.bounds[0] or 0 <= y.bounds[0] <= y.bounds[1] < x.bounds[0])
         ):
-            x.rely()
-            y.rely()
+            x.guard()
+            y.guard()
             return True
     return False
 
@@ -101,6 +101,6 @@ def _in_one_iteration(a: Touch, b: Touch, grid: Sequence[Counter]) -> bool:
             reach += abs(step) * (counter.count - 1)
         else:
             settled.update(steps)
-            x.rely()
-            y.rely()
+            x.guard()
+            y.guard()
     return all(counter in settled or counter.count <= 1 for counter in grid)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from taskgraph.steps.numbers import known
+from taskgraph.steps.numbers import concrete
 
 DIAGONAL = np.arange(1024)
 _ON_SAMPLES: dict[Any, Any] = {min: np.minimum, max: np.maximum}
@@ -35,7 +35,7 @@ class Range:
     bounds: tuple[int, int] | None = None
     terms: Mapping[Counter, int] | None = None  # None unless the integer is `constant` plus these multiples
     constant: int = 0
-    rests_on: tuple[Any, ...] = ()  # `Number`s
+    depends_on: tuple[Any, ...] = ()  # `Number`s
     in_segment: bool = False  # it follows a loop whose start differs by iteration, as over a row of a sparse matrix
     samples: Any = field(default=None, compare=False)
 
@@ -43,13 +43,14 @@ class Range:
     def of(value: int, *numbers: Any) -> "Range":
         return Range((value, value), {}, value, numbers, samples=np.int64(value) if abs(value) < 1 << 62 else None)
 
-    def rely(self) -> None:
-        known(self.rests_on)
+    def guard(self) -> None:
+        """Call when the code depends on this range: other values of its numbers then need another program."""
+        concrete(self.depends_on)
 
     def within(self, low: int, high: int) -> bool:
         inside = self.bounds is not None and low <= self.bounds[0] and self.bounds[1] <= high
         if inside:
-            self.rely()
+            self.guard()
         return inside
 
 
@@ -57,7 +58,7 @@ UNKNOWN = Range()
 
 
 def combine(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
-    result = Range(_bounds(function, a, b), None, 0, a.rests_on + b.rests_on, a.in_segment or b.in_segment)
+    result = Range(_bounds(function, a, b), None, 0, a.depends_on + b.depends_on, a.in_segment or b.in_segment)
     if a.samples is not None and b.samples is not None and result.bounds is not None:
         with np.errstate(all="ignore"):
             result = replace(result, samples=_ON_SAMPLES.get(function, function)(a.samples, b.samples))
@@ -106,13 +107,13 @@ def counting(start: Range, stop: Range, step: int, parallel: bool = False) -> tu
     if length.terms == {}:
         counter = Counter(fewest, parallel)
         samples = np.minimum(DIAGONAL, max(fewest - 1, 0)) * step if parallel else np.int64(0)
-        steps = Range(span({counter: step}, 0), {counter: step}, 0, length.rests_on, samples=samples)
+        steps = Range(span({counter: step}, 0), {counter: step}, 0, length.depends_on, samples=samples)
         return combine(operator.add, start, steps), fewest
     bounds = None
     if start.bounds and stop.bounds:
         bounds = (start.bounds[0], stop.bounds[1] - 1) if step > 0 else (stop.bounds[0] + 1, start.bounds[1])
     in_segment = start.terms != {} and not _neighbours_overlap(start, stop, step)
-    return Range(bounds, None, 0, length.rests_on, in_segment), fewest
+    return Range(bounds, None, 0, length.depends_on, in_segment), fewest
 
 
 def _neighbours_overlap(start: Range, stop: Range, step: int) -> bool:

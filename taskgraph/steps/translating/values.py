@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskgraph.steps.numbers import NUMBERS, Number, derive, formula_of, known, sample_of
+from taskgraph.steps.numbers import NUMBERS, Number, concrete, derive, formula_of, sample_of
 from taskgraph.steps.scalar import ufuncs
 from taskgraph.steps.scalar.casts import cast
 from taskgraph.steps.scalar.expressions import BOOL, F32, F64, I64, U64, DType, Expr, constant, part_dtypes
@@ -77,7 +77,7 @@ def is_number(value: Any) -> bool:
     return type(value) is Scalar or isinstance(value, NUMBERS)
 
 
-def on_host(*values: Any) -> bool:
+def is_host_number(*values: Any) -> bool:
     return all(isinstance(value, NUMBERS) for value in values)
 
 
@@ -162,10 +162,10 @@ class Arithmetic:
 
     def operate(self, function: Callable[..., Any], values: Sequence[Any], guarded: bool) -> Any:
         """One of Python's operators. `guarded` says that it may be in a branch that is never taken."""
-        if on_host(*values) and (
+        if is_host_number(*values) and (
             function is not operator.pow or type(values[1]) is int or not any(type(x) is Number for x in values)
         ):
-            return host(function, values, guarded)
+            return compute_on_host(function, values, guarded)
         ufunc, pythons = OPERATORS[function], [python_type(value) for value in values]
         if None in pythons:
             return self.apply(ufunc, values)[0]
@@ -219,7 +219,7 @@ class Arithmetic:
         return ufuncs.apply(ufunc, list(map(as_expr, values, dtypes)), results)
 
 
-def host(function: Callable[..., Any], values: Sequence[Any], guarded: bool) -> Any:
+def compute_on_host(function: Callable[..., Any], values: Sequence[Any], guarded: bool) -> Any:
     """The host works out both sides of every branch, so in a branch a division by zero mustn't raise."""
 
     def quietly(*numbers: Any) -> Any:
@@ -233,7 +233,7 @@ def host(function: Callable[..., Any], values: Sequence[Any], guarded: bool) -> 
             return kind(np.nan if kind in (float, complex) else 0)
 
     if function is operator.pow and type(values[1]) is Number:
-        values = known(tuple(values))
+        values = concrete(tuple(values))
     return derive(quietly, *values)
 
 
@@ -247,10 +247,10 @@ def _fits_int64(known_range: Range) -> bool:
 
 def _is_negative(value: Any) -> bool:
     """Of an exponent. One that follows a loop's counter, as in `2 ** -k`, counts if it is ever negative."""
-    if on_host(value):
-        return bool(known(derive(operator.lt, value, 0)))
+    if is_host_number(value):
+        return bool(concrete(derive(operator.lt, value, 0)))
     span = range_of(value)
-    span.rely()
+    span.guard()
     return _fits_int64(span) and not span.within(0, 1 << 63)
 
 

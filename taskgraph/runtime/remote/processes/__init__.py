@@ -12,6 +12,6 @@ A task's way, for `g.add(f, x, on="process")`:
 Because of step 3, the board outlives a crash and says exactly how far the worker got. The tasks before that point have
 their results, the task at that point fails, and the rest go to other workers. No task runs twice unless it has retries.
 
-`crew` holds the parent's end of each worker. Workers are children of a `supervisor`, which kills them if the parent
+`workers` holds the parent's end of each worker. Workers are children of a `supervisor`, which kills them if the parent
 dies. The modules that a worker imports must not import numba, which is slow to load.
 """

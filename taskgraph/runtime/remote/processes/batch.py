@@ -11,8 +11,8 @@ from taskgraph.device.processes import Segment
 from taskgraph.runtime.remote.packing import resolved_operands
 from taskgraph.runtime.remote.processes import board as b
 from taskgraph.runtime.remote.processes.child import Job
-from taskgraph.runtime.remote.processes.crew import Crew, Loan, Worker
 from taskgraph.runtime.remote.processes.shipping import Arena, Packer, Parcel, Unpacker
+from taskgraph.runtime.remote.processes.workers import Loan, ProcessPool, Worker
 from taskgraph.runtime.remote.processes.writes import Writes
 
 if TYPE_CHECKING:
@@ -52,10 +52,10 @@ class Batch:
         self._writes: dict[int, Writes] = {}
         self._parcels: list[Parcel] = []  # their segments mustn't be reused while the worker may read it
 
-    def pack(self, crew: Crew, worker: Worker) -> tuple[int, int]:
+    def pack(self, pool: ProcessPool, worker: Worker) -> tuple[int, int]:
         """Returns where the pickle starts and ends. Raises `Overflow` if there is too much for one batch."""
         execution, calls, tasks = self.execution, self.calls, self.tasks
-        inbox, outbox = crew.equip(worker)
+        inbox, outbox = pool.segments_for(worker)
         arena = Arena(inbox, _MOST_BYTES) if len(tasks) > 1 else Arena(inbox)
         functions = [calls.functions[task] for task in tasks]
         arguments = [calls.arguments[task] for task in tasks]
@@ -66,7 +66,7 @@ class Batch:
             elif arguments[index] is None:
                 arguments[index] = execution.operands(task)
         staying: Any = ()
-        if calls.staying and crew.can_lend and execution.routing is None:
+        if calls.staying and pool.can_lend and execution.routing is None:
             staying = {index for index, task in enumerate(tasks) if task in calls.staying and task != execution.wanted}
         contents = functions, arguments, staying
         start = arena.put(pickle.dumps(contents) if is_plain else self._pickled(Packer(arena), contents))
@@ -153,7 +153,7 @@ class Batch:
         if kind == b.EFFECTS and writes is not None:
             value, *changes = value
             try:
-                writes.bring_home(*changes)
+                writes.write_back(*changes)
             except Exception as error:
                 return Failure(error)
         return value

@@ -63,7 +63,7 @@ class Job(NamedTuple):
 class _Effects(NamedTuple):
     value: Any
     job: Job
-    changes: tuple[list[Any], dict[int, Any]]  # as `Writes.bring_home` takes them
+    changes: tuple[list[Any], dict[int, Any]]  # as `Writes.write_back` takes them
 
 
 class _EffectsPacker(Packer):

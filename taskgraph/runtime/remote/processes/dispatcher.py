@@ -27,8 +27,8 @@ from taskgraph.runtime.remote.processes.backlog import Backlog
 from taskgraph.runtime.remote.processes.batch import Batch, Failure, RemoteTraceback, writes_of
 from taskgraph.runtime.remote.processes.calls import Calls
 from taskgraph.runtime.remote.processes.child import BATCH_NS, STOP_SIGNAL
-from taskgraph.runtime.remote.processes.crew import Crew, Worker
 from taskgraph.runtime.remote.processes.shipping import Overflow
+from taskgraph.runtime.remote.processes.workers import ProcessPool, Worker
 
 if TYPE_CHECKING:
     from taskgraph.runtime.execution import Execution
@@ -38,20 +38,20 @@ _LEAST_SHARE_NS = 100_000  # less work than this isn't split between workers
 _MARGIN_NS = 1_000_000  # after a batch's deadline, by when the worker's last count can be seen
 _TICK_SECONDS = 0.01  # for cancels, timeouts and slow batches
 _GRACE_NS = 200_000_000  # for a stopped worker to write its traceback
-_REST_SECONDS = 1.0  # of idleness, after which pooled memory is given back
+_RELEASE_SECONDS = 1.0  # of idleness, after which pooled memory is given back
 _MOST_FALSE_STARTS = 32  # deaths in a row of workers that hadn't started; one that wasn't killed counts as 16
 
 
 class Dispatcher:
     def __init__(self, driver: Driver, processes: Processes) -> None:
         self._driver, self.size = driver, processes.workers
-        self._crew = Crew(processes, self._on_reply, self._on_death)
+        self._pool = ProcessPool(processes, self._on_reply, self._on_death)
         self._arrivals: deque[tuple[Execution, int]] = deque()
         self._backlogs: dict[Execution, Backlog] = {}
         self._settings = settings.UNKNOWN
         self._false_starts = 0
         self._watch_at_ns = 0
-        self._rest_at: float | None = None  # None while there is work
+        self._release_at: float | None = None  # None while there is work
         driver.add(self)
 
     # For any thread.
@@ -85,7 +85,7 @@ class Dispatcher:
     def status(self) -> tuple[int, list[tuple[int, Execution, int, int]]]:
         """How many tasks haven't ended; and each running one, as its worker's slot, execution, number and start."""
         running = []
-        for worker in list(self._crew.workers.values()):
+        for worker in list(self._pool.workers.values()):
             batch, board = worker.batch, worker.board
             index = board.head[b.DONE]
             if batch is not None and board.head[b.PHASE] == b.RUNNING:
@@ -95,7 +95,7 @@ class Dispatcher:
         return sum(backlog.owed for backlog in list(self._backlogs.values())), running
 
     def ring(self) -> None:
-        self._crew.ring()
+        self._pool.ring()
 
     # For the thread that drives.
 
@@ -108,10 +108,10 @@ class Dispatcher:
             self._admit_arrivals()
         if not self._backlogs:
             return self._idle()
-        self._rest_at = None
+        self._release_at = None
         if (now := time.perf_counter_ns()) >= self._watch_at_ns:
             self._watch_at_ns = now + int(1e9 * _TICK_SECONDS / 2)
-            for worker in list(self._crew.workers.values()):
+            for worker in list(self._pool.workers.values()):
                 if worker.batch is not None:
                     self._watch(worker, now)
         for backlog in list(self._backlogs.values()):
@@ -120,26 +120,26 @@ class Dispatcher:
         return _TICK_SECONDS if self._backlogs else self._idle()
 
     def wait(self, seconds: float, spins: bool) -> None:
-        self._crew.wait(seconds, spins)
+        self._pool.wait(seconds, spins)
 
     def _idle(self) -> float | None:
         now = time.monotonic()
-        if self._rest_at is None:
-            self._rest_at = now + _REST_SECONDS
-        elif now >= self._rest_at:
-            self._crew.rest()
-            self._rest_at = math.inf
-        return None if self._rest_at == math.inf else self._rest_at - now
+        if self._release_at is None:
+            self._release_at = now + _RELEASE_SECONDS
+        elif now >= self._release_at:
+            self._pool.release_memory()
+            self._release_at = math.inf
+        return None if self._release_at == math.inf else self._release_at - now
 
     def give_up(self, fault: BaseException) -> None:
         """What is known of the workers can't be trusted, so they are all replaced."""
         with contextlib.suppress(Exception):
-            self._crew.disband()
+            self._pool.stop_all()
         for backlog in list(self._backlogs.values()):
             backlog.abandon(partial(caused, "the work of the worker processes was abandoned", fault))
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
     # Sending.
 
@@ -169,8 +169,8 @@ class Dispatcher:
         return backlog
 
     def _dispatch(self, backlog: Backlog) -> None:
-        crew, execution, starting = self._crew, backlog.execution, 0
-        for worker in crew.workers.values():
+        pool, execution, starting = self._pool, backlog.execution, 0
+        for worker in pool.workers.values():
             starting += not worker.has_started
             while backlog.ready and worker.batch is None and worker.is_available and not execution.stopped:
                 self._send(worker, backlog)
@@ -179,10 +179,10 @@ class Dispatcher:
         if execution.stopped:
             backlog.dismiss_ready()
         try:
-            for _ in range(min(len(backlog.ready) - starting, crew.size - len(crew.workers))):
-                crew.hire()
+            for _ in range(min(len(backlog.ready) - starting, pool.size - len(pool.workers))):
+                pool.start_worker()
         except OSError as cause:
-            if not crew.workers:
+            if not pool.workers:
                 self._fail_ready(partial(caused, "a worker process couldn't be started", cause))
 
     def _send(self, worker: Worker, backlog: Backlog) -> None:
@@ -193,7 +193,7 @@ class Dispatcher:
         batch, began_ns = Batch(backlog, ready[: -count - 1 : -1]), time.perf_counter_ns()
         backlog.singles -= backlog.singles > 0
         try:
-            start, end = batch.pack(self._crew, worker)
+            start, end = batch.pack(self._pool, worker)
         except Overflow:
             calls.task_ns = 8 * _AIM_NS / count
             return
@@ -229,14 +229,14 @@ class Dispatcher:
             batch.put_back(done)
             self._collect(worker, batch, done)
         if board.head[b.HAS_KEPT_ARRAYS]:
-            self._crew.retire(worker, batch.segments)
+            self._pool.stop_reusing(worker, batch.segments)
 
     def _collect(self, worker: Worker, batch: Batch, end: int) -> None:
         """Ends the batch's tasks up to `end`."""
         board, backlog, first = worker.board, batch.backlog, batch.read
         if first >= end:
             return
-        values, has_failure = batch.results(board, end, partial(self._crew.lend_outbox, worker))
+        values, has_failure = batch.results(board, end, partial(self._pool.lend_outbox, worker))
         tasks, times, batch.read = batch.tasks[first:end], board.times[first : end + 1], end
         if backlog.execution.tracing:
             backlog.execution.add_spans(list(map(partial(_span, backlog.execution, worker), tasks, times, times[1:])))
@@ -256,10 +256,10 @@ class Dispatcher:
         batch, head = worker.batch, worker.board.head
         if batch.stop_ns:
             if now > batch.stop_ns + _GRACE_NS:
-                self._crew.kill(worker, signal.SIGKILL)
+                self._pool.kill(worker, signal.SIGKILL)
         elif batch.execution.submission.cancel_was_asked:
             batch.stop_ns = now
-            self._crew.kill(worker, signal.SIGKILL)
+            self._pool.kill(worker, signal.SIGKILL)
         elif head[b.PHASE] == b.RUNNING and now > head[b.DEADLINE] + _MARGIN_NS:
             if (index := head[b.DONE]) >= len(batch.tasks):
                 return
@@ -271,13 +271,13 @@ class Dispatcher:
             timeout = batch.calls.timeouts.get(task)
             if timeout is not None and now > worker.board.times[index] + 1e9 * timeout and head[b.DONE] == index:
                 batch.stop_ns, batch.overdue_task = now, task
-                self._crew.kill(worker, STOP_SIGNAL)
+                self._pool.kill(worker, STOP_SIGNAL)
 
     def _on_death(self, worker: Worker, code: int | None) -> None:
         batch, board = worker.batch, worker.board
         if not worker.has_started:
             self._false_starts += 1 if code == -signal.SIGKILL else _MOST_FALSE_STARTS // 2
-            if self._false_starts >= _MOST_FALSE_STARTS and not any(w.has_started for w in self._crew.workers.values()):
+            if self._false_starts >= _MOST_FALSE_STARTS and not any(w.has_started for w in self._pool.workers.values()):
                 self._false_starts = 0
                 self._fail_ready(partial(_lost, "no worker process could start: the last", code))
         if batch is None:

@@ -1,4 +1,4 @@
-"""Bringing home what a task wrote to its marked arguments, in place.
+"""Writes back to the parent's objects, in place, what a process task did to its marked arguments.
 
 The parent lists every array and mutable object that the marked arguments hold. Arrays are copied into the inbox, where
 the task writes them, and are copied back from there; arrays that overlap travel as one run of bytes, so they still do.
@@ -38,7 +38,7 @@ _IMMUTABLE = (os.PathLike, str, Number, np.generic, np.dtype, *_CODE)
 _HEAP_TYPE = 1 << 9
 
 
-class _Form(NamedTuple):
+class _Accessor(NamedTuple):
     """How to read and replace the state of one sort of object."""
 
     get: Callable[[Any], Any]
@@ -97,22 +97,22 @@ def _keys_and_values(pairs: dict[Any, Any]) -> Iterable[Any]:
     return *pairs, *pairs.values()
 
 
-_ITEMS = _Form(list, _set_items, iter, _unless_same)
-_PAIRS = _Form(lambda target: dict(target.items()), _set_pairs, _keys_and_values, _changed_pairs)
+_ITEMS = _Accessor(list, _set_items, iter, _unless_same)
+_PAIRS = _Accessor(lambda target: dict(target.items()), _set_pairs, _keys_and_values, _changed_pairs)
 _VARS = _PAIRS._replace(get=lambda target: dict(vars(target)), set=lambda target, new: _set_pairs(vars(target), new))
 _SLOTS = _PAIRS._replace(get=_slots, set=_set_slots)
-_BUFFER = _Form(lambda target: target[:], lambda target, state: target.__setitem__(slice(None), state))
-_ELEMENTS = _Form(
+_BUFFER = _Accessor(lambda target: target[:], lambda target, state: target.__setitem__(slice(None), state))
+_ELEMENTS = _Accessor(
     lambda target: target.copy(),
     lambda target, state: target.__setitem__(..., state),
     lambda state: state.flat if state.dtype == object else (),
 )
-_PICKLED = _Form(lambda target: target.__reduce_ex__(4)[2], lambda target, state: target.__setstate__(state))
-_VIEWED = _Form(lambda target: np.array(array_of(target)), lambda target, state: np.copyto(_viewed(target), state))
+_PICKLED = _Accessor(lambda target: target.__reduce_ex__(4)[2], lambda target, state: target.__setstate__(state))
+_VIEWED = _Accessor(lambda target: np.array(array_of(target)), lambda target, state: np.copyto(_viewed(target), state))
 _CONTAINERS = (list | deque | set, _ITEMS), (dict, _PAIRS), (bytearray | array.array, _BUFFER)
 
 
-def _forms(target: Any) -> list[_Form]:
+def _accessors(target: Any) -> list[_Accessor]:
     """Empty if the object can't be changed from its pickled state."""
     kind = type(target)
     if isinstance(target, np.ndarray):
@@ -121,10 +121,10 @@ def _forms(target: Any) -> list[_Form]:
         return []
     if not is_labelled(target) and (view := array_of(target)) is not None:  # such as a torch tensor
         return [_VIEWED] if view.flags.writeable else []
-    forms = [form for sort, form in _CONTAINERS if isinstance(target, sort)]
+    accessors = [accessor for sort, accessor in _CONTAINERS if isinstance(target, sort)]
     attributes = [_VARS] if hasattr(target, "__dict__") else []
-    if forms or isinstance(target, SimpleNamespace):
-        return forms + attributes
+    if accessors or isinstance(target, SimpleNamespace):
+        return accessors + attributes
     is_ordinary = kind.__flags__ & _HEAP_TYPE and all(
         getattr(kind, name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__")
     )
@@ -136,13 +136,16 @@ def _forms(target: Any) -> list[_Form]:
     return []
 
 
-def state_of(target: Any) -> list[tuple[_Form, Any]]:
+def state_of(target: Any) -> list[tuple[_Accessor, Any]]:
     """For `changes` to compare with."""
-    return [(form, form.get(target) if form in (_ITEMS, _PAIRS, _VARS, _SLOTS) else None) for form in _forms(target)]
+    return [
+        (accessor, accessor.get(target) if accessor in (_ITEMS, _PAIRS, _VARS, _SLOTS) else None)
+        for accessor in _accessors(target)
+    ]
 
 
-def changes(target: Any, before: Sequence[tuple[_Form, Any]]) -> list[Any]:
-    return [form.change(state, form.get(target)) for form, state in before]
+def changes(target: Any, before: Sequence[tuple[_Accessor, Any]]) -> list[Any]:
+    return [accessor.change(state, accessor.get(target)) for accessor, state in before]
 
 
 def _is_plain(value: Any) -> bool:
@@ -155,7 +158,7 @@ def _memory_of(value: Any) -> NDArray[Any] | None:
 
 
 class Writes:
-    """Of one task. Raises `GraphError` if they can't come home."""
+    """What one task may write. Raises `GraphError` if that can't be written back."""
 
     def __init__(self, operands: Sequence[Any], marked: Sequence[Any]) -> None:
         self.arrays: list[NDArray[Any]] = []
@@ -194,11 +197,11 @@ class Writes:
                 self._in_tuples.update(map(id, held))
             elif type(held).__module__.startswith("numpy.random") and hasattr(held, "bit_generator"):
                 pending.append(held.bit_generator)
-            elif forms := _forms(held):
+            elif accessors := _accessors(held):
                 self.objects.append(held)
-                for form in forms:
-                    if form is not _PICKLED and form is not _BUFFER:
-                        pending += form.parts(form.get(held))
+                for accessor in accessors:
+                    if accessor is not _PICKLED and accessor is not _BUFFER:
+                        pending += accessor.parts(accessor.get(held))
             elif id(held) in roots and not isinstance(held, os.PathLike | str | Number):  # those only give an order
                 raise _refusal(f"it writes to a {type(held).__qualname__}, which can't be changed from a copy")
             elif not isinstance(held, _IMMUTABLE):
@@ -244,31 +247,31 @@ class Writes:
                 )
         return self._dense.get(view_key(original))
 
-    def bring_home(self, changed: Sequence[Any], replacements: Mapping[int, Any]) -> None:
+    def write_back(self, changed: Sequence[Any], replacements: Mapping[int, Any]) -> None:
         """`replacements` are for the opaque objects that changed, by position."""
         new = {id(self.opaque[at]): value for at, value in replacements.items()}
         if stuck := [type(new[key]).__qualname__ for key in new.keys() & self._in_tuples]:
             raise _refusal(f"it changed a {stuck[0]} inside a tuple, which can't be changed from a copy")
         for original, copy in self._copies:
             np.copyto(original, copy)
-        for target, by_form in zip(self.objects, changed, strict=True):
-            for form, change in zip(_forms(target), by_form, strict=True):
+        for target, by_accessor in zip(self.objects, changed, strict=True):
+            for accessor, change in zip(_accessors(target), by_accessor, strict=True):
                 if change is not None:
-                    form.set(target, change)
-                if new and form in (_ITEMS, _PAIRS, _VARS, _SLOTS, _ELEMENTS):
-                    _replace(target, form, new)
+                    accessor.set(target, change)
+                if new and accessor in (_ITEMS, _PAIRS, _VARS, _SLOTS, _ELEMENTS):
+                    _replace(target, accessor, new)
 
 
-def _replace(holder: Any, form: _Form, new: Mapping[int, Any]) -> None:
-    state = form.get(holder)
-    if new.keys().isdisjoint(map(id, form.parts(state))):
+def _replace(holder: Any, accessor: _Accessor, new: Mapping[int, Any]) -> None:
+    state = accessor.get(holder)
+    if new.keys().isdisjoint(map(id, accessor.parts(state))):
         return
-    if form is _ITEMS:
-        form.set(holder, [new.get(id(item), item) for item in state])
-    elif form is _ELEMENTS:
-        form.set(holder, np.frompyfunc(lambda item: new.get(id(item), item), 1, 1)(state))
+    if accessor is _ITEMS:
+        accessor.set(holder, [new.get(id(item), item) for item in state])
+    elif accessor is _ELEMENTS:
+        accessor.set(holder, np.frompyfunc(lambda item: new.get(id(item), item), 1, 1)(state))
     else:
-        form.set(holder, ([], [(key, new[id(item)]) for key, item in state.items() if id(item) in new]))
+        accessor.set(holder, ([], [(key, new[id(item)]) for key, item in state.items() if id(item) in new]))
 
 
 class _WritesPacker(Packer):

@@ -66,7 +66,7 @@ class Worker:
             pass  # the supervisor will report its death
 
 
-class Crew:
+class ProcessPool:
     """For the thread that drives, except `ring`. `on_reply` and `on_death` are called from `wait`."""
 
     def __init__(
@@ -80,15 +80,15 @@ class Crew:
         self._supervisor: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._poller = select.poll()
         self._by_descriptor: dict[int, Worker] = {}
-        self._bell, self._clapper = _socket_pair()
-        self._clapper.setblocking(False)
-        self._poller.register(self._bell, select.POLLIN)
+        self._wake_reader, self._wake_writer = _socket_pair()
+        self._wake_writer.setblocking(False)
+        self._poller.register(self._wake_reader, select.POLLIN)
         self._spare: deque[Segment] = deque(maxlen=_MOST_SPARE)
         self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
 
     # Processes.
 
-    def hire(self) -> None:
+    def start_worker(self) -> None:
         """Asks for one more worker. It is of use once it `has_started`."""
         control = (self._supervisor or self._start_supervisor())[1]
         board = b.Board(Segment.new(b.SIZE))
@@ -125,7 +125,7 @@ class Crew:
         self._poller.register(ours, select.POLLIN)
         return self._supervisor
 
-    def disband(self) -> list[Worker]:
+    def stop_all(self) -> list[Worker]:
         """Ends every process, and returns the workers that there were."""
         if self._supervisor is not None:
             (process, control), self._supervisor = self._supervisor, None
@@ -142,9 +142,9 @@ class Crew:
         return [self._remove(worker) for worker in list(self.workers.values())]
 
     def close(self) -> None:
-        self.disband()
-        self._bell.close()
-        self._clapper.close()
+        self.stop_all()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
     def _remove(self, worker: Worker) -> Worker:
         self._hang_up(worker)
@@ -161,7 +161,7 @@ class Crew:
     def ring(self) -> None:
         """Ends a `wait`, from any thread."""
         with contextlib.suppress(OSError):  # it is full, so it has been rung; or closed
-            self._clapper.send(b"!")
+            self._wake_writer.send(b"!")
 
     def wait(self, seconds: float, spins: bool = False) -> None:
         ready = self._poller.poll(0 if spins else 1000 * seconds)
@@ -174,8 +174,8 @@ class Crew:
         for descriptor, _ in ready:
             if (worker := self._by_descriptor.get(descriptor)) is not None:
                 self._hear(worker)
-            elif descriptor == self._bell.fileno():
-                self._bell.recv(4096)
+            elif descriptor == self._wake_reader.fileno():
+                self._wake_reader.recv(4096)
             else:
                 has_report = True
         if has_report:
@@ -196,12 +196,12 @@ class Crew:
             number, code = supervisor.MESSAGE.unpack(report)
             self._on_death(self._remove(self.workers[number]), code)
         else:
-            for worker in self.disband():
+            for worker in self.stop_all():
                 self._on_death(worker, None)
 
     # Pooled segments. A new one costs five times a used one, in page faults.
 
-    def equip(self, worker: Worker) -> tuple[Segment, Segment]:
+    def segments_for(self, worker: Worker) -> tuple[Segment, Segment]:
         worker.inbox = worker.inbox or self._segment()
         worker.outbox = worker.outbox or self._segment()
         return worker.inbox, worker.outbox
@@ -220,13 +220,13 @@ class Crew:
         self._loans.add(loan)
         return loan
 
-    def retire(self, worker: Worker, segments: Mapping[int, Segment]) -> None:
+    def stop_reusing(self, worker: Worker, segments: Mapping[int, Segment]) -> None:
         """A task has kept an array that lies in one of these, so none may be written again."""
         worker.inbox = worker.outbox = None
         for loan in self._loans:
             loan.is_returned &= loan.segment.number not in segments
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         """Gives the pooled memory back, and makes idle workers let go of the user's."""
         self._spare.clear()
         for worker in self.workers.values():
