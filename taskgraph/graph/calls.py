@@ -124,7 +124,8 @@ def _flatten_for_op(
     nests: list[Nest | None] = []
     starts: list[int | None] = []
     for argument, access in zip(arguments, op.accesses):  # noqa: B905  (`arrange` made them equal, and strict is slow)
-        is_array, detail = access is not None, None
+        # NumPy's functions leave another library's array to that library: xarray's sum skips NaN.
+        is_array, detail = access is not None and op.plain is None, None
         if access is None or argument is None:
             access = _READ
         if isinstance(argument, Mark):

@@ -232,7 +232,8 @@ class Op:
         value = arguments[position]
         if self.accesses[position] is Access.READ:
             if self.step is not None and not self.builtin:  # its body sees a number as the number that it is
-                return value
+                view = None if self.plain else for_operator(value, self._label(position))
+                return value if view is None else view
             if isinstance(value, np.number | np.bool_):
                 return np.asarray(value)
             if isinstance(value, int | float | complex):

@@ -103,6 +103,8 @@ class Step:
             key_of(value)
         except Mutable as error:
             (culprit,) = error.args
+            if hasattr(culprit, "__array__") and culprit is value:
+                raise StepError(f"{label} is a {type(value).__name__}; pass a NumPy array") from None
             raise StepError(
                 f"{label} {'is' if culprit is value else 'holds'} a {type(culprit).__name__}, which could change "
                 "unseen; pass each array as an argument, and settings as numbers, tuples or a frozen dataclass"

@@ -17,7 +17,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_LIBRARIES = frozenset({"numba", "numpy", "scipy", "taskgraph", *sys.stdlib_module_names}) - {"__main__"}
+from taskgraph.steps.refusals import is_users
+
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     classmethod: ("__func__",),
@@ -62,7 +63,7 @@ class Surroundings:
 
     def _watch(self, value: Any, names: set[Any]) -> Iterator[Any]:
         """Yields what the value leads to."""
-        if type(value) is FunctionType and _is_users(value.__globals__.get("__name__")):
+        if type(value) is FunctionType and _is_watched(value.__globals__):
             read, named = _names_in(value.__code__)
             names |= named
             yield from self._watch_names(value, value.__globals__, read)
@@ -80,9 +81,9 @@ class Surroundings:
             is_indexed = len(value) <= _LONGEST and names.isdisjoint(value)  # by a variable, so any key may be read
             yield from self._watch_names(value, value, value if is_indexed else names)
         elif isinstance(value, type):
-            if _is_users(value.__module__):
+            if _is_watched(getattr(sys.modules.get(value.__module__), "__dict__", {})):
                 yield from (*self._watch_names(value, vars(value), {*names, "__call__"}), *value.__bases__)
-        elif hasattr(value, "__dict__") and (not isinstance(value, ModuleType) or _is_users(value.__name__)):
+        elif hasattr(value, "__dict__") and (not isinstance(value, ModuleType) or _is_watched(vars(value))):
             yield from (*self._watch_names(value, vars(value), {*names, "__wrapped__"}), type(value))
 
     def _watch_names(self, owner: Any, namespace: Mapping[Any, Any], names: Iterable[Any]) -> Iterator[Any]:
@@ -93,8 +94,8 @@ class Surroundings:
                 yield value
 
 
-def _is_users(module: object) -> bool:
-    return str(module).partition(".")[0] not in _LIBRARIES
+def _is_watched(module: Mapping[str, Any]) -> bool:
+    return is_users(module) and str(module.get("__name__")).partition(".")[0] != "taskgraph"
 
 
 def _contents(cell: CellType) -> Any:

@@ -5,6 +5,7 @@ import inspect
 import math
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import pytest
 
@@ -279,6 +280,7 @@ def swallowing(x):
         (lambda x: np.add.accumulate(x), "add.accumulate"),
         (lambda x: x.sum(where=x > 0), "where= isn't supported"),
         (lambda x: np.negative(x, out=x), "annotate it tg.InOut"),
+        (lambda x: numba.njit(lambda y: y)(x), "@tg.kernel"),
         (lambda x: x.astype(object), "object isn't supported"),
     ],
 )

@@ -223,6 +223,19 @@ def test_many_of_numpys_functions_with_a_choice_of_places_all_run_and_are_measur
     assert "nothing had been measured" not in run.explain(tasks[0])
 
 
+def test_another_librarys_array_keeps_its_meaning_for_numpys_functions_and_is_viewed_by_steps(rt):
+    grid = pytest.importorskip("xarray").DataArray([1, np.nan])
+    g = tg.Graph()
+    total, doubled = g.add(np.sum, grid, on=("npu", "cpu")), g.add(scale, g.input("grid"), 2, on="npu")
+    run = rt.run(g, {"grid": grid})
+    assert run[total] == 1
+    assert_same(run[doubled], [2, np.nan])
+    g.add(np.sum, grid, on="npu")
+    with pytest.raises(tg.RunError) as failure:
+        rt.run(g, {"grid": grid})
+    assert failure.group_contains(TypeError, match="is a DataArray; pass a NumPy array")
+
+
 def test_on_the_cpu_a_numpy_function_stays_the_plain_call(rt):
     masked, g = np.ma.masked_less(floats(9), 0.5), tg.Graph()
     texts = g.add(np.add, np.array(["a"]), "b", on=("gpu", "cpu"))

@@ -87,7 +87,7 @@ def users_frame() -> FrameType | None:
     """The innermost frame of the body that is being traced, or of a function that it called."""
     found, frame = None, inspect.currentframe()
     while frame is not None and frame.f_code is not run_body.__code__:
-        found = found or (frame if is_users(frame) else None)
+        found = found or (frame if is_users(frame.f_globals) else None)
         frame = frame.f_back
     return found if frame is not None else None
 
