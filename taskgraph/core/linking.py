@@ -1,8 +1,21 @@
 """The loops of planning: edges into successor lists, and tasks into routes. Python allocates every array."""
 
 from taskgraph.core.jit import compiled, entry, inlined
+from taskgraph.core.pointers import address_of
 from taskgraph.core.state import LANE_JOIN, TO_LANE, TO_QUEUE, TO_WORKERS, Program
 from taskgraph.core.structs import Array, Byte, Int32, Struct
+
+_MOST_SORTED = 16  # successors
+
+
+class Group(Struct):
+    """The tasks of one `add_many`. Its edges are counted from its first task."""
+
+    size: int
+    entry: int  # the join that stands for the group, where it has Tasks for operands
+    edge_count: int
+    before: Array[Int32]
+    after: Array[Int32]
 
 
 class Links(Struct):
@@ -10,8 +23,7 @@ class Links(Struct):
     call_count: int
     operand_bounds: Array[Int32]
     operands: Array[Int32]
-    group_sizes: Array[Int32]  # by call; 0 unless the call is an add_many
-    group_entries: Array[Int32]  # by call: the join that stands for the group, where it has Tasks for operands
+    groups: Array[Group]  # by call; null unless the call is an add_many
     edge_count: int
     before: Array[Int32]
     after: Array[Int32]
@@ -36,24 +48,50 @@ def _visit_edge(links: Links, before: int, after: int, counting: bool) -> None:
 
 
 @compiled
+def _visit_listed_edges(
+    links: Links, before: Array[Int32], after: Array[Int32], count: int, first: int, counting: bool
+) -> bool:
+    backward = False
+    for edge in range(count - 1, -1, -1):
+        _visit_edge(links, first + before[edge], first + after[edge], counting)
+        backward |= before[edge] >= after[edge]
+    return backward
+
+
+@compiled
 def _visit_edges(links: Links, task_count: int, counting: bool) -> bool:
     """Last first, since lists are filled from their ends. Returns whether any edge points back."""
-    backward = False
-    for edge in range(links.edge_count - 1, -1, -1):
-        _visit_edge(links, links.before[edge], links.after[edge], counting)
-        backward |= links.before[edge] >= links.after[edge]
+    backward = _visit_listed_edges(links, links.before, links.after, links.edge_count, 0, counting)
     task = task_count
     for call in range(links.call_count - 1, -1, -1):
-        grouped = links.group_sizes[call] > 0
-        size = links.group_sizes[call] if grouped else 1
+        group = links.groups[call]
+        grouped = address_of(group) != 0
+        size = group.size if grouped else 1
         task -= size
+        if grouped:
+            backward |= _visit_listed_edges(links, group.before, group.after, group.edge_count, task, counting)
         for position in range(links.operand_bounds[call], links.operand_bounds[call + 1]):
             source = links.operands[position]
             if source >= 0:
-                _visit_edge(links, source, links.group_entries[call] if grouped else task, counting)
+                _visit_edge(links, source, group.entry if grouped else task, counting)
                 if counting:
                     links.consumers[source] += size
     return backward
+
+
+@compiled
+def _sort_successors(links: Links) -> None:
+    """A worker goes on to a task's first successor. If that is the lowest-numbered one, the worker moves through every
+    array in order: along the rows of a grid, where going down a column would miss the cache at each task."""
+    successors = links.successors
+    for task in range(links.size):
+        first, end = links.successor_bounds[task], links.successor_bounds[task + 1]
+        for position in range(first + 1, end if end - first <= _MOST_SORTED else 0):
+            successor, place = successors[position], position
+            while place > first and successors[place - 1] > successor:
+                successors[place] = successors[place - 1]
+                place -= 1
+            successors[place] = successor
 
 
 @entry
@@ -61,7 +99,7 @@ def link(links: Links) -> bool:
     """Returns whether there may be a cycle."""
     task = 0
     for call in range(links.call_count):
-        size = links.group_sizes[call]
+        size = links.groups[call].size if address_of(links.groups[call]) != 0 else 0
         links.first_of_group[call] = task if size > 0 else -1
         for _ in range(size if size > 0 else 1):
             links.call_of[task] = call
@@ -69,7 +107,10 @@ def link(links: Links) -> bool:
     _visit_edges(links, task, True)
     for position in range(links.size):
         links.successor_bounds[position + 1] += links.successor_bounds[position]
-    return _visit_edges(links, task, False)
+    may_be_cyclic = _visit_edges(links, task, False)
+    if links.edge_count > 0 or task > links.call_count:  # the edges of operands alone are in order already
+        _sort_successors(links)
+    return may_be_cyclic
 
 
 @entry

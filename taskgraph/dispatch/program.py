@@ -151,7 +151,7 @@ class Program:
 
         kinds = set(kind_of_call)
         returns_number = any(COMPILED_INT <= kind <= COMPILED_BOOL for kind in kinds)
-        self.has_scalars = returns_number or (self._compiled is not None and plan.consumers.count(0) < plan.task_count)
+        self.has_scalars = returns_number or (self._compiled is not None and bool(np.asarray(plan.consumers).any()))
         self.has_objects = max(kinds, default=JOIN) >= LANE_JOIN
         if any(COMPILED <= kind <= COMPILED_BOOL for kind in kinds):
             self.kinds[plan.task_count :] = array("B", [JOIN]) * (plan.size - plan.task_count)

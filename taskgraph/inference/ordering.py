@@ -55,8 +55,6 @@ def ordering_of(table: Table, task_count: int, call_count: int) -> Ordering:
         waited_for, waiting = set(sources), set(sinks)
         entry_of, exit_of = {}, {}  # by a group's first task, which stands for it in the inferred edges
         for group in table.groups:
-            _extend(before, group.before + group.first)
-            _extend(after, group.after + group.first)
             if group.first in waiting or any(table.operands[at] >= 0 for at in table.positions(group.call)):
                 entry_of[group.first] = entries[group.call] = size
                 _connect(size, group, before, after)

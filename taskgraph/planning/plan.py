@@ -21,6 +21,7 @@ from taskgraph.graph.distinct import IN_BULK_FROM
 from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED, Options
+from taskgraph.graph.regions import address_of
 from taskgraph.graph.table import Table
 from taskgraph.graph.task import Owner, Task
 from taskgraph.graph.traversal import cycle_behind
@@ -28,7 +29,7 @@ from taskgraph.inference.ordering import UNORDERED, ordering_of
 from taskgraph.inference.uses import Uses
 
 MAX_EDGES = POISONED - 1  # a task's count of predecessors shares a word with that bit
-_ZERO = array("i", [0])
+_ZERO, _NULL = array("i", [0]), array("q", [0])
 _LONGEST_CYCLE_SHOWN = 40
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodType})
 _ON_HOST = (None, ("cpu",), AWAITED)
@@ -124,12 +125,14 @@ class Plan:
         )
         self.size = size = tasks + joins
         most_edges = len(before) + len(self.operands)
+        groups, group_addresses = [], _NULL * calls
+        for group in table.groups:
+            most_edges += len(group.before)
+            edges = len(group.before), address_of(group.before), address_of(group.after)
+            groups.append(linking.Group.C(group.size, self.group_entries.get(group.call, 0), *edges))
+            group_addresses[group.call] = addressof(groups[-1])
         if most_edges > MAX_EDGES:
             raise GraphError(f"a graph holds at most {MAX_EDGES:,} edges and arguments, and this has {most_edges:,}")
-        group_sizes, group_entries = _ZERO * calls, _ZERO * calls
-        for group in table.groups:
-            group_sizes[group.call] = group.size
-            group_entries[group.call] = self.group_entries.get(group.call, 0)
 
         self.call_of = _ZERO * size
         self.first_of_group = _ZERO * calls
@@ -142,8 +145,7 @@ class Plan:
             calls,
             self.operand_bounds.buffer_info()[0],
             self.operands.buffer_info()[0],
-            group_sizes.buffer_info()[0],
-            group_entries.buffer_info()[0],
+            group_addresses.buffer_info()[0],
             len(before),
             before.buffer_info()[0],
             after.buffer_info()[0],
