@@ -70,7 +70,7 @@ def views(bench: Bench) -> None:
         }
         result = bench.compare("tiled product", contenders, count=len(order), unit="task")
     for kind in ("Python tasks", "compiled tasks"):
-        bench.ratio(f"{kind}: time over StarPU's", result.speedup("StarPU", over=f"taskgraph, {kind}"), at_most=3)
+        bench.ratio(f"{kind}: time over StarPU's", result.speedup("StarPU", over=f"taskgraph, {kind}"), at_most=2)
 
 
 # A pattern gives, for about so many tasks, the shape of an array and a function that yields each task's arguments.
@@ -140,11 +140,12 @@ def _per_bulk_task(runtime: tg.Runtime, tasks: int) -> Contender:
 @section
 def scaling(bench: Bench) -> None:
     """Ten times the tasks, built, compiled and run: in bulk, and on views that overlap in awkward ways."""
-    in_bulk, on_views = bench.size((100_000, 1500), quick=(16, 8))
+    in_bulk, on_views = bench.size((400_000, 1500), quick=(16, 8))
     bench.note(f"N is about {in_bulk:,} tasks in bulk and {on_views:,} on views, {WORKERS} workers")
 
     with tg.Runtime(CPUExecutor(threads=WORKERS)) as runtime:
-        bench.growth("bulk", _per_bulk_task(runtime, in_bulk), _per_bulk_task(runtime, 10 * in_bulk), unit="task")
+        small, large = (_per_bulk_task(runtime, tasks) for tasks in (in_bulk, 10 * in_bulk))
+        bench.growth("bulk", small, large, unit="task", at_most=13)
         for pattern in (halos, rows_then_columns, growing_prefixes_read, growing_prefixes_written):
             sizes = (_per_task(runtime, pattern, tasks) for tasks in (on_views, 10 * on_views))
             bench.growth(pattern.__name__.replace("_", " "), *sizes, unit="task")

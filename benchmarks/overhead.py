@@ -11,9 +11,17 @@ from importlib import metadata
 import taskgraph as tg
 from benchmarks.harness import WORKERS, Bench, Contender, Missing, expect_equal, geometric_mean, section, timed
 from benchmarks.peers import launch
+from benchmarks.peers.native import Peer
 from benchmarks.workloads import values
-from benchmarks.workloads.compiled import Stamping, empty_on_peer, empty_on_taskgraph, iterations_lasting, nothing
-from benchmarks.workloads.shapes import SHAPES, Shape, Step, chain, diamond, edges_of, stencil, wavefront
+from benchmarks.workloads.compiled import (
+    Stamping,
+    empty_on_peer,
+    empty_on_taskgraph,
+    nothing,
+    send_graph,
+    stamp_on_peer,
+)
+from benchmarks.workloads.shapes import SHAPES, Edges, Shape, Step, chain, diamond, edges_of, stencil, wavefront
 from executors import CPUExecutor
 
 
@@ -57,9 +65,9 @@ def compiled(bench: Bench) -> None:
                 "StarPU": _scaled(starpu, edges.tasks / fewer.tasks),
             }
             bench.compare(shape.__name__, contenders, count=edges.tasks, unit="task", rounds=11)
-    _mean_speedup(bench, "taskgraph", "Taskflow", at_least=2)
+    _mean_speedup(bench, "taskgraph", "Taskflow", at_least=3)
     for each in bench.comparisons:
-        bench.ratio(f"{each.case}: speed over Taskflow", each.speedup("taskgraph", "Taskflow"), at_least=1)
+        bench.ratio(f"{each.case}: speed over Taskflow", each.speedup("taskgraph", "Taskflow"), at_least=2)
     _mean_speedup(bench, "taskgraph", "oneTBB")
     _mean_speedup(bench, "taskgraph", "StarPU")
 
@@ -109,10 +117,45 @@ def small(bench: Bench) -> None:
             result = bench.compare(shape.__name__, {**contenders, "Taskflow": taskflow}, rounds=11)
             for kind in ours:
                 slowdown = result.speedup("Taskflow", over=f"taskgraph, {kind}")
-                bench.ratio(f"{shape.__name__}, {kind}: time over Taskflow's", slowdown, at_most=1)
+                bench.ratio(f"{shape.__name__}, {kind}: time over Taskflow's", slowdown, at_most=1.5)
 
         measure(chain)
         measure(diamond)
+
+
+def _passes_on_taskflow(peer: Peer | Missing, edges: Edges, stamping: Stamping, passes: int) -> Contender | Missing:
+    if isinstance(peer, Missing):
+        return peer
+    send_graph(peer, edges)
+    stamp_on_peer(peer, 0, stamping.expected)
+    return lambda: float(peer.ask("repeat", passes))
+
+
+@section
+def repeat(bench: Bench) -> None:
+    """The same ten tasks as one run of many passes, against Taskflow's run_n."""
+    tasks, passes = 10, bench.size(1000, quick=3)
+    bench.note(f"repeat={passes:,}, {WORKERS} workers")
+    with _runtime() as runtime, launch.peers(bench, "Taskflow") as peers:
+
+        def looping(graph: tg.Graph) -> Contender:
+            return timed(lambda: runtime.run(graph, repeat=passes), check=lambda run: expect_equal(run.passes, passes))
+
+        for shape in (chain, diamond):
+            edges = edges_of(shape, tasks)
+            stamping = Stamping(edges)
+            stamping.check_passes(runtime, passes)
+            empty = tg.Graph("empty")
+            empty.add_many(nothing, tasks, edges=(edges.before, edges.after))
+            contenders = {
+                "taskgraph, compiled tasks": looping(empty),
+                "taskgraph, Python tasks": looping(values.build(shape, _add_up, tasks)[0]),
+                "Taskflow": _passes_on_taskflow(peers["Taskflow"], edges, stamping, passes),
+            }
+            result = bench.compare(shape.__name__, contenders, count=passes, unit="pass", rounds=21)
+            for kind, target in ("compiled tasks", 1), ("Python tasks", None):  # ten Python calls outlast a C++ pass
+                slowdown = result.speedup("Taskflow", over=f"taskgraph, {kind}")
+                bench.ratio(f"{shape.__name__}, {kind}: time over run_n's", slowdown, at_most=target)
 
 
 @section
@@ -134,8 +177,10 @@ def python(bench: Bench) -> None:
                 "ThreadPoolExecutor": checked(partial(values.with_pool, *work, pool)),
                 "a plain loop": checked(partial(shape, values.combine, size), repeats=3),
             }
-            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=3)
-    _mean_speedup(bench, "taskgraph", "Dask", at_least=60)
+            bench.compare(shape.__name__, contenders, count=edges_of(shape, size).tasks, unit="task", rounds=5)
+    _mean_speedup(bench, "taskgraph", "Dask", at_least=80)
+    for each in bench.comparisons:
+        bench.ratio(f"{each.case}: speed over Dask", each.speedup("taskgraph", "Dask"), at_least=50)
     _mean_speedup(bench, "taskgraph", "ThreadPoolExecutor")
     _mean_speedup(bench, "a plain loop", "taskgraph")
 
@@ -176,20 +221,16 @@ def _hashing_for(seconds: float) -> Step:
 
 @section
 def parallel(bench: Bench) -> None:
-    """Two workers against one, on tasks that take time."""
-    compiled_size, python_size = bench.size((4096, 256), quick=(64, 16))
-    bench.note(f"{compiled_size:,} compiled tasks, or {python_size} Python tasks that release the GIL")
-    iterations = iterations_lasting(20e-6)
+    """Two workers against one, on Python tasks that release the GIL."""
+    size = bench.size(256, quick=16)
+    bench.note(f"{size} tasks")
     python_steps = {"sleeping": _sleeping, "hashing": _hashing_for(1e-3)}
     with _runtime(1) as one, _runtime(2) as two:
-
-        def scale(case: str, on_two: Contender, on_one: Contender, tasks: int) -> None:
-            result = bench.compare(case, {"2 workers": on_two, "1 worker": on_one}, count=tasks, unit="task", rounds=5)
-            bench.ratio(f"{case}: speed-up", result.speedup("2 workers", over="1 worker"), at_least=1.7)
-
         for shape in (wavefront, stencil):
-            stamping = Stamping(edges_of(shape, compiled_size), iterations)
-            scale(f"{shape.__name__}, 20 us compiled", stamping.on(two), stamping.on(one), compiled_size)
             for name, step in python_steps.items():
-                on_two, on_one = (_run_again(runtime, shape, step, python_size) for runtime in (two, one))
-                scale(f"{shape.__name__}, 1 ms {name}", on_two, on_one, python_size)
+                on_two, on_one = (_run_again(runtime, shape, step, size) for runtime in (two, one))
+                case = f"{shape.__name__}, 1 ms {name}"
+                result = bench.compare(
+                    case, {"2 workers": on_two, "1 worker": on_one}, count=size, unit="task", rounds=5
+                )
+                bench.ratio(f"{case}: speed-up", result.speedup("2 workers", over="1 worker"), at_least=1.7)

@@ -93,11 +93,13 @@ class Bench:
             verdict = "missed" if too_low or too_high else "met"
         self.ratios.append(Ratio(label, figure, at_least, at_most, verdict, unit))
 
-    def growth(self, case: str, small: Contender, large: Contender, *, unit: str, rounds: int = 5) -> None:
+    def growth(
+        self, case: str, small: Contender, large: Contender, *, unit: str, rounds: int = 5, at_most: float = 15
+    ) -> None:
         """Judges how time grows with the work. Both give seconds a unit, and `large` does ten times the units."""
         names = f"N {unit}s", f"10 N {unit}s"
         result = self.compare(case, dict(zip(names, (small, large), strict=True)), unit=unit, rounds=rounds)
         each = result.speedup(names[0], over=names[1])
         assert isinstance(each, Samples)
         growth = Samples(tuple(10 * value for value in each.values))
-        self.ratio(f"{case}: time for ten times the {unit}s", growth, at_most=15)
+        self.ratio(f"{case}: time for ten times the {unit}s", growth, at_most=at_most)

@@ -15,10 +15,14 @@ def _processor() -> str:
     return platform.processor() or "unknown processor"
 
 
+def cores() -> int:
+    """The logical cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe() -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     libraries = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "numpy"))
     return {
-        "hardware": f"{_processor()}, {cores} logical cores, {platform.machine()}",
+        "hardware": f"{_processor()}, {cores()} logical cores, {platform.machine()}",
         "software": f"{platform.system()}, {platform.python_implementation()} {platform.python_version()}, {libraries}",
     }

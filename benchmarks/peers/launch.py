@@ -17,7 +17,7 @@ RUNTIMES = ("Taskflow", "oneTBB", "StarPU")
 
 
 @contextmanager
-def peers(bench: Bench, *names: str) -> Iterator[dict[str, native.Peer | Missing]]:
+def peers(bench: Bench, *names: str, workers: int = WORKERS) -> Iterator[dict[str, native.Peer | Missing]]:
     found: dict[str, native.Peer | Missing] = {}
     versions = []
     with ExitStack() as stack:
@@ -27,8 +27,9 @@ def peers(bench: Bench, *names: str) -> Iterator[dict[str, native.Peer | Missing
             except native.NotInstalled as error:
                 found[name] = Missing(str(error))
                 continue
-            found[name] = peer = stack.enter_context(native.running(program, WORKERS))
+            found[name] = peer = stack.enter_context(native.running(program, workers))
             versions.append(peer.ask("version") if name in RUNTIMES else "The C++ queues")
-        if versions:
-            bench.note(f"{', '.join(versions)}: built with {native.COMPILER} {' '.join(native.FLAGS)}")
+        note = f"{', '.join(versions)}: built with {native.COMPILER} {' '.join(native.FLAGS)}"
+        if versions and note not in bench.notes:
+            bench.note(note)
         yield found

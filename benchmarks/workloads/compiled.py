@@ -4,6 +4,7 @@ An empty task leaves nothing to check, so each contender first runs the same sha
 """
 
 import time
+from functools import partial
 
 import numba
 import numpy as np
@@ -44,8 +45,9 @@ class Stamping:
 
     def __init__(self, edges: Edges, iterations: int = 0) -> None:
         starts = np.searchsorted(edges.after, np.arange(edges.tasks + 1))
+        self._in_order = partial(_stamp_in_order, starts, edges.before, iterations=iterations)
         self.expected = np.zeros(edges.tasks, np.int64)
-        _stamp_in_order(starts, edges.before, self.expected, iterations)
+        self._in_order(self.expected)
         self._stamps = np.zeros_like(self.expected)
         self._graph = tg.Graph("stamps")
         arguments = (starts, edges.before, tg.update(self._stamps), iterations)
@@ -57,6 +59,15 @@ class Stamping:
             reset=lambda: self._stamps.fill(0),
             check=lambda _: expect_equal(self._stamps, self.expected),
         )
+
+    def check_passes(self, runtime: tg.Runtime, passes: int) -> None:
+        """Each pass adds to the stamps, so the result also changes if two passes overlap."""
+        expected = np.zeros_like(self.expected)
+        for _ in range(passes):
+            self._in_order(expected)
+        self._stamps.fill(0)
+        runtime.run(self._graph, repeat=passes)
+        expect_equal(self._stamps, expected)
 
 
 def stamp_alone(iterations: int) -> float:

@@ -3,6 +3,7 @@
 import pytest
 
 import taskgraph as tg
+from benchmarks.cores import worker_counts
 from benchmarks.harness import Bench, Missing, WrongResult, discovery
 from benchmarks.peers import native
 from benchmarks.workloads.compiled import Stamping, empty_on_peer
@@ -43,3 +44,8 @@ def test_the_order_check_notices_a_peer_that_ran_another_graph():
         pytest.skip(f"Taskflow is missing: {error}")
     with native.running(program, 2) as peer, pytest.raises(WrongResult, match=r"Taskflow 4\.0"):
         empty_on_peer(peer, edges_of(independent, 8), Stamping(edges_of(chain, 8)), repeats=1)
+
+
+@pytest.mark.parametrize(("cores", "counts"), [(1, [1]), (2, [1, 2]), (6, [1, 2, 4, 6]), (16, [1, 2, 4, 8, 16])])
+def test_scaling_goes_from_one_worker_to_every_core(cores, counts):
+    assert worker_counts(cores) == counts
