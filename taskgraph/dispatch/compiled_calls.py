@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from taskgraph.core.state import MAX_COMPILED_OPERANDS, PYTHON
 from taskgraph.core.trampoline import RESULT_TYPES, Target, pack, target_of
 from taskgraph.dispatch.wrappers import uses_threads
-from taskgraph.graph.distinct import IN_BULK_FROM, distinct
+from taskgraph.graph.bulk import IN_BULK_FROM, distinct, first_equal_rows
 from taskgraph.graph.regions import address_of
 from taskgraph.planning.plan import Plan
 
@@ -55,12 +55,9 @@ class CompiledCalls:
         table, count = plan.table, plan.call_count
         bounds = np.frombuffer(plan.operand_bounds, np.int32)[: count + 1]
         types = np.frombuffer(self._operand_types, np.int64)[: bounds[-1]]
-        # A call's function and the types of its operands lie side by side, so a slice of bytes is its key.
+        # A call's function and the types of its operands lie side by side, as one row.
         functions = 2 * function_numbers + (np.frombuffer(plan.first_of_group, np.int32) >= 0)
-        text = np.insert(types, bounds[:-1], functions).tobytes()
-        starts = (8 * (bounds + np.arange(count + 1))).tolist()
-        keys = list(map(text.__getitem__, map(slice, starts, starts[1:])))
-        exemplars = np.fromiter(map(dict(zip(keys, range(count), strict=True)).__getitem__, keys), np.intp, count)
+        exemplars = first_equal_rows(np.insert(types, bounds[:-1], functions), bounds + np.arange(count + 1))
 
         unusual = np.frombuffer(self._kinds, np.uint8) != PYTHON
         positions = np.append(np.flatnonzero(types == _A_RESULT), [at for at in table.keys.copy() if at < len(types)])

@@ -13,7 +13,7 @@ from taskgraph.core import linking, state
 from taskgraph.core.state import COMPILED, COMPILED_BOOL, COMPILED_INT, JOIN, LANE_JOIN, MANAGED, PYTHON
 from taskgraph.dispatch.compiled_calls import CompiledCalls
 from taskgraph.dispatch.wrappers import Assembler, assembling, is_compiled, without_gil
-from taskgraph.graph.distinct import IN_BULK_FROM, distinct
+from taskgraph.graph.bulk import IN_BULK_FROM, distinct
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED
 from taskgraph.planning.plan import Plan

@@ -66,7 +66,7 @@ class Region(NamedTuple):
     def at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> "Region":
         offset, span, run, steps = _layout(shape, strides, itemsize)
         start = address + offset if run else 0
-        return Region(start, start + span, run, steps)
+        return tuple.__new__(Region, (start, start + span, run, steps))
 
     @property
     def nbytes(self) -> int:

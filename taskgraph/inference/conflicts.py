@@ -43,10 +43,11 @@ def infer(nodes: Sequence[int], targets: Sequence[object], accesses: Sequence[in
 
     A target is an array, a `Part`, an `Extent`, a byte buffer, or any other object, which counts by identity.
     """
-    if not any(accesses):
+    kinds = set(accesses)
+    if not any(kinds):
         return Inferred(array("i"), array("i"), 0, {}, _NONE * len(nodes))
     overlaps = OverlapGroups(targets, accesses)
-    accumulates = ACCUMULATE in accesses
+    accumulates = ACCUMULATE in kinds
     if accumulates:
         overlaps.watch_themselves(
             {datum for datum, access in zip(overlaps.data, accesses, strict=True) if access == ACCUMULATE}

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.graph import parts
-from taskgraph.graph.distinct import distinct
+from taskgraph.graph.bulk import distinct
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.graph.stores import Extent
@@ -80,19 +80,19 @@ class OverlapGroups:
                 key = id(target)
             datum = seen.get(key)
             if datum is None:
-                datum = seen[key] = self._new_datum(target, count)
+                datum = seen[key] = self._new_datum(target, key, count)
                 count += datum == count
             data.append(datum)
         return array.array("i", np.array(data, np.int32)[places].tobytes()), count
 
-    def _new_datum(self, target: Any, fresh: int) -> int:
+    def _new_datum(self, target: Any, key: Any, fresh: int) -> int:
         """The datum of a target not seen in this form before: `fresh`, unless another target has the same bytes."""
         kind = type(target)
         if kind is Part:
             self._parts.setdefault(target.task, {})[fresh] = target
             return fresh
         if issubclass(kind, np.ndarray):
-            region = Region.of(target)
+            region = Region.at(*key)
             return self._regions.setdefault(region, fresh) if region.run else -1
         if kind is Extent:
             return self._regions.setdefault(target.region, fresh)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from taskgraph.access import Access
 from taskgraph.graph.arguments import ATOMS, view_of
+from taskgraph.graph.bulk import IN_BULK_FROM, int32_array
 from taskgraph.graph.data import data_at, data_of
-from taskgraph.graph.distinct import IN_BULK_FROM
 from taskgraph.graph.marks import At
 from taskgraph.graph.op import Op
 from taskgraph.graph.parts import Part
@@ -100,7 +100,7 @@ class Uses:
     def _columns_in_bulk(self, bounds: list[int]) -> tuple[Sequence[int], list[Any], Sequence[int]]:
         """Only the operands that are neither arrays nor atoms are looked at one by one."""
         table = self._table
-        operands = np.fromiter(table.operands, np.int64, bounds[-1])
+        operands = np.frombuffer(int32_array(table.operands), np.int32)[: bounds[-1]]
         of_constants = np.flatnonzero(operands < 0)  # each constant has one operand, and they are in the same order
         constants = table.constants[: len(of_constants)]
         categories = np.frombuffer(bytearray(map(_CATEGORIES.get, map(type, constants), repeat(_OTHER))), np.uint8)
@@ -130,7 +130,7 @@ class Uses:
         sizes = np.ones(self._call_count, np.int64)
         for group in table.groups:
             sizes[group.call : group.call + 1] = group.size
-        edges = np.fromiter(bounds, np.int64, len(bounds))
+        edges = np.frombuffer(int32_array(bounds), np.int32)
         tasks = np.repeat(sizes.cumsum() - sizes, edges[1:] - edges[:-1])
         return _as_array(tasks[positions]), targets, _as_array(accesses[positions])
 

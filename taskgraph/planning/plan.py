@@ -1,6 +1,5 @@
 """A graph compiled into arrays. A plan is immutable and cached, and knows nothing of any runtime."""
 
-import struct
 from array import array
 from collections.abc import Container, Iterable, Sequence
 from ctypes import addressof
@@ -17,7 +16,7 @@ from taskgraph.core import linking
 from taskgraph.core.state import POISONED
 from taskgraph.device.processes import NAMES, prefers_process
 from taskgraph.errors import CycleError, GraphError
-from taskgraph.graph.distinct import IN_BULK_FROM
+from taskgraph.graph.bulk import int32_array
 from taskgraph.graph.marks import At, Reducer
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import AWAITED, Options
@@ -83,11 +82,6 @@ def code_version(dispatcher: Any) -> object:
     return next(iter(dispatcher.overloads.values()), None)
 
 
-def _as_array(column: list[int]) -> "array[int]":
-    """`struct` converts a long list twice as fast."""
-    return array("i", column if len(column) < IN_BULK_FROM else struct.pack(f"{len(column)}i", *column))
-
-
 class Plan:
     """Tasks keep their numbers. Joins, which only collect edges, are numbered from `task_count` up to `size`."""
 
@@ -115,8 +109,8 @@ class Plan:
         if Op in function_types:
             operators = {id(function): function for function in table.functions if type(function) is Op}.values()
             self.compiled_code = [(op, version) for op in operators if not op.plain and (version := op.refresh())]
-        self.operands = _as_array(table.operands)
-        self.operand_bounds = _as_array(table.operand_bounds)
+        self.operands = int32_array(table.operands)
+        self.operand_bounds = int32_array(table.operand_bounds)
         self.programs: dict[Any, Any] = {}  # for the CPU alone; those with devices belong to their routing
 
         ordered = table.marks or table.edge_before or table.groups

@@ -24,7 +24,7 @@ class ThreadLimits:
         self._per_process: dict[str, _Limit] = {}
         self._modules = 0
         self._users: set[object] = set()  # the pools that have a run in flight
-        self._lowered: list[tuple[_Limit, int, int]] = []  # from, to
+        self._lowered: list[tuple[Any, Any, int, int]] = []  # a limit's getter and setter; from, to
         self._lock = threading.RLock()
 
     def refresh(self) -> None:
@@ -49,20 +49,19 @@ class ThreadLimits:
     def enter(self, user: object, most: int) -> None:
         with self._lock:
             self._users.add(user)
-            for limit in self._per_process.values():
-                current = limit.get() or 0
-                if current > most:
-                    self._lowered.append((limit, current, most))
-                    limit.set(most)
+            for get_limit, set_limit in self._per_process.values():
+                if (current := get_limit() or 0) > most:
+                    self._lowered.append((get_limit, set_limit, current, most))
+                    set_limit(most)
 
     def leave(self, user: object) -> None:
         """May be called again, if Ctrl-C cut it short."""
         with self._lock:
             self._users.discard(user)
             while self._lowered and not self._users:
-                limit, original, ours = self._lowered[-1]
-                if limit.get() == ours:  # otherwise the user has set it since
-                    limit.set(original)
+                get_limit, set_limit, original, ours = self._lowered[-1]
+                if get_limit() == ours:  # otherwise the user has set it since
+                    set_limit(original)
                 del self._lowered[-1]
 
     def after_fork(self) -> None:
@@ -92,10 +91,8 @@ def _limit_of(library: Any) -> _Limit:
             f"{prefix}openblas_%s_num_threads{end}" for prefix in ("", "scipy_") for end in ("", "64_", "_64")
         ):
             if hasattr(library.dynlib, name % "get"):
-                return _Limit(
-                    ctypes.PYFUNCTYPE(ctypes.c_int)((name % "get", library.dynlib)),
-                    ctypes.PYFUNCTYPE(None, ctypes.c_int)((name % "set", library.dynlib)),
-                )
+                dynlib = ctypes.PyDLL(library.filepath, handle=library.dynlib._handle)
+                return _Limit(dynlib[name % "get"], dynlib[name % "set"])
     return _Limit(library.get_num_threads, library.set_num_threads)
 
 
