@@ -310,9 +310,11 @@ def test_a_runtime_that_is_dropped_ends_its_processes():
 def test_soak():
     """Kills workers at random through 10,000 tasks with retries."""
 
+    full = np.full  # for a function that names a package, cloudpickle searches all the modules loaded so far
+
     def square(i, previous):
         time.sleep(1e-4)
-        return np.full(5000 if i % 50 == 0 else 1, i * i + (previous is not None and int(previous[0]) % 7))
+        return full(5000 if i % 50 == 0 else 1, i * i + (previous is not None and int(previous[0]) % 7))
 
     gc.collect()
     me, dice, g, tasks, expected = psutil.Process(), random.Random(0), tg.Graph(), [], []
