@@ -37,7 +37,7 @@ def jit(
 
 
 def jit_entry(function: Callable[..., Any], **options: Any) -> Any:
-    """As `jit`, but about twice as quick to compile.
+    """As `jit`, but quicker to compile.
 
     The function must not allocate, define closures, or use `with` or `raise`. Its branches must give a variable one
     type, since `isinstance` prunes none of them. Division by zero gives what it gives in NumPy.

@@ -1,4 +1,4 @@
-"""A shorter numba pipeline, for code that allocates nothing: the core, the planner and the built-in kernels.
+"""A shorter numba pipeline, for code that allocates nothing: the core, the planner and some kernels.
 
 numba treats every function as a program of its own. It links in the function's callees, optimises the result twice and
 makes machine code, and then does all that again for each caller. The core has over a hundred small functions, nested
@@ -93,7 +93,8 @@ class _MemoisedTyping:
         return getattr(self._context, name)
 
     def resolve_function_type(self, function: Any, args: Any, kws: Any) -> Any:
-        if kws or type(function) is not types.Function:
+        # Operators only. Typing `max`, say, also selects its code, which may be some other caller's `fastmath` build.
+        if kws or type(function) is not types.Function or getattr(function.key[0], "__module__", "") != "_operator":
             return self._context.resolve_function_type(function, args, kws)
         key = function, *args
         if (signature := self._signatures.get(key)) is None:
