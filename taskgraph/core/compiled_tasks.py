@@ -13,6 +13,7 @@ from taskgraph.core.event_writing import is_observed, is_wanted, record_finish, 
 from taskgraph.core.jit import compiled, inlined
 from taskgraph.core.lane import lane_has_work
 from taskgraph.core.parking import wake_one
+from taskgraph.core.pointers import address_of
 from taskgraph.core.python_tasks import run_stolen_task
 from taskgraph.core.queue import is_waiting
 from taskgraph.core.ring import TASK_READY
@@ -156,10 +157,10 @@ def run_compiled_tasks(pool: Pool, worker: Worker, item: int) -> None:
     """A loop of compiled tasks stays on this worker from pass to pass, with no GIL, until other work is waiting."""
     run = run_of(pool, item)
     while _run_own_tasks(pool, worker, run, item):
-        if not repeats(pool, run) or run.passes.value_count != 0:
+        if address_of(run.passes) == 0 or run.passes.value_count != 0 or not repeats(pool, run):
             if not hands_over(run):
                 enter_python(pool, worker)
-                end_pass(pool, run)
+                end_pass(pool, run, False)
                 leave_python(pool, worker)
             return
         rewind(run)

@@ -121,13 +121,15 @@ def start(pool: Pool, run: Run, manner: int) -> bool:
         return False
     pool.runs[run.slot] = run
     if manner != AWAITED and manner != CLAIMING:
-        publish_roots(pool, run, manner == FIRST, manner != DRIVEN)
+        if publish_roots(pool, run, manner == FIRST, manner != DRIVEN):
+            wake_for_lane(pool)
         return False
     if manner == CLAIMING:
         run.end.store(CLAIMED, RELAXED)
     # A short run ends before a sleeping caller could be woken. Neither side should find the GIL taken, either.
     thread_state = cpython.release_gil()
-    publish_roots(pool, run, False, True)
+    if publish_roots(pool, run, False, True):
+        wake_for_lane(pool)
     deadline = now_ns() + WAIT_SPIN_NS
     while (run.end.load(ACQUIRE) < HANDED_OVER or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
         yield_processor()

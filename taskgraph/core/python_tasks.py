@@ -59,7 +59,7 @@ def run_lane_task(pool: Pool, worker: Worker, run: Run, task: int) -> None:
         else:
             outcome = _run_compiled(pool, worker, run, task)
     if outcome != RUNNING and finish_task(pool, run, task, outcome):
-        end_pass(pool, run)
+        end_pass(pool, run, True)
 
 
 @compiled

@@ -23,6 +23,8 @@ from taskgraph.core.pointers import address_of
 from taskgraph.core.ring import TASK_READY
 from taskgraph.core.state import (
     CLAIMED,
+    COMPILED_BOOL,
+    COMPILED_INT,
     HANDED_OVER,
     LANE_JOIN,
     REPORTED,
@@ -36,8 +38,8 @@ from taskgraph.core.state import (
 
 
 @compiled
-def publish_roots(pool: Pool, run: Run, goes_first: bool, wakes_coordinator: bool) -> None:
-    """The run may be gone as soon as its last root is queued."""
+def publish_roots(pool: Pool, run: Run, goes_first: bool, wakes_coordinator: bool) -> bool:
+    """Returns whether the caller must now `wake_for_lane`, or serve it. The run may already be gone."""
     program = run.program
     if FREE_THREADED:
         is_ordered = goes_first or run.depth != 0 or program.ranked != 0
@@ -55,21 +57,22 @@ def publish_roots(pool: Pool, run: Run, goes_first: bool, wakes_coordinator: boo
         if all_asleep and stolen_roots > 1:  # waking is slow, so the second doesn't wait for the first
             parking.wake_first_sleeper(pool.idlers)
     if lane_roots_end == stolen_roots:
-        return
+        return False
     if goes_first:
         push_ready(pool.lane, run, ROOTS)
     else:
         queue.put(pool.lane.inbox if program.ranked != 0 else pool.lane.arrivals, item_of(run, ROOTS))
-        wake_for_lane(pool)
+    return not goes_first
 
 
 @compiled
-def end_pass(pool: Pool, run: Run) -> None:
+def end_pass(pool: Pool, run: Run, serves_lane: bool) -> None:
     """Needs the GIL. Starts the next pass, or sees to it that the runtime hears of the end."""
     if repeats(pool, run):
         _drop_values(pool, run)
         rewind(run)
-        publish_roots(pool, run, False, True)
+        if publish_roots(pool, run, False, True) and not serves_lane:
+            wake_for_lane(pool)
     elif not hands_over(run):
         run.end.store(REPORTED, RELEASE)
         notify(pool.hooks.on_end, run.owner, 0, pool.hooks.none)
@@ -83,10 +86,29 @@ def hands_over(run: Run) -> bool:
 
 @inlined
 def repeats(pool: Pool, run: Run) -> bool:
-    """Whether another pass follows that needs nothing of the runtime, which writes the events of ready roots."""
+    """Whether another pass follows that needs nothing of the runtime, which writes the events of ready roots.
+
+    Needs the GIL if the run has Python values.
+    """
     if address_of(run.passes) == 0 or run.stop.raised.load(RELAXED) != 0 or is_wanted(pool, TASK_READY):
         return False
-    return run.passes.finished.load(RELAXED) + 1 < run.passes.most.load(RELAXED)
+    passes = run.passes
+    if passes.finished.load(RELAXED) + 1 >= passes.most.load(RELAXED):
+        return False
+    return passes.until < 0 or _is_plainly_false(pool, run, passes.until)
+
+
+@compiled
+def _is_plainly_false(pool: Pool, run: Run, task: int) -> bool:
+    """Testing any other value may run the user's code, and raise, so that is left to the runtime."""
+    if COMPILED_INT <= run.program.kinds[task] <= COMPILED_BOOL:
+        return run.scalars[task] == 0
+    if run.passes.value_count == 0:
+        return False
+    value = cpython.list_item(run.values, task)
+    if FREE_THREADED:
+        cpython.decref(value)  # only its address is needed
+    return value == pool.hooks.false or value == pool.hooks.numpy_false
 
 
 @compiled

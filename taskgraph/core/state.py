@@ -89,6 +89,7 @@ class Passes(Struct):
 
     finished: Atomic
     most: Atomic  # the loop's length; or 0 if the runtime must see this pass end, as it must after a failure
+    until: int  # the task whose value ends the loop, or -1
     size: int  # tasks and joins
     in_degrees: Array[Int32]
     value_count: int  # 0 if no value is a Python object
@@ -164,6 +165,8 @@ class Hooks(Struct):
     task_type: Object
     item_type: Object
     none: Object
+    false: Object
+    numpy_false: Object
 
 
 class Worker(Struct):

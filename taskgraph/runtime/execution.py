@@ -151,7 +151,7 @@ class Execution:
         """Before each pass that the runtime starts."""
         loop = self.submission.loop
         assert loop is not None
-        if loop.until < 0 and self.ends_plainly() and not self.struct.started:
+        if not loop.keys and self.ends_plainly() and not self.struct.started:
             for task in self.plan.inputs.values():
                 self.uses[task] += 1  # the next pass needs the value again
             loop.leave_to_workers(self.plan, self.uses if self.values else None)

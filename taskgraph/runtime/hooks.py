@@ -4,6 +4,8 @@ from collections.abc import Callable
 from ctypes import addressof
 from typing import Any
 
+import numpy as np
+
 from taskgraph.core import state
 from taskgraph.errors import RaceError
 from taskgraph.graph.op import Op
@@ -148,5 +150,7 @@ _HOOKS = state.Hooks.C(
     task_type=id(Task),
     item_type=id(Item),
     none=id(None),
+    false=id(False),
+    numpy_false=id(np.False_),
 )
 ADDRESS = addressof(_HOOKS)

@@ -17,7 +17,7 @@ class Loop:
         self.most = most  # passes
         self.until = until  # the task whose value ends the loop, or -1
         self.keys = keys  # into that value
-        self.passes = Passes.C()  # shared with the workers
+        self.passes = Passes.C(until=until)  # shared with the workers
 
     def leave_to_workers(self, plan: Plan, uses: "array[int] | None") -> None:
         """Lets the workers go from pass to pass by themselves. `uses` is None if no value is a Python object."""

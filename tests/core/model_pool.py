@@ -44,7 +44,7 @@ class ModelRun:
         self.passes = passes
         if passes > 1:
             self.struct.passes = heap.new(
-                state.Passes, size=len(self.names), in_degrees=[in_degrees[name] for name in self.names]
+                state.Passes, until=-1, size=len(self.names), in_degrees=[in_degrees[name] for name in self.names]
             )
             self.struct.passes.most.value = passes
             self.struct.passes.value_count = sum(name.islower() for name in self.names)

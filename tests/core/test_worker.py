@@ -133,6 +133,7 @@ claimed_compiled = Check(claiming("A"), preemptions=1, samples=100)
 claimed_python = Check(claiming("a"), preemptions=1, samples=50)
 compiled_loop = Check(looping(2, "A>B A>C"), samples=150)
 mixed_loop = Check(looping(2, "A>b c>D"), samples=100)
+python_loop = Check(looping(2, "a>b a>c"), samples=50)
 buffered_loop = Check(compiled_loop.scenario, samples=50, buffered=True)
 two_runs = Check(scenario(2, "A", "B", meeting="AB"), preemptions=1, samples=50)
 stealing = Check(scenario(2, "A>B>D A>C>D", meeting="BC"), preemptions=1, samples=50)
@@ -214,8 +215,8 @@ RETIRE = "leaver.retired.store(1, SEQ_CST)"
     publishes_before_rewinding=(
         mixed_loop,
         "runs",
-        f"{REWIND}\n        {PUBLISH}",
-        f"{PUBLISH}; {REWIND}",
+        f"{REWIND}\n        if {PUBLISH}",
+        f"if ({PUBLISH}, {REWIND})[0]",
         "deadlock|too early",
     ),
     ends_the_run_too_early=(

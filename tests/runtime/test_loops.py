@@ -155,6 +155,16 @@ def tick_at(index, ticks):
     ticks[index] += 1
 
 
+@pytest.mark.parametrize("falsy", [False, np.False_, 0, None, np.zeros(1)])
+@pytest.mark.parametrize(("repeat", "passes"), [(None, 30), (30, 30), (12, 12)])
+def test_a_plain_loop_goes_on_while_its_until_is_false_in_any_way(falsy, repeat, passes):
+    numbers, g = itertools.count(1), tg.Graph()
+    reached = g.add(lambda: next(numbers) == 30 or falsy)
+    g.add(nothing, reached)
+    run = tg.run(g, repeat=repeat, until=reached)
+    assert (run.passes, next(numbers) - 1, bool(run[reached])) == (passes, passes, passes == 30)
+
+
 def test_each_pass_of_a_plain_loop_has_its_own_retries():
     calls, g = itertools.count(1), tg.Graph()
     g.add(lambda: next(calls) % 3 or throw(OSError()), retries=1)
