@@ -12,7 +12,7 @@ from taskgraph.core.system import stack_words
 
 @compiled
 def enter_python(pool: Pool, worker: Worker) -> None:
-    pool.lane.holders.fetch_add(1, SEQ_CST)
+    pool.lane.servers.fetch_add(1, SEQ_CST)
     cpython.take_gil(worker.thread_state)
 
 
@@ -20,7 +20,7 @@ def enter_python(pool: Pool, worker: Worker) -> None:
 def leave_python(pool: Pool, worker: Worker) -> None:
     publish_backlog(pool.lane)
     worker.thread_state = cpython.release_gil()
-    if pool.lane.holders.fetch_add(-1, SEQ_CST) == 1 and lane_has_work(pool.lane):
+    if pool.lane.servers.fetch_add(-1, SEQ_CST) == 1 and lane_has_work(pool.lane):
         wake_for_lane(pool)
 
 

@@ -108,7 +108,7 @@ def _claim_roots(pool: Pool, worker: Worker, run: Run) -> int:
 
 @inlined
 def _others_are_waiting(pool: Pool, worker: Worker) -> bool:
-    unattended = pool.lane.holders.load(RELAXED) == 0 and lane_has_work(pool.lane)
+    unattended = pool.lane.servers.load(RELAXED) == 0 and lane_has_work(pool.lane)
     return unattended or is_waiting(pool.inbox) or worker.retired.load(RELAXED) != 0
 
 

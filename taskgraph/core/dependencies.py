@@ -68,7 +68,7 @@ def ends_run(run: Run, finished: int) -> bool:
 @compiled
 def wake_for_lane(pool: Pool) -> None:
     fence(SEQ_CST)
-    if pool.lane.watched.load(RELAXED) == 0 or pool.lane.holders.load(RELAXED) == 0:
+    if pool.lane.is_monitored.load(RELAXED) == 0 or pool.lane.servers.load(RELAXED) == 0:
         wake_one(pool.idlers)
 
 

@@ -131,7 +131,7 @@ def start(pool: Pool, run: Run, manner: int) -> bool:
     if publish_roots(pool, run, False, True):
         wake_for_lane(pool)
     deadline = now_ns() + WAIT_SPIN_NS
-    while (run.end.load(ACQUIRE) < HANDED_OVER or pool.lane.holders.load(RELAXED) != 0) and now_ns() < deadline:
+    while (run.end.load(ACQUIRE) < HANDED_OVER or pool.lane.servers.load(RELAXED) != 0) and now_ns() < deadline:
         yield_processor()
     run.end.compare_exchange(CLAIMED, UNCLAIMED, ACQ_REL)
     cpython.take_gil(thread_state)

@@ -118,8 +118,10 @@ class Run(Struct):
     passes: Passes  # null unless it is a loop
     started: Atomic
     end: Atomic
-    remaining: Isolated  # whoever takes this to 0 ends the run. Nobody else may touch it after subtracting
-    next_worker_root: int  # each belongs to the holder of that side's ROOTS item
+    remaining: (
+        Isolated  # tasks. Whoever takes this to 0 ends the pass; after subtracting, others must let go of the run
+    )
+    next_worker_root: int  # each cursor belongs to the thread that has taken that side's ROOTS item
     next_lane_root: int
     arrival: int  # the lane's `pushes` when a ranked run's roots came
 
@@ -136,8 +138,8 @@ class Lane(Struct):
     arrivals: Queue  # the ROOTS items of runs
     is_parallel: Atomic  # whether the GIL is off, so that any number of workers may as well serve it
     backlog: Isolated  # whether the fields below hold work, for threads without the GIL
-    holders: Atomic  # workers that hold the GIL, wait for it, or are in a task that released it
-    watched: Atomic  # whether a sleeper will wake by itself to look for a stall
+    servers: Atomic  # workers that hold the GIL, wait for it, or are in a task that released it
+    is_monitored: Atomic  # whether a sleeping worker will wake by itself to look for a stall
     started: Isolated  # counts tasks, so that a stall shows
 
     # Guarded by the GIL, or by `lock` if FREE_THREADED.
@@ -186,7 +188,7 @@ class Worker(Struct):
     observed_since: int
     stamp_ticks: int  # when the task last read the clock for an event of its own; 0 if it hasn't
     stamp_ns: int
-    padding: Isolated  # those change with every task
+    padding: Isolated  # the fields above change with every task, so they share no cache line with another worker's
 
 
 class Pool(Struct):
@@ -208,7 +210,7 @@ class Pool(Struct):
     shared_ring_lock: int  # and under this, if FREE_THREADED
     reader_parkers: Array[Parker]  # by seat
     sleeping_readers: Isolated  # a bit for each seat
-    stirs: Isolated
+    stirs: Isolated  # counts the times that readers were told to look again
 
 
 @inlined

@@ -1,8 +1,10 @@
 """A worker's life: find work, do it, and sleep when there is none.
 
-Two threads that trade the GIL are slower than one, so the lane normally has one holder, which keeps the GIL from task
-to task. Another worker joins only when the lane stalls, which is how a task that released the GIL shows. It leaves
-again after a streak of short tasks in company. Until then one sleeper watches the lane, waking now and then to look.
+Two threads that trade the GIL are slower than one. So the lane normally has one *server*, a worker that keeps the GIL
+from task to task. But a task may release the GIL and block, and the tasks behind it must not wait for that. So one
+sleeping worker is the lane's *monitor*, and wakes now and then to see whether the lane has stalled, much as Go's
+`sysmon` looks for a thread that is stuck in a system call. If the lane has stalled, the monitor becomes a second
+server. A server leaves after a streak of short tasks during which another server was also running some.
 
 With the GIL off there is nothing to trade, and any worker that finds work in the lane joins it at once.
 """
@@ -21,14 +23,14 @@ from taskgraph.core.state import Lane, Pool, Worker, run_of, task_of
 from taskgraph.core.system import FOREVER, now_ns, yield_processor
 
 # What a search finds, other than an item.
-LANE = -2  # and the worker already counts as a holder
+LANE = -2  # and the worker already counts as a server
 RETIRE = -3
 
 SPIN_NS = 50_000  # about the cost of sleeping and being woken
 STALL_NS = 15_000  # a task this long pays for handing the GIL over
 SHORT_NS = 10_000
 SHORT_STREAK = 8
-WATCH_MICROSECONDS = 500
+MONITOR_MICROSECONDS = 500
 OFFER_PERIOD = 8  # tasks written in C never yield the GIL by themselves
 
 
@@ -74,11 +76,11 @@ def _find_work(pool: Pool, worker: Worker, lane_first: bool) -> int:
 
 @inlined
 def _joins(lane: Lane) -> bool:
-    """Becomes a holder, unless the lane has one that this worker would only trade the GIL with."""
+    """Becomes a server, unless the lane has one that this worker would only trade the GIL with."""
     if is_parallel(lane):
-        lane.holders.fetch_add(1, SEQ_CST)
+        lane.servers.fetch_add(1, SEQ_CST)
         return True
-    return lane.holders.compare_exchange(0, 1, SEQ_CST)
+    return lane.servers.compare_exchange(0, 1, SEQ_CST)
 
 
 @compiled
@@ -94,12 +96,12 @@ def _spin(pool: Pool, worker: Worker) -> int:
             return item
         if not lane_has_work(lane):
             last_moved = now
-        elif (is_parallel(lane) or lane.holders.load(RELAXED) == 0) and _joins(lane):
+        elif (is_parallel(lane) or lane.servers.load(RELAXED) == 0) and _joins(lane):
             return LANE
         elif lane.started.load(RELAXED) != last_started:
             last_started, last_moved = lane.started.load(RELAXED), now
         elif now - last_moved > STALL_NS:
-            lane.holders.fetch_add(1, SEQ_CST)
+            lane.servers.fetch_add(1, SEQ_CST)
             return LANE
         for _ in range(8):
             pause()
@@ -129,16 +131,16 @@ def _take_or_steal(pool: Pool, worker: Worker) -> int:
 def _sleep(pool: Pool, worker: Worker) -> None:
     lane = pool.lane
     prepare_to_sleep(pool.idlers, worker.parker)
-    watching = False
+    monitoring = False
     if not _compiled_work_is_waiting(pool):
         if not lane_has_work(lane):
             park(worker.parker, FOREVER)
-        elif lane.holders.load(SEQ_CST) > 0 and not is_parallel(lane):
-            watching = lane.watched.compare_exchange(0, 1, SEQ_CST)
-            park(worker.parker, WATCH_MICROSECONDS if watching else FOREVER)
+        elif lane.servers.load(SEQ_CST) > 0 and not is_parallel(lane):
+            monitoring = lane.is_monitored.compare_exchange(0, 1, SEQ_CST)
+            park(worker.parker, MONITOR_MICROSECONDS if monitoring else FOREVER)
     get_up(pool.idlers, worker.parker)
-    if watching:
-        lane.watched.store(0, SEQ_CST)
+    if monitoring:
+        lane.is_monitored.store(0, SEQ_CST)
 
 
 @compiled
@@ -161,9 +163,9 @@ def _serve_lane(pool: Pool, worker: Worker) -> None:
             return
         lane.started.store(started, RELAXED)
         publish_backlog(lane)
-        _keep_lane_watched(pool)
+        _keep_lane_monitored(pool)
 
-        shared = lane.holders.load(RELAXED) > 1 and not is_parallel(lane)
+        shared = lane.servers.load(RELAXED) > 1 and not is_parallel(lane)
         start_ns = now_ns() if shared else 0
         run_lane_task(pool, worker, run_of(pool, item), task_of(item))
         if shared and now_ns() - start_ns < SHORT_NS:
@@ -182,11 +184,11 @@ def _serve_lane(pool: Pool, worker: Worker) -> None:
 
 
 @inlined
-def _keep_lane_watched(pool: Pool) -> None:
+def _keep_lane_monitored(pool: Pool) -> None:
     """The task about to start may block for ever, so what is left behind must not depend on this worker."""
     idlers = pool.idlers
-    unwatched = pool.lane.watched.load(RELAXED) == 0 and idlers.searching.load(RELAXED) <= 0
-    if unwatched and idlers.sleeping.load(RELAXED) > 0 and lane_has_work(pool.lane):
+    unmonitored = pool.lane.is_monitored.load(RELAXED) == 0 and idlers.searching.load(RELAXED) <= 0
+    if unmonitored and idlers.sleeping.load(RELAXED) > 0 and lane_has_work(pool.lane):
         wake_one(idlers)
 
 

@@ -27,12 +27,12 @@ class Holder(NamedTuple):
 
 
 def items_of(container: Any) -> Collection[Any]:
-    """Of one of `CONTAINERS`."""
+    """The items of a list or a tuple, or the values of a dict."""
     return dict.values(container) if isinstance(container, dict) else container
 
 
 def rebuilder_of(container: Any) -> Rebuilder:
-    """Of one of `CONTAINERS`."""
+    """A function that makes a list, a tuple or a dict like this one, around other items."""
     kind = type(container)
     if kind is list or kind is tuple:
         return kind

@@ -16,7 +16,7 @@ from taskgraph.runtime.admission.sharing import footprint_of_call
 from taskgraph.runtime.execution import Execution
 from taskgraph.runtime.run import STATES
 from taskgraph.runtime.submission import Submission
-from taskgraph.runtime.trace_log import Entry
+from taskgraph.runtime.trace_log import TracedGraph
 
 HOST = "cpu:0"
 _LONGEST_ERROR = 1000
@@ -28,7 +28,7 @@ def worker_lane(worker: int) -> str:
 
 def record_of(submission: Submission, execution: Execution) -> Record:
     log = submission.trace_log if submission.tracing else None
-    entries = log.entries if log and log.entries else [execution.entry()]
+    entries = log.entries if log and log.entries else [execution.traced_graph()]
     spans = (
         in_order(_with_fused(submission, entries, chain(_worker_spans(submission), *submission.spans))) if log else []
     )
@@ -74,7 +74,7 @@ def _worker_spans(submission: Submission) -> Iterator[Span]:
                 yield Span(table.name(task), "compute", HOST, lane, start_ns, end_ns, task=first + task)
 
 
-def _with_fused(submission: Submission, entries: Sequence[Entry], spans: Iterable[Span]) -> Iterator[Span]:
+def _with_fused(submission: Submission, entries: Sequence[TracedGraph], spans: Iterable[Span]) -> Iterator[Span]:
     """Names each span's fused group. On a device only the last task has a kernel, so the others get an instant."""
     plans = {entry.first_task: entry.plan for entry in entries}
     groups: dict[int, tuple[list[int], tuple[str, ...]]] = {}
@@ -96,7 +96,7 @@ def _with_fused(submission: Submission, entries: Sequence[Entry], spans: Iterabl
         yield span
 
 
-def _graph(entry: Entry) -> GraphRecord:
+def _graph(entry: TracedGraph) -> GraphRecord:
     plan = entry.plan
     kinds = np.asarray(entry.program.kinds)[: plan.task_count]
     retries = {task: min(failed, plan.options(task).retries) for task, failed in entry.attempts.items()}
@@ -110,7 +110,7 @@ def _graph(entry: Entry) -> GraphRecord:
     )
 
 
-def _devices(submission: Submission, entries: Sequence[Entry]) -> Iterator[DeviceRecord]:
+def _devices(submission: Submission, entries: Sequence[TracedGraph]) -> Iterator[DeviceRecord]:
     """The CPU, and every device that some task could have gone to."""
     threads = submission.pool.threads
     yield DeviceRecord(HOST, [worker_lane(worker) for worker in range(threads)], threads)

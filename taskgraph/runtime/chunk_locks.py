@@ -1,8 +1,8 @@
-"""Turns at the chunks of a store that is an input, or a task's value.
+"""Locks on the chunks of a store that is an input, or a task's value.
 
 Such a store doesn't exist when the graph is planned, so `at=` orders its tasks by their elements alone. Two tasks whose
 regions are apart may still share a chunk, which each would read, change and write whole. Their order doesn't matter,
-so they take turns: a chunk is a resource of which a reader needs one unit, and a writer all.
+so each chunk gets a readers-writer lock: a resource of which a reader needs one unit, and a writer needs all.
 """
 
 from collections.abc import Hashable, Sequence

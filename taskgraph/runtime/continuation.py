@@ -16,7 +16,7 @@ from taskgraph.planning.plan import plan_of
 from taskgraph.runtime import reductions
 from taskgraph.runtime.execution import Execution
 
-# A loop may run this far ahead of its earlier turns' other tasks, which hold their graphs' memory.
+# A loop may run this far ahead of its earlier iterations' other tasks, which hold their graphs' memory.
 _MOST_ITERATIONS_IN_FLIGHT = 16
 
 
@@ -27,7 +27,7 @@ class Continuation:
         self.execution = execution
         self.task = task
         self.children = 0  # executions that haven't ended
-        self.deferred: Execution | None = None  # the next of them, while too many are still going
+        self.deferred: Execution | None = None  # the next child, unstarted while too many others are running
         self.outcome = DONE
         self.value: Any = None
 

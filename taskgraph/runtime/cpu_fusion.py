@@ -1,6 +1,6 @@
 """Runs operators on the CPU, and fuses neighbouring steps there.
 
-A step whose value only its own group takes is bound when its turn comes, which checks its arguments, but isn't
+A step whose value only its own group takes is bound when it is ready, which checks its arguments, but isn't
 computed. Its value is a `Deferred`. The group's last task then computes them all in one loop. A step is deferred only
 if no task outside the group waits for it, since that task might overwrite what the step has yet to read.
 """

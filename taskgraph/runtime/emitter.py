@@ -20,7 +20,7 @@ _NOTHING = (0, 0, 0, 0)
 
 
 class EventEmitter:
-    """Every method is for any thread."""
+    """Any thread may call any method."""
 
     def __init__(self, pool: WorkerPool, options: EventOptions, kinds: Sequence[str]) -> None:
         self._executions = pool.executions
@@ -41,7 +41,7 @@ class EventEmitter:
             hub.relieve()
 
     def ended(self, execution: Execution) -> None:
-        """Before it gives up its slot, by which its events find their names."""
+        """Call before the execution gives up its slot, by which its events find their names."""
         hub, submission, key = self.hub, execution.submission, _key(execution)
         if not execution.plan.size:
             self.began(execution)
@@ -53,7 +53,7 @@ class EventEmitter:
             hub.forget(key)
 
     def readied(self, execution: Execution, tasks: Sequence[int]) -> None:
-        """Tasks that the workers never see."""
+        """For ready tasks that go to a worker process, and so never pass through a worker thread."""
         for task in tasks if self.hub.wanted >> ring.TASK_READY & 1 and not execution.stopped else ():
             self._write(execution, task, ring.TASK_READY, ring.THE_CPU, *_NOTHING)
 

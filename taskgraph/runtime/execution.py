@@ -30,7 +30,7 @@ from taskgraph.graph.insertion import writes_what_it_reads
 from taskgraph.planning.plan import Plan
 from taskgraph.runtime.cpu_fusion import Deferred
 from taskgraph.runtime.reductions import settle
-from taskgraph.runtime.trace_log import Entry
+from taskgraph.runtime.trace_log import TracedGraph
 
 if TYPE_CHECKING:
     from taskgraph.device.span import Span
@@ -46,23 +46,23 @@ _SCALAR_FORMATS = {COMPILED_INT: "q", COMPILED_FLOAT: "d", COMPILED_BOOL: "?"}
 
 
 class Execution:
-    """Every method is for any thread."""
+    """Any thread may call any method."""
 
-    continuation: Continuation | None = None  # what this stands in for, unless it is the submitted graph
+    continuation: Continuation | None = None  # the task that continued as this graph; None for the submitted one
     result: tuple[int, tuple[Any, ...]] | None = None  # the task and keys that give the continuation its value
     failed = False
     first_task = 0  # in a traced run: what to add to a task's number, for its number in the whole run
-    spawner = -1  # that number of the task that continued as this graph
+    spawner = -1  # in a traced run: the whole-run number of the task that continued as this graph
     decisions: MutableMapping[int, Decision]  # by task, if it had a choice of places
     on_devices = False  # some of its tasks pass through the coordinator
     is_attended = False  # a caller will come back for its jobs on devices, so the coordinator's thread needn't
     wanted = -1  # the task whose value is looked at as the graph ends: a continuation's result, or `until=`
     repeats = False  # another pass may follow
     reservations: Any = None  # `Reservations`, in a pipelined run
-    resident_state: Any = None  # the `ResidentState` state that it has yet to leave
+    resident_state: Any = None  # the `ResidentState` that this run has yet to leave
     watcher: Any = None  # while futures wait for its tasks
     _timings: Timings | None = None
-    _has_entry = False  # in the history
+    _is_logged = False  # in the `TraceLog`
     _scalars = _NO_SCALAR
     _attempts: dict[int, int] | None = None
 
@@ -120,9 +120,9 @@ class Execution:
             self.uses[task] += 1
 
     def start(self, manner: int = entry.QUEUED) -> None:
-        if self.tracing and not self._has_entry:
-            self._has_entry = True  # a start that Ctrl-C interrupts is made again
-            self.first_task = self.submission.trace_log.begin(self.entry())
+        if self.tracing and not self._is_logged:
+            self._is_logged = True  # a start that Ctrl-C interrupts is made again
+            self.first_task = self.submission.trace_log.begin(self.traced_graph())
         if self.pool.emitter is not None:
             self.pool.emitter.began(self)
         if self.repeats:
@@ -135,7 +135,7 @@ class Execution:
             entry.start(self.pool.address, self.address, manner)
 
     def repeat(self, loop: Loop) -> None:
-        """Call before it starts."""
+        """Makes this a loop. Call before it starts."""
         self.repeats, self.struct.passes = True, addressof(loop.passes)
         if loop.until >= 0:
             self.want(loop.until)
@@ -148,7 +148,7 @@ class Execution:
         return self.pool.cluster is None and not (plan.may_leave_cpu and plan.process_tasks)
 
     def _offer_passes(self) -> None:
-        """Before each pass that the runtime starts."""
+        """Leaves the rest of a loop to the workers, if its passes need nothing from here. See `core.runs`."""
         loop = self.submission.loop
         assert loop is not None
         if not loop.keys and self.ends_plainly() and not self.struct.started:
@@ -156,9 +156,9 @@ class Execution:
                 self.uses[task] += 1  # the next pass needs the value again
             loop.leave_to_workers(self.plan, self.uses if self.values else None)
 
-    def entry(self) -> Entry:
+    def traced_graph(self) -> TracedGraph:
         attempts, failures = (vars(self).setdefault(name, {}) for name in ("_attempts", "_failures"))
-        return Entry(
+        return TracedGraph(
             self.plan, self.program, self.routing, self.first_task, self.spawner, self.progress, attempts, failures
         )
 
@@ -182,7 +182,7 @@ class Execution:
 
     @property
     def passes_left(self) -> float:
-        """Of a loop, with the one that is running."""
+        """The passes that a loop may still make, counting the one that is running."""
         assert self.submission.loop is not None
         return self.submission.loop.most - self.submission.passes
 
@@ -202,7 +202,7 @@ class Execution:
         return value if is_exact and type(value) is np.ndarray else None
 
     def end_as_done(self) -> None:
-        """In place of starting it: a device has run all of its tasks, and their results are where they belong."""
+        """Ends an execution that never started: a device has run all of its tasks, and their results are where they belong."""
         self.progress[:] = _ALL_DONE * len(self.progress)
         self._leave()
 
@@ -236,7 +236,7 @@ class Execution:
         ]
 
     def arguments(self, task: int) -> list[Any]:
-        """An operator's, in the order of its parameters."""
+        """An operator's arguments, in the order of its parameters."""
         table = self.plan.table
         if not (table.keys or table.layouts):
             return self.operands(task)
@@ -257,13 +257,13 @@ class Execution:
         return list(operands.arrays_in(value if loop is None else operands.follow(value, loop.keys)[0]))
 
     def continued_arrays(self) -> list[NDArray[Any]]:
-        """Those of the task that continued as this graph."""
+        """The arrays of the task that continued as this graph."""
         if self.continuation is None:
             return []
         return [array for array, _ in self.continuation.execution.arrays(self.continuation.task)]
 
     def lent_arrays(self) -> list[tuple[object, NDArray[Any]]]:
-        """Those that may be written by the tasks that started this run, each with its task."""
+        """The arrays that the tasks which started this run may write, each with its task."""
         uses = [(caller, *use) for caller in self.submission.callers for use in caller[0].arrays(caller[1])]
         return [(caller, array) for caller, array, access in uses if access.writes]
 
@@ -311,7 +311,7 @@ class Execution:
             self.submission.resources.release(self, task, keep_locks=outcome == RUNNING)
 
     def acquire(self, task: int) -> bool:
-        """Takes the task's turns and resources. If it can't, the task is queued again once it can."""
+        """Takes the task's reservations and resources. On False the task is parked, and is queued again later."""
         if self.reservations is not None:
             if not self.reservations.acquire(self, self.plan.call_of[task], task):
                 return False
@@ -357,7 +357,7 @@ class Execution:
         self._settle(task, CANCELLED)
 
     def report(self, error: Exception) -> None:
-        """A failure of no one task, after which a device's results can't be trusted."""
+        """Records a failure that belongs to no task, after which a device's results can't be trusted."""
         self.failed = self.submission.lost_data = True
         self.submission.add_error(error)
         if self.pool.emitter is not None:
@@ -461,7 +461,7 @@ class Execution:
         self._close_pass()
         if self.tracing:
             submission.trace_log.keep(self.progress)
-            self._has_entry, self._timings = False, Timings(plan.task_count)
+            self._is_logged, self._timings = False, Timings(plan.task_count)
             struct.timings = self._timings.address
             del self._failures  # type: ignore[attr-defined]
         program, routing, self.is_timed = prepared
@@ -509,7 +509,7 @@ class Execution:
         entry.announce(self.pool.address)
 
     def _leave(self) -> Execution | None:
-        """Returns the parent, if that has now ended too."""
+        """The last step of ending. Returns the parent execution, if that has now ended too."""
         submission, continuation = self.submission, self.continuation
         if self.on_devices and self.plan.scalar_tasks:
             self.unwrap_scalars(self.plan.scalar_tasks)
@@ -527,7 +527,7 @@ class Execution:
 
     @property
     def outcome(self) -> int:
-        """Of all its tasks together, once they have ended."""
+        """DONE, FAILED or CANCELLED, for all the tasks together, once they have ended."""
         if self.failed:
             return FAILED
         return DONE if self.progress.count(DONE) == len(self.progress) else CANCELLED

@@ -1,6 +1,6 @@
 """`rt.resident`, `rt.fetch` and `rt.changed`, on the caller's thread.
 
-Each takes its turn after the runs in flight that it could disturb. A block affects only the runs submitted while it is
+Each first waits for the runs in flight that it could disturb. A block affects only the runs submitted while it is
 open: their CPU tasks are gated on its arrays, and their replicas of those pass to the block when they end.
 """
 

@@ -156,20 +156,22 @@ class Run:
         """
         # A graph may have a result for each task, so the usual case makes no call and few lookups.
         table, values, consumers, progress = self._results
-        if type(task) is Task and task._graph._table is table and (index := task._index) < len(values):
-            value = values[index]
-            if value is not None and not consumers[index] and progress[index] == DONE:
-                return value
-        if isinstance(task, Item):
+        if type(task) is Task:
+            if task._graph._table is table and (index := task._index) < len(values):
+                value = values[index]
+                if value is not None and not consumers[index] and progress[index] == DONE:
+                    return value
+        elif isinstance(task, Item):
             return pick(self[task._task], task._keys)
-        if isinstance(task, TaskGroup | list | tuple):
+        elif isinstance(task, TaskGroup | list | tuple):
             return [self[member] for member in task]
-        return self._value(self._index_of(task))
+        return self._value(self._execution.plan.index_of(task, "run"))
 
     def _value(self, index: int) -> Any:
         execution, submission = self._execution, self._submission
         plan = execution.plan
-        submission.wait()
+        if not submission.ended:
+            submission.wait()
         if not plan.may_leave_cpu:
             self._results = plan.table, execution.values, plan.consumers, execution.progress
         if execution.progress[index] != DONE:

@@ -142,7 +142,9 @@ class Runtime:
         `progress` shows a bar, and may be its label.
         """
         if progress:
-            return run_with_bar(lambda: self._submit(graph, inputs, keep_going, Caller.LEAVES, repeat, until), progress)
+            return run_with_bar(
+                lambda: self._submit(graph, inputs, keep_going, Caller.GOES_ON, repeat, until), progress
+            )
         return self._submit(graph, inputs, keep_going, Caller.WAITS, repeat, until).wait()
 
     def submit(
@@ -163,7 +165,7 @@ class Runtime:
         width = Width.EITHER if pipelined else None
         running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)  # asyncio is slow to import
         return self._submit(
-            graph, inputs, keep_going, Caller.LEAVES, repeat, until, (), running_loop and running_loop(), width
+            graph, inputs, keep_going, Caller.GOES_ON, repeat, until, (), running_loop and running_loop(), width
         )
 
     def stream(
@@ -299,7 +301,7 @@ class Runtime:
                 executor._drain(cancel)
 
     def _disown(self) -> None:
-        """In a forked child, which has none of the threads, and may find any lock taken."""
+        """Makes this runtime refuse runs in a forked child, which has none of its threads and may find any lock taken."""
         self._finalizer.detach()
         self._active_runs = ActiveRuns(self._pool)
         self._active_runs.refusal = _FORKED
@@ -390,14 +392,14 @@ class Runtime:
             entry.announce(self._pool.address)
         elif (
             execution.on_devices
-            and caller != Caller.LEAVES
-            and self._devices[0].play(execution, caller == Caller.RETURNS)
+            and caller != Caller.GOES_ON
+            and self._devices[0].play(execution, caller == Caller.WAITS_SOON)
         ):
             return
         elif execution.on_devices and caller == Caller.WAITS:
             execution.start(entry.DRIVEN)
             self._devices[0].drive(execution, submission.has_ended)
-        elif execution.on_devices and caller == Caller.RETURNS and not execution.routing.has_cpu_tasks:
+        elif execution.on_devices and caller == Caller.WAITS_SOON and not execution.routing.has_cpu_tasks:
             execution.is_attended = True
             execution.start(entry.DRIVEN)
             self._devices[0].drive(execution, None)
@@ -409,7 +411,7 @@ class Runtime:
             execution.end_on_caller()
 
     def _abandon(self, submission: Submission, execution: Execution) -> None:
-        """After a refusal or a Ctrl-C at any point of `_submit`. No task may be left writing to the user's data."""
+        """Cleans up after a refusal or a Ctrl-C at any point of `_submit`, so that no task is left writing."""
         if execution.struct.end == HANDED_OVER:
             execution.end_on_caller()
         with submission.lock:
@@ -420,7 +422,7 @@ class Runtime:
                 return
         submission.cancel()
         if not execution.struct.started:
-            self._start(execution, Caller.LEAVES)
+            self._start(execution, Caller.GOES_ON)
         for devices in self._devices[:1]:  # this thread may have been about to drive them
             devices.wake()
         submission.wait()
@@ -448,7 +450,7 @@ class Runtime:
         return program, routing, is_timed
 
     def _state_arrays(self, sharing: Sharing, holds: tuple[Hold, ...]) -> list[NDArray[Any]]:
-        """What a pipelined graph keeps on devices from run to run, unless these holds do already."""
+        """The arrays that a pipelined graph keeps on devices from run to run, less those that `holds` cover."""
         plan = sharing.plan
         if not (plan.may_leave_cpu and plan.has_writes) or plan.cyclic:
             return []

@@ -44,8 +44,10 @@ awaited_task: contextvars.ContextVar[Sequence[Callers]] = contextvars.ContextVar
 class Caller:
     """What the thread that submits a run does next. One that will wait may drive the devices itself."""
 
-    LEAVES, WAITS, RETURNS = range(3)  # RETURNS: it waits soon, as a stream does
-    DETACHED = -1  # it leaves, and the run is no part of its task. An executor owes the run, even to a closing runtime
+    GOES_ON, WAITS, WAITS_SOON = range(3)  # a stream's consumer waits soon
+    # As GOES_ON, for a call that a futures executor has accepted. Such a run is no part of the task that submits it, and
+    # even a closing runtime admits it.
+    DETACHED = -1
 
 
 class Owner(Protocol):
@@ -71,12 +73,12 @@ class Submission:
     cancel_was_asked = False  # even if a failure had stopped it first
     lost_data = False  # a device's results couldn't be copied back
     interruption: BaseException | None = None  # from a task, and no Exception: SystemExit, say
-    footprint: Any = None  # for `conflicts`
-    reservations: Any = None  # its place among pipelined runs, if it is one or one came after it
+    footprint: Any = None  # the outside data that it uses, once `admission` has needed to know
+    reservations: Any = None  # only if it is pipelined, or a pipelined run came after it
     waited_for: Any = ()  # the footprints of a run that it waited for as a whole, for advice
     overwritten: Container[int] = ()  # the tasks whose values are state that a pipelined stream goes on writing
     holds: tuple[Hold, ...] = ()  # the `resident` blocks that it was submitted in
-    is_owed = False  # by an executor, for a call that it has accepted
+    is_owed = False  # see `Caller.DETACHED`
     event_loop: Any = None  # that was running on the thread that submitted it
     thread = 0  # that thread, if there was such a loop
 
@@ -95,7 +97,7 @@ class Submission:
         self.checker = runtime._checker
         self.stop_flag = StopFlag.C()
         self.errors: list[Exception] = []
-        self.spoiled: list[str] = []  # the data that failed tasks were writing
+        self.spoiled: list[str] = []  # notes on the data that failed tasks were writing
         self.spans: list[Iterable[Span]] = []  # of the devices
         self.fused: list[tuple[int, Iterable[tuple[int, ...]]]] = []  # groups of tasks, with their `first_task`
         self.device_use: dict[str, DeviceCounters] = {}  # by device name; complete once the run has ended
@@ -105,7 +107,7 @@ class Submission:
 
     @cached_property
     def trace_log(self) -> TraceLog:
-        """Only for a traced run."""
+        """Only a traced run has one."""
         return TraceLog()
 
     @property
@@ -118,7 +120,7 @@ class Submission:
 
     @property
     def passes(self) -> int:
-        """Of a loop: how many have finished."""
+        """How many passes of a loop have finished."""
         return 0 if self.loop is None else self.loop.passes.finished
 
     @property
@@ -156,7 +158,7 @@ class Submission:
             self.note_writes(execution, task)
 
     def note_writes(self, execution: Execution, task: int) -> None:
-        """Of a task that didn't finish."""
+        """Notes the arrays that an unfinished task was writing, for the run's error."""
         name = execution.plan.name(task)
         with contextlib.suppress(Exception):  # its arguments may be what it failed on
             for array, access in execution.arrays(task):
@@ -204,7 +206,7 @@ class Submission:
         callback()
 
     def blocking(self, when_over: Callable[..., None] | None = None) -> contextlib.AbstractContextManager[None]:
-        """For a thread that is about to wait for this. Refuses a wait that could never end."""
+        """The context in which to wait for this run: a worker gets a stand-in. Refuses a wait that could never end."""
         if self.pool.process != os.getpid():
             raise RuntimeError("this run belongs to the process that forked this one")
         if any(execution.submission is self for execution, _ in current_tasks()):
@@ -212,7 +214,7 @@ class Submission:
         return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in(when_over)
 
     def check_event_loops(self) -> None:
-        """For a thread that waits for this. Refuses to block an event loop that the run needs."""
+        """Raises if the calling thread, by waiting for this run, blocks an event loop that the run needs."""
         with self.lock:
             if self.ended or self.pool.awaiter is None:
                 return

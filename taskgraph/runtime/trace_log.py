@@ -11,8 +11,8 @@ from taskgraph.dispatch.program import Program
 from taskgraph.planning.plan import Plan
 
 
-class Entry(NamedTuple):
-    """What outlives an execution: none of its values. The containers are its own, and fill as it runs."""
+class TracedGraph(NamedTuple):
+    """What a trace keeps of an execution: not its values. The containers are the execution's, and fill as it runs."""
 
     plan: Plan
     program: Program
@@ -26,12 +26,12 @@ class Entry(NamedTuple):
 
 class TraceLog:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[TracedGraph] = []
         self.start_ns = self.end_ns = self.cpu_ns = 0
         self._tasks = 0
         self._lock = threading.Lock()
 
-    def begin(self, entry: Entry) -> int:
+    def begin(self, entry: TracedGraph) -> int:
         """Numbers the tasks of a graph, or of a pass, on from those that began before it. Returns the first number."""
         with self._lock:
             if not self.entries:
@@ -42,7 +42,7 @@ class TraceLog:
             return first_task
 
     def keep(self, progress: Sequence[int]) -> None:
-        """A pass has ended, and the next will reuse its counters."""
+        """Copies the counters of a pass that has ended, since the next pass will reuse them."""
         with self._lock:
             at = next(at for at in reversed(range(len(self.entries))) if self.entries[at].progress is progress)
             self.entries[at] = self.entries[at]._replace(progress=progress[:])

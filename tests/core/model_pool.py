@@ -134,8 +134,8 @@ class ModelPool:
         for run in self.runs:
             assert (sorted(run.started), run.ends) == (run.expected(), 1), f"lost or doubled: {run.started} ran"
         idlers, lane = self.struct.idlers, self.struct.lane
-        counts = [count.value for count in (idlers.searching, idlers.sleeping, lane.holders, lane.watched)]
-        assert counts == [0, 0, 0, 0], f"miscounted: searching, sleeping, holders and watched are {counts}"
+        counts = [count.value for count in (idlers.searching, idlers.sleeping, lane.servers, lane.is_monitored)]
+        assert counts == [0, 0, 0, 0], f"miscounted: searching, sleeping, servers and is_monitored are {counts}"
         hooks = self.struct.hooks
         self.core.entry.free_pool(self.struct)
         self.machine.heap.free(hooks._address)

@@ -48,8 +48,8 @@ def shared_ring(core, execution):
     assert sorted(read) == [0, 1], f"lost or doubled: read {read}"
 
 
-def retiring_beside_a_blocked_holder(core, execution):
-    """A worker readies c and retires, while b blocks the lane's other holder and the third worker sleeps."""
+def retiring_beside_a_blocked_server(core, execution):
+    """A worker readies c and retires, while b blocks the lane's other server and the third worker sleeps."""
     pool = ModelPool(core, execution, 3, meeting="bc")
     call, work = core.python_tasks._run_python, pool.prepare("b a>c")
 
@@ -82,7 +82,7 @@ readied_elsewhere = free(scenario(2, "x>a>b a>c", meeting="bc", leaving="a"), sa
 shared_lane = free(scenario(2, "a>c b>d", meeting="ab", first=True), preemptions=1, samples=30)
 lane_meets_sleep = free(scenario(2, "a b", meeting="ab", first=True, asleep=False), samples=100, buffered=True)
 retiring_with_a_deque = free(retiring("a>b c"), samples=100)
-retiring_from_the_lane = free(retiring_beside_a_blocked_holder, samples=60)
+retiring_from_the_lane = free(retiring_beside_a_blocked_server, samples=60)
 crowd = replace(ordinary.crowd, build="free", samples=40)
 buffered_crowd = replace(ordinary.buffered_crowd, build="free", samples=20)
 crowd_with_the_gil_on = replace(ordinary.crowd, build="free with gil", samples=30)

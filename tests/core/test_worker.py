@@ -169,7 +169,7 @@ LAST_LOOK = "if not _compiled_work_is_waiting(pool):"
 HAND_ON = "if _compiled_work_is_waiting(pool) or (found != LANE and lane_has_work(pool.lane)):"
 PUT, WAKE = "put(pool.inbox, item)", "wake_one(pool.idlers)"
 ANNOUNCE = "parker.asleep.store(1, SEQ_CST)"
-WATCH = "WATCH_MICROSECONDS if watching else FOREVER"
+WATCH = "MONITOR_MICROSECONDS if monitoring else FOREVER"
 GET_UP = "if not parker.asleep.compare_exchange(1, 0, SEQ_CST):\n        return False"
 UNCLAIM = "run.end.compare_exchange(CLAIMED, UNCLAIMED, ACQ_REL)"
 REWIND, PUBLISH = "rewind(run)", "publish_roots(pool, run, False, True)"
@@ -203,10 +203,10 @@ RETIRE = "leaver.retired.store(1, SEQ_CST)"
         "deadlock",
     ),
     sharing_wakes_nobody=(stealing, "compiled_tasks", "if shared:", "if False:", "deadlock"),
-    the_holder_wakes_no_watcher=(stalled_lane, "worker", "        _keep_lane_watched(pool)\n", "", "deadlock"),
+    the_server_wakes_no_monitor=(stalled_lane, "worker", "        _keep_lane_monitored(pool)\n", "", "deadlock"),
     nobody_joins_a_stall=(stalled_lane, "worker", "now - last_moved > STALL_NS", "False", "livelock"),
-    the_watcher_never_wakes=(watched_lane, "worker", WATCH, "FOREVER", "deadlock"),
-    the_watch_never_ends=(watched_lane, "worker", "lane.watched.store(0, SEQ_CST)", "pass", "deadlock|miscounted"),
+    the_monitor_never_wakes=(watched_lane, "worker", WATCH, "FOREVER", "deadlock"),
+    the_watch_never_ends=(watched_lane, "worker", "lane.is_monitored.store(0, SEQ_CST)", "pass", "deadlock|miscounted"),
     both_get_the_sleeper_up=(two_runs, "parking", GET_UP, "parker.asleep.store(0, SEQ_CST)", "deadlock|miscounted"),
     sleeps_as_a_searcher=(two_runs, "parking", f"{ANNOUNCE}\n    stop_searching(idlers)", ANNOUNCE, "deadlock"),
     retires_after_waking=(closing, "entry", RETIRE, f"parking.unpark(leaver.parker); {RETIRE}; return", "deadlock"),

@@ -51,7 +51,7 @@ class ActiveRuns:
         self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
 
     def admit(self, submission: Submission, execution: Execution) -> bool:
-        """Returns whether the caller should start it now."""
+        """Returns whether the caller should start the run now. If not, it starts when its last blocker ends."""
         with self._lock:
             is_owed = submission.is_owed or (submission.callers and self._order)
             if self.refusal is not None and not is_owed and not self.admits_handler():
@@ -87,7 +87,7 @@ class ActiveRuns:
     def admit_pipelined(
         self, submission: Submission, execution: Execution, sharing: Sharing, state: ResidentState | None
     ) -> None:
-        """The caller should start it now."""
+        """Makes the run's reservations. The caller should then start it."""
         plan, routing = submission.plan, execution.routing
         inputs = {task: submission.inputs[name] for name, task in plan.inputs.items()}
         reservations = Reservations(self._reservations, self._lock, sharing.other_footprints(inputs))
@@ -196,7 +196,7 @@ class ActiveRuns:
                 state.is_open = False
 
     def _blocker(self, submission: Submission) -> Submission | None:
-        """The newest run that it must wait for, which in a series of them is the only one."""
+        """The newest run that `submission` must wait for. In a series of conflicting runs, it implies the others."""
         rivals, left = iter(self._rivals(submission)), _MOST_COMPARED
         for other in rivals:
             if submission.plan.has_writes or other.plan.has_writes:

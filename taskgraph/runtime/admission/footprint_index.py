@@ -1,4 +1,4 @@
-"""Who touches which data, among many runs in flight, so that a new run needn't be compared with each of them."""
+"""An index from data to the runs that touch it, so that a new run needn't be compared with every run in flight."""
 
 from collections.abc import Iterator, Sequence
 

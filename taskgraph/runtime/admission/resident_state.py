@@ -1,8 +1,11 @@
-"""State that pipelined runs of one graph hand to each other on its device.
+"""Keeps the state of pipelined runs on its device from one run to the next.
 
-It is a `resident` block that nobody opened: the runs share a hold, and the last of them brings the arrays home before
-it ends. Other runs aren't gated on those arrays. So the hold takes no more runs once another that uses them is
-submitted, and that one waits until they are home.
+Without this, each submitted run of a graph that updates an array on a device would download the array, and the next run
+would upload it again. So runs of one graph that are in flight together share a hold, as if the user had opened a
+`resident` block, and the last of them downloads the arrays before it ends.
+
+A run outside the hold would read the stale host copy. So when one that uses those arrays is submitted, the hold is
+closed to further runs, and that run waits for the download.
 """
 
 from __future__ import annotations

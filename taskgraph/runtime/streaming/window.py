@@ -51,7 +51,7 @@ class Window:
             raise TypeError("stream takes a series of dicts, one for each run, not one dict")
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, not a {type(graph).__name__}")
-        self._width = Width.NARROW if pipelined and not current_tasks() else None  # a task's runs can't take turns
+        self._width = Width.NARROW if pipelined and not current_tasks() else None  # a task's runs can't wait
         written = () if self._width else captured_writes(plan_of(graph))
         self.depth = 1 if written else depth  # or the next run would overwrite what the consumer is looking at
         self._waited_for = written if depth > 1 else ()
@@ -79,7 +79,7 @@ class Window:
     def submit(self, inputs: Inputs, **options: Any) -> None:
         """Does nothing once the window is closed."""
         # A consumer that nothing wakes is going to wait for each run in turn, and can drive the devices meanwhile.
-        caller = Caller.RETURNS if self.wake is None and self._width is None else Caller.LEAVES
+        caller = Caller.WAITS_SOON if self.wake is None and self._width is None else Caller.GOES_ON
         with self._lock:
             if self.is_closed:
                 return
@@ -135,7 +135,7 @@ class Window:
             self.wake()
 
     def _cancel_after(self, stopped: Run) -> None:
-        """This run ends the stream. The turns that it still has pass only after this, so later items never get them."""
+        """This run ends the stream. Its reservations are released only after this, so later items are never granted them."""
         with self._lock:
             self.is_closed = True
             later = [run for run in self.runs if run.id > stopped.id]

@@ -74,7 +74,7 @@ S = TypeVar("S", bound=Service)
 
 class WorkerPool:
     emitter: Listener | None = None  # once `rt.events` has been used
-    driver: Any = None  # the thread for the next two
+    driver: Any = None  # the thread that serves `cluster` and `processes`
     cluster: Remote | None = None
     awaiter: Any = None  # once a task has had on="asyncio"
     processes: Any = None  # a `Dispatcher`, once a run needs one
@@ -106,23 +106,23 @@ class WorkerPool:
         if self._library_threads is not None:
             thread_limits.refresh()
         self._limited_libraries = thread_limits.per_thread
-        self._regulars: list[threading.Thread] = []
+        self._permanent_threads: list[threading.Thread] = []
 
     def start(self) -> None:
         """Apart from `__init__`, so that the owner can first arrange to close the pool, whenever a Ctrl-C comes."""
         try:
-            shielded(self._start_regulars)
+            shielded(self._start_permanent_threads)
         except BaseException:
             self.close()
             raise
 
-    def _start_regulars(self) -> None:
+    def _start_permanent_threads(self) -> None:
         open_pools.add(self)
         for _ in range(self.threads):
-            self._regulars.append(self._start(self._new_thread()))
+            self._permanent_threads.append(self._start(self._new_thread()))
 
     def close(self, join: bool = True) -> None:
-        """Once no run is in flight."""
+        """Stops the threads. Call once no run is in flight."""
         running = self._running.copy()
         for worker in running.values():
             entry.retire(worker)
@@ -143,7 +143,7 @@ class WorkerPool:
             return self.services[kind]  # type: ignore[no-any-return]
 
     def register(self, execution: object) -> int:
-        """Returns its slot."""
+        """Gives an execution the slot by which queued items refer to it."""
         try:
             slot = self._free_slots.pop()
         except IndexError:
@@ -186,7 +186,7 @@ class WorkerPool:
         state.Lane.C.from_address(self._struct.lane).is_parallel = not sys._is_gil_enabled()  # type: ignore[attr-defined,unused-ignore]
 
     def limit_library_threads(self) -> None:
-        """As a run starts while no other is in flight."""
+        """Call as a run starts while no other is in flight."""
         if self._library_threads is None:
             return
         thread_limits.refresh()
@@ -198,14 +198,14 @@ class WorkerPool:
         thread_limits.enter(self, self._library_threads)
 
     def restore_library_threads(self) -> None:
-        """As the last run in flight ends."""
+        """Call as the last run in flight ends."""
         if self._library_threads is not None:
             thread_limits.leave(self)
 
     def _replace_workers(self) -> None:
         """Only a thread can set its own limit, and a worker does so as it starts."""
-        for index, thread in enumerate(self._regulars):
-            self._regulars[index] = self._start(self._new_thread())
+        for index, thread in enumerate(self._permanent_threads):
+            self._permanent_threads[index] = self._start(self._new_thread())
             self._retire(thread)
 
     def _retire(self, thread: threading.Thread) -> None:
@@ -274,7 +274,7 @@ class WorkerPool:
         return int(idlers.searching + idlers.sleeping)
 
     def new_queue(self) -> int:
-        """Returns its number, from 1. For one thread at a time."""
+        """Adds a device's queue, and returns its number, from 1. For one thread at a time."""
         if self._queues == entry.MAX_DEVICE_QUEUES:
             raise GraphError(f"a runtime has at most {entry.MAX_DEVICE_QUEUES - 1} devices")
         self._device_entry.add_queue(self.address, self._queues)
