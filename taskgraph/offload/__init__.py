@@ -9,6 +9,10 @@ Deciding what to copy and launch costs far more than issuing it, so the decision
     issuing      a *batch* issues one recording for one run
     memory       what the devices hold, byte by byte
 
-Only the thread that holds the `coordinator`'s lock touches the state here. A new kind of copy goes in
-`lowering.coherence`. A new assumption made while lowering needs a guard in `replay.guards`.
+Three words are used throughout. A *replica* is a device's copy of some host memory. An *anchor* is an array that may
+lie at another address in the next run. A *gate* holds a CPU task until its arrays are valid on the host.
+
+Only the thread that holds the `coordinator`'s lock touches the state here; `run` says what it needs of a running graph.
+A new kind of copy goes in `lowering.coherence`, as does eviction, which picks by `Lifetimes.next_use`. A new assumption
+made while lowering needs a guard in `replay.guards`.
 """

@@ -11,7 +11,6 @@ the lock, since an exception at an arbitrary point would lose track of the devic
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -23,19 +22,16 @@ from numpy.typing import NDArray
 from taskgraph.access import Access
 from taskgraph.core import entry
 from taskgraph.core.doorbell import Doorbell
-from taskgraph.device import DeviceError
-from taskgraph.graph.regions import Region
 from taskgraph.offload.issuing.inline import play_once
-from taskgraph.offload.issuing.transfers import READ, WRITE, Failures, Request
-from taskgraph.offload.memory.holds import Hold
-from taskgraph.offload.run import Execution, RunState, copy_of, describe, device_error
-from taskgraph.offload.scheduling.scheduler import Scheduler, dissolve
+from taskgraph.offload.lifecycle import Runs
+from taskgraph.offload.run import Execution, copy_of, describe, device_error
+from taskgraph.offload.scheduling.scheduler import Scheduler
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Host
 
 POLL_SECONDS = 0.02  # some drivers never call back after a failure
 HOST_POLL_SECONDS = 0.001  # workers don't ring when they have room for a task that waits to be placed
-WATCH_SECONDS = 0.005  # for jobs that a caller issued, and hasn't come back for
+UNATTENDED_SECONDS = 0.005  # for jobs that a caller issued, and hasn't come back for
 BRIEF_SECONDS = 0.002  # the coordinator's thread waits for a job this short, sooner than ask for a callback
 _MOST_ROUNDS = 6  # in a turn
 _ANSWER_POLL_SECONDS = 0.05  # for Ctrl-C, and in case the coordinator has closed meanwhile
@@ -52,8 +48,8 @@ class Queues(Protocol):
     def take(self) -> list[tuple[Any, int]]: ...
 
 
-class _Asker:
-    """A thread that waits for an answer, or a callback for it."""
+class _Reply:
+    """The answer to a request of `Residency`, which a thread waits for or a callback takes."""
 
     error: BaseException | None = None
     _answered = False
@@ -74,7 +70,7 @@ class _Asker:
 
 
 class _Unfinished:
-    """In place of a job to wait for: the driver should take another turn at once."""
+    """In place of a job to wait for: the driving thread should take another turn at once."""
 
     def wait(self) -> None:
         pass
@@ -90,16 +86,15 @@ class Coordinator:
         self.scheduler = Scheduler(host, placer, self._doorbell, self.post)
         self._arrivals: deque[tuple[Execution, int]] = deque()
         self._messages: deque[Callable[[], None]] = deque()
-        self._runs: dict[Execution, RunState] = {}
-        self._numbers = itertools.count()
-        self._askers: set[_Asker] = set()
+        self._runs = Runs(host, placer, self.scheduler)
+        self._replies: set[_Reply] = set()
         self._lock = threading.Lock()
-        self._driver = 0  # the thread that has the lock
+        self._lock_owner = 0  # the thread that has the lock
         self._main = threading.main_thread().ident
         self._interruptions: list[Any] = []
         self._turns = 0  # times that the lock has been taken
-        self._visits = 0  # turns by callers that may have left jobs in flight
-        self._is_watching = False  # the coordinator's thread will wake by itself
+        self._caller_turns = 0  # turns by callers that may have left jobs in flight
+        self._timer_is_armed = False  # the coordinator's thread will wake by itself
         self._needs_timer = False  # as of the last turn's end
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="taskgraph coordinator", daemon=True)
@@ -109,19 +104,23 @@ class Coordinator:
 
     @property
     def is_driving(self) -> bool:
-        return self._driver == threading.get_ident()
+        return self._lock_owner == threading.get_ident()
 
     def post(self, message: Callable[[], None]) -> None:
-        """Has the driver call `message`. For any thread."""
+        """Has the driving thread call `message`. For any thread."""
         self._messages.append(message)
-        if self._driver != threading.get_ident():
+        if self._lock_owner != threading.get_ident():
             self._doorbell.ring()
 
     def drive(self, execution: Execution | None, is_over: Callable[[], Any] | None) -> None:
         """For a caller that has queued work without ringing. It drives until `is_over`, or until only the coordinator's
         thread can go on. With no `is_over` it takes one turn, and must come back to wait."""
         try:
-            while (waiter := self._visit(self._turn, execution, True)) is not None and is_over and not is_over():
+            while (
+                (waiter := self._with_lock(self._run_until_idle, execution, True)) is not None
+                and is_over
+                and not is_over()
+            ):
                 _wait(waiter)
         except BaseException:
             self._doorbell.ring()
@@ -131,46 +130,45 @@ class Coordinator:
 
     def play(self, execution: Execution, is_streamed: bool) -> bool:
         """Runs a graph that hasn't started from end to end, if it is a brief recording. Otherwise returns False."""
-        return not self.scheduler.issuer.batches and self._visit(self._play, execution, is_streamed) is True
+        return not self.scheduler.issuer.batches and self._with_lock(self._play, execution, is_streamed) is True
 
     def is_on_host(self, array: NDArray[Any]) -> bool:
         """Whether a view is known to need no fetch. With no lock, an answer counts only if no turn overlapped it."""
         turns = self._turns
-        is_on_host = not (self._driver or self._messages) and self.scheduler.residency.is_on_host(array)
-        return is_on_host and not self._driver and turns == self._turns
+        is_on_host = not (self._lock_owner or self._messages) and self.scheduler.residency.is_on_host(array)
+        return is_on_host and not self._lock_owner and turns == self._turns
 
     def inherit(self, child: Execution, arrays: list[tuple[NDArray[Any], Access]]) -> None:
-        self.post(lambda: self.scheduler.residency.inherit(self._run_of(child), arrays))
+        self.post(lambda: self.scheduler.residency.inherit(self._runs.state_of(child), arrays))
 
     def ask(self, question: Question, subject: Any) -> None:
         """Has `Residency` do something, and waits until it has. A download can't be called back, and would overwrite
         what the caller writes later, so one Ctrl-C only takes effect afterwards."""
-        asker = _Asker()
-        message = partial(self._serve_asker, asker, question, subject)
+        reply = _Reply()
+        message = partial(self._serve_request, reply, question, subject)
         try:
             self._messages.append(message)
             if self.is_driving:  # an abandoned block, which the garbage collector is closing
                 self._doorbell.ring()
                 return
-            self.drive(None, asker.is_answered)
-            self._wait_for(asker)
+            self.drive(None, reply.is_answered)
+            self._wait_for(reply)
         except KeyboardInterrupt:
             self.post(message)  # in case it came before the first
-            self._wait_for(asker)
+            self._wait_for(reply)
             raise
-        if asker.error is not None:
-            raise asker.error
+        if reply.error is not None:
+            raise reply.error
 
     def tell(self, question: Question, subject: Any, then: Callable[[BaseException | None], None]) -> None:
         """Like `ask`, with no wait."""
-        self.post(partial(self._serve_asker, _Asker(then), question, subject))
+        self.post(partial(self._serve_request, _Reply(then), question, subject))
 
     def pause(self, execution: Execution, done: Callable[[], None]) -> None:
-        """A pass of a loop has ended. `done` is called once the value that decides about the next is on the host."""
-        self.post(partial(self._when_idle, execution, self._pause, done))
+        self.post(partial(self._runs.pause, execution, done))
 
     def end(self, execution: Execution, done: Callable[[], None]) -> None:
-        self.post(partial(self._when_idle, execution, self._end, done))
+        self.post(partial(self._runs.end, execution, done))
 
     def close(self, join: bool) -> None:
         """Lets the runs end, then closes the devices that were opened."""
@@ -179,44 +177,48 @@ class Coordinator:
         if join and not self.is_driving and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _serve_asker(self, asker: _Asker, question: Question, subject: Any) -> None:
+    def _serve_request(self, reply: _Reply, question: Question, subject: Any) -> None:
         def answer(error: BaseException | None) -> None:
-            self._askers.discard(asker)
-            asker.answer(error)
+            self._replies.discard(reply)
+            reply.answer(error)
 
-        if not (asker in self._askers or asker.is_answered()):
-            self._askers.add(asker)
+        if not (reply in self._replies or reply.is_answered()):
+            self._replies.add(reply)
             getattr(self.scheduler.residency, question)(subject, answer)
 
-    def _wait_for(self, asker: _Asker) -> None:
-        while not asker.is_answered() and self._thread.is_alive():
-            asker.waking.acquire(timeout=_ANSWER_POLL_SECONDS)
+    def _wait_for(self, reply: _Reply) -> None:
+        while not reply.is_answered() and self._thread.is_alive():
+            reply.waking.acquire(timeout=_ANSWER_POLL_SECONDS)
 
     def _serve(self) -> None:
-        visits, has_rung = 0, True
+        caller_turns, has_rung = 0, True
         while True:
             with self._lock:
-                self._driver = threading.get_ident()
+                self._lock_owner = threading.get_ident()
                 self._turns += 1
-                waiter = self._turn(None, is_caller=False) if has_rung or visits == self._visits else None
+                waiter = (
+                    self._run_until_idle(None, is_caller=False)
+                    if has_rung or caller_turns == self._caller_turns
+                    else None
+                )
                 issuer = self.scheduler.issuer
-                if self._closing and not (waiter or self._runs or self._messages or issuer.batches):
+                if self._closing and not (waiter or self._runs.active or self._messages or issuer.batches):
                     self.admits_callers = False
                     self.scheduler.close()
                     return
                 timeout = HOST_POLL_SECONDS if self._needs_timer else POLL_SECONDS if issuer.jobs else None
-                self._is_watching = visits != self._visits
-                if self._is_watching:
-                    timeout = min(timeout or WATCH_SECONDS, WATCH_SECONDS)
-                visits, self._driver = self._visits, 0
+                self._timer_is_armed = caller_turns != self._caller_turns
+                if self._timer_is_armed:
+                    timeout = min(timeout or UNATTENDED_SECONDS, UNATTENDED_SECONDS)
+                caller_turns, self._lock_owner = self._caller_turns, 0
             if waiter is not None:
                 _wait(waiter)
             has_rung = waiter is not None or self._doorbell.wait(timeout) or timeout == HOST_POLL_SECONDS
             del waiter
 
-    def _visit(self, work: Callable[[Any, bool], Any], execution: Execution | None, flag: bool) -> Any:
-        """Does some work with the lock, on a caller's thread; or else wakes the coordinator's thread."""
-        if not self.admits_callers or self._driver == (thread := threading.get_ident()):
+    def _with_lock(self, work: Callable[[Any, bool], Any], execution: Execution | None, option: bool) -> Any:
+        """Calls `work` with the lock, on a caller's thread. If it can't, it wakes the coordinator's thread instead."""
+        if not self.admits_callers or self._lock_owner == (thread := threading.get_ident()):
             self._doorbell.ring()
             return None
         handler = _signal.getsignal(_signal.SIGINT) if thread == self._main else None
@@ -227,11 +229,11 @@ class Coordinator:
                 self._doorbell.ring()
                 return None
             try:
-                self._driver = thread
+                self._lock_owner = thread
                 self._turns += 1
-                return work(execution, flag)
+                return work(execution, option)
             finally:
-                self._driver = 0
+                self._lock_owner = 0
                 self._lock.release()
         finally:
             if callable(handler):
@@ -258,32 +260,32 @@ class Coordinator:
             execution.start(entry.DRIVEN)
             while taken := self._queues.take():
                 self._arrivals += [arrival for arrival in taken if arrival[0] is not execution]
-            self._messages.appendleft(lambda: scheduler.take_failed(self._run_of(execution), played))
-        if self._messages and self._turn(execution, is_caller=True) is not None:
+            self._messages.appendleft(lambda: scheduler.take_failed(self._runs.state_of(execution), played))
+        if self._messages and self._run_until_idle(execution, is_caller=True) is not None:
             self._doorbell.ring()
         return played is not False
 
-    def _turn(self, execution: Execution | None, is_caller: bool) -> Any:
-        """Drives until nothing more can be done. Returns what to wait for, if that is all that is needed."""
-        self._visits += is_caller
+    def _run_until_idle(self, execution: Execution | None, is_caller: bool) -> Any:
+        """One turn. Returns a job that this thread should wait for itself, `_UNFINISHED` if work remains, or None."""
+        self._caller_turns += is_caller
         while True:
             try:
-                self._attend(True)
-                if not self._drive(is_caller):
+                self._set_attended(True)
+                if not self._run_rounds(is_caller):
                     return _UNFINISHED
                 self._needs_timer = self.scheduler.needs_timer
                 waiter = self._leave_to_caller(execution) if is_caller else self._brief_waiter()
-                if waiter is not None or is_caller or not self._attend(False) or not self.scheduler.issuer.poll():
+                if waiter is not None or is_caller or not self._set_attended(False) or not self.scheduler.issuer.poll():
                     return waiter
             except BaseException as error:
-                self._start_afresh(error)
+                self._reset_after_fault(error)
                 if is_caller:
                     self._doorbell.ring()
                     if isinstance(error, Exception):
                         return None
                     raise
 
-    def _attend(self, attended: bool) -> bool:
+    def _set_attended(self, attended: bool) -> bool:
         """Says whether a thread will wait for the executors' playbacks. Returns whether any executor makes them."""
         found = False
         for device in self.scheduler.builders:
@@ -303,8 +305,8 @@ class Coordinator:
                 is_neglected = True
         if is_neglected or self._needs_timer or not self.admits_callers or self._closing:
             self._doorbell.ring()
-        elif scheduler.issuer.jobs and not self._is_watching:
-            self._is_watching = True
+        elif scheduler.issuer.jobs and not self._timer_is_armed:
+            self._timer_is_armed = True
             self._doorbell.ring()
         return waiter
 
@@ -317,8 +319,8 @@ class Coordinator:
             return None
         return next(iter(jobs)).waiter()  # type: ignore[attr-defined]
 
-    def _drive(self, is_caller: bool) -> bool:
-        """False if there is more to do. A loop may never run out of work, and a caller must come up for Ctrl-C."""
+    def _run_rounds(self, is_caller: bool) -> bool:
+        """Returns whether no work is left. The rounds are limited so that a caller can take Ctrl-C during a loop."""
         scheduler, arrivals, messages = self.scheduler, self._arrivals, self._messages
         issuer, must_poll = scheduler.issuer, True
         for _ in range(_MOST_ROUNDS):
@@ -333,15 +335,8 @@ class Coordinator:
             while messages:  # after the taking, so that what was posted before a task was queued is seen before it
                 messages.popleft()()
             while arrivals:
-                execution, task = arrivals.popleft()
-                run = self._runs.get(execution) or self._run_of(execution)
-                run.owned.add(task)
-                lost = run.lost or (_lost_operand(run, task) if run.has_losses else None)
-                if lost is None:
-                    scheduler.arrive(run, task)
-                else:
-                    self._abandon(run, task, lost)
-            if not self._runs and not issuer.batches and not scheduler.transfers.waiting and not has_news:
+                self._runs.arrive(*arrivals.popleft())
+            if not self._runs.active and not issuer.batches and not scheduler.write_back.waiting and not has_news:
                 return True
             again = scheduler.advance()
             must_poll = issuer.wants_poll
@@ -353,107 +348,23 @@ class Coordinator:
         self._arrivals += self._queues.take()
         return bool(self._arrivals)
 
-    def _run_of(self, execution: Execution) -> RunState:
-        if execution not in self._runs:
-            self._runs[execution] = RunState(execution, next(self._numbers))
-        return self._runs[execution]
-
     def _close(self) -> None:
         """A runtime that is closed inside a `resident` block still brings its arrays home."""
         self._closing = True
         for hold in list(self.scheduler.residency.kept):
             self.scheduler.residency.release(hold, lambda error: None)
 
-    def _when_idle(self, execution: Execution, then: Callable[[RunState], None], done: Callable[[], None]) -> None:
-        run = self._runs.get(execution) or self._run_of(execution)
-        run.done = done
-        if run.batches:
-            run.when_idle = partial(then, run)
-        else:
-            then(run)
-
-    def _pause(self, run: RunState) -> None:
-        def fetched(failures: Failures) -> None:
-            for replica, error in failures.items():
-                run.execution.report(device_error([f"{replica.loss}: {error}"], error))
-            self._placer.forget(run.execution)
-            run.begin_pass()
-            done, run.done = run.done, None
-            assert done is not None
-            done()
-
-        uses = [(array, READ) for array in run.execution.wanted_arrays()] if run.execution.wanted >= 0 else []
-        # A CPU task may return the same buffer in the next pass, refilled with nobody to see.
-        refillable = [(frame, WRITE) for root, frame in run.loaded if root() is not None]
-        self.scheduler.transfers.request(Request([*uses, *refillable], fetched, run))
-
-    def _end(self, run: RunState) -> None:
-        self.scheduler.residency.write_back(run, partial(self._forget, run))
-
-    def _forget(self, run: RunState) -> None:
-        self._leave(run)  # first, so that if it raises the run is still there to be failed
-        self._announce_end(run)
-
-    def _leave(self, run: RunState) -> None:
-        parent = run.execution.parent
-        has_devices = parent is not None and parent.routing is not None and parent.routing.uses_queues
-        self.scheduler.residency.leave(run, self._run_of(parent) if parent is not None and has_devices else None)
-        self.scheduler.throttle.forget(run)
-        self._placer.forget(run.execution)
-        if self._host.placed:
-            self._host.refresh()
-
-    def _announce_end(self, run: RunState) -> None:
-        done, run.done, run.when_idle = run.done, None, None
-        del self._runs[run.execution]
-        if done is not None:
-            done()
-
-    def _start_afresh(self, error: BaseException) -> None:
+    def _reset_after_fault(self, error: BaseException) -> None:
         """A device faulted, an executor broke its contract, or this code has a bug. Nothing on a device can be trusted,
         so the runs in flight fail, rather than hang, and the devices are opened again for the next."""
-        for action in (self._list_losses, self.scheduler.close, partial(self._placer.forget, None)):
+        for action in (self._runs.list_losses, self.scheduler.close, partial(self._placer.forget, None)):
             with contextlib.suppress(BaseException):  # any of these may be what is broken
                 action()
         self.scheduler = Scheduler(self._host, self._placer, self._doorbell, self.post)
         lost = device_error([f"all that the devices held was lost: {describe(error)}"], error)
-        while self._askers:
-            self._askers.pop().answer(copy_of(lost))
-        for run in list(self._runs.values()):
-            run.lost, run.batches = lost, 0
-            run.execution.report(copy_of(lost))
-            for segment in run.begun:
-                if segment.number not in run.dissolved:
-                    dissolve(run, segment)
-            for task in list(run.owned):
-                self._abandon(run, task, lost)
-            if run.done is not None:
-                with contextlib.suppress(Exception):
-                    self._leave(run)
-                self._announce_end(run)
-
-    def _list_losses(self) -> None:
-        """Tells runs and `resident` blocks what is lost: the modified replicas, and those being downloaded."""
-        scheduler = self.scheduler
-        scheduler.directory.reap()
-        for replica in {*scheduler.directory.modified(), *scheduler.issuer.downloading()}:
-            message = f"{replica.loss}, which was lost"
-            holds: set[Hold] = {hold for run in self._runs.values() for hold in run.execution.holds}
-            for run in replica.users:
-                run.execution.note_spoiled(message)
-            for hold in holds | {*scheduler.residency.kept}:
-                if hold.live and hold.cover(replica.frame.region):
-                    hold.lost.append((replica.frame.region, message))
-
-    def _abandon(self, run: RunState, task: int, lost: BaseException) -> None:
-        execution = run.execution
-        run.owned.remove(task)
-        if execution.has_ended(task):
-            return
-        if execution.should_skip(task) or task >= execution.plan.task_count or task in execution.routing.inputs:
-            execution.release(task)
-        else:
-            execution.fail(task, copy_of(lost), self._host.name)
+        while self._replies:
+            self._replies.pop().answer(copy_of(lost))
+        self._runs.fail_all(lost, self.scheduler)
 
 
 def _wait(waiter: Any) -> None:
@@ -461,12 +372,3 @@ def _wait(waiter: Any) -> None:
         waiter.wait()
     except Exception:
         return  # polling reports the failure
-
-
-def _lost_operand(run: RunState, task: int) -> BaseException | None:
-    """A task must not take the host's stale bytes for a resident result that was lost with its device."""
-    for hold in run.execution.holds:
-        for region, message in hold.lost:
-            if any(region.overlaps(Region.of(array)) for array, _ in run.execution.arrays(task)):
-                return DeviceError(message)
-    return None

@@ -13,7 +13,7 @@ import numpy as np
 from taskgraph.graph.overlap import RegionIndex
 from taskgraph.graph.parts import Part
 from taskgraph.graph.regions import Region
-from taskgraph.offload.gating import gated_tasks, loaders
+from taskgraph.offload.gate_analysis import gated_tasks, loaders
 from taskgraph.offload.lowering.fusion import groups_on_devices
 from taskgraph.offload.memory.holds import Hold
 from taskgraph.offload.segments import Segment, Segments

@@ -51,7 +51,6 @@ class Execution(Run, Protocol):
     def continued_arrays(self) -> list[NDArray[Any]]: ...
     def lent_arrays(self) -> list[tuple[object, NDArray[Any]]]: ...
     def should_skip(self, task: int) -> bool: ...
-    def waiting_on(self, task: int) -> int: ...
     def acquire(self, task: int) -> bool: ...
     def may_retry(self, task: int, error: BaseException) -> bool: ...
     def release(self, task: int) -> None: ...
@@ -74,7 +73,7 @@ class RunState:
         self.execution = execution
         self.number = number
         self.owned: set[int] = set()  # tasks that came out of a queue, and that nothing else will end
-        self.by_host: set[int] = set()  # tasks for which a copy between devices has failed
+        self.no_peer_copy: set[int] = set()  # tasks for which a copy between devices has failed
         self.batches = 0  # in flight
         self.when_idle: Callable[[], None] | None = None
         self.done: Callable[[], None] | None = None  # set while it is ending
@@ -84,7 +83,7 @@ class RunState:
     def begin_pass(self) -> None:
         self.arrivals: dict[int, int] = {}  # by segment: how many of its first tasks have come
         self.begun: list[Segment] = []
-        self.loaded: list[tuple[Any, Any]] = []  # in a loop: CPU tasks' values on devices, as a weak root and a frame
+        self.cpu_values: list[tuple[Any, Any]] = []  # in a loop: those on devices, each as a weak root and a frame
         self.errors: dict[Any, BaseException] = {}  # by task, or by device and kernel, until a task fails with them
         self.dissolved: set[int] = set()  # segments whose tasks go one by one
         self.has_losses = False  # each task must be checked against resident results that were lost

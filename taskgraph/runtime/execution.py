@@ -209,9 +209,6 @@ class Execution:
     def should_skip(self, task: int) -> bool:
         return self.submission.stopped or self.progress[task] >= POISONED
 
-    def waiting_on(self, task: int) -> int:
-        return max(self.progress[task], 0) & ~POISONED
-
     def has_ended(self, task: int) -> bool:
         return self.progress[task] < RUNNING
 

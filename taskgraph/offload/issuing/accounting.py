@@ -51,7 +51,7 @@ class Accounting:
 
     def observe(self, batch: Batch, piece: Slice, last: int, job: Any, finish: Callable[[int], None]) -> None:
         """The nodes of a timed slice, up to `last`, have ended well. `finish` ends their tasks, given the address of
-        their durations. Its place keeps events in order of cause and effect."""
+        their durations. It is called between the uploads' events and the downloads', to keep them in causal order."""
         assert batch.run is not None
         execution, recording, device = batch.run.execution, batch.recording, piece.device
         times = batch.times[piece.first : last]
@@ -134,7 +134,7 @@ def is_measured(play: int) -> bool:
     return play <= _FIRST_MEASURED or not play % MEASURE_ONE_IN
 
 
-def note_use(execution: Execution, recording: TaskRecording, directory: Directory) -> None:
+def count_one_play(execution: Execution, recording: TaskRecording, directory: Directory) -> None:
     """The figures of a run that was one recording, played once."""
     device = recording.device
     use = execution.device_use[device.name] = DeviceCounters(device.info.memory, directory.allocators[device].used)

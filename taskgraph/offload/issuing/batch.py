@@ -11,7 +11,7 @@ from typing import Any
 from taskgraph.device import Job
 from taskgraph.offload.lowering.draft import READS, WRITES, Slot
 from taskgraph.offload.memory.allocator import release
-from taskgraph.offload.memory.directory import Author, Directory, Replica
+from taskgraph.offload.memory.directory import Directory, LastWriter, Replica
 from taskgraph.offload.replay.guards import moved
 from taskgraph.offload.replay.recording import Instance, Recording
 from taskgraph.offload.run import RunState
@@ -22,7 +22,7 @@ class Batch:
     segment: Segment | None = None  # that its tasks are part of
     position = 0  # of its first task there
     task = -1  # that its transfers are for, if it has no tasks
-    authors: Mapping[int, Author | None] = MappingProxyType({})  # by slot: those of what the transfers bring home
+    authors: Mapping[int, LastWriter | None] = MappingProxyType({})  # by slot: those of what the transfers bring home
     stoppable = True  # it ends early if its run is stopped
     was_chosen = False  # its one task was placed here in this run
     timed = measured = False  # its times are read; they count as costs
@@ -30,20 +30,20 @@ class Batch:
     halted = False  # no more is issued, after a failure or a cancel
     revoked = False  # none of it was issued, since a batch that it built on was halted
     passes = 1  # how many times its commands are played
-    issued = 0  # slices
+    issued = 0  # how many slices have been
 
     def __init__(
         self, recording: Recording, instance: Instance, run: RunState | None, rank: Any, then: Callable[["Batch"], None]
     ) -> None:
         self.recording, self.instance, self.run, self.rank, self.then = recording, instance, run, rank, then
         if recording.is_stale:
-            recording.cut()
+            recording.reslice()
         self.slices = recording.slices
         self.ended = bytearray(len(recording.nodes))  # by node: whether it has ended well
         self.jobs: dict[int, Job] = {}  # in flight, by slice
         self.failures: dict[int, BaseException] = {}  # by node; not those that only followed a failure
         self.waits: list[tuple[Batch, int]] = []  # the nodes of other batches that must end before it starts
-        self.replicas: dict[Replica, Slot] = dict(zip(instance.replicas, recording.entry, strict=True))
+        self.replicas: dict[Replica, Slot] = dict(zip(instance.replicas, recording.live_in, strict=True))
         self.dropped: list[Replica] = []  # replicas that stay listed only while a batch uses them
 
     def __lt__(self, other: "Batch") -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from taskgraph.device import Job
 from taskgraph.graph.regions import address_of
-from taskgraph.offload.issuing.accounting import is_measured, note_use
+from taskgraph.offload.issuing.accounting import count_one_play, is_measured
 from taskgraph.offload.memory.allocator import release
 from taskgraph.offload.memory.directory import Directory
 from taskgraph.offload.replay.guards import moved
@@ -59,7 +59,7 @@ def play_once(recordings: Recordings, directory: Directory, execution: Execution
         instance.replicas[at].author = author
     recording.plays += 1
     recording.set_values(execution, instance.arrays)
-    note_use(execution, recording, directory)
+    count_one_play(execution, recording, directory)
     release(instance.blocks)
     return True
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from taskgraph.core.state import DONE
 from taskgraph.offload.issuing.batch import Batch
-from taskgraph.offload.memory.directory import Author, Directory
+from taskgraph.offload.memory.directory import Directory, LastWriter
 from taskgraph.offload.memory.ranges import Ranges, shifted
 from taskgraph.offload.replay.recording import TaskRecording
 
@@ -30,7 +30,7 @@ def recover(halted: Batch, in_flight: Iterable[Batch], directory: Directory) -> 
 
 def _undo(batch: Batch, directory: Directory) -> None:
     recording, instance, ended = batch.recording, batch.instance, batch.ended
-    before: dict[int, tuple[Ranges, Author | None]] = {}  # by slot
+    before: dict[int, tuple[Ranges, LastWriter | None]] = {}  # by slot
     for slot in recording.slots:
         if slot.private and not all(ended[node] for node in slot.writers + slot.readers):
             before[slot.number] = slot.dirty, slot.author  # it was to die, but some of its users haven't run
@@ -42,7 +42,9 @@ def _undo(batch: Batch, directory: Directory) -> None:
         for task in recording.tasks:
             if task < execution.plan.task_count and execution.progress[task] != DONE:
                 execution.values[task] = None
-        recording.reveal(execution, instance, [task for task in recording.tasks if execution.progress[task] == DONE])
+        recording.materialize(
+            execution, instance, [task for task in recording.tasks if execution.progress[task] == DONE]
+        )
 
     replicas = {slot.number: replica for replica, slot in batch.replicas.items()}
     for number, (dirty, author) in before.items():

@@ -5,7 +5,7 @@ A replica may stay only while every write to its memory will be seen by the coor
 - while a run that uses it is in flight, through all the passes of a loop;
 - under a `resident` block that its run was submitted in, since every such run is gated on those arrays. Only these may
   stay modified. A run that a task started leaves nothing under the arrays that the task writes;
-- under what a continued task only reads, which nothing writes while its graph runs;
+- for the read-only arguments of a task that returned a graph, which nothing writes while that graph runs;
 - under a continued task's arguments and value, when its graph ends, if all the CPU writers in its parent are gated.
 """
 
@@ -20,7 +20,7 @@ from taskgraph.access import Access
 from taskgraph.graph.regions import Region, address_of
 from taskgraph.offload.issuing.batch import Batch
 from taskgraph.offload.issuing.issuer import Issuer
-from taskgraph.offload.issuing.transfers import READ, REPLACE, WRITE, Failures, Request, Transfers, Use
+from taskgraph.offload.issuing.write_back import READ, REPLACE, WRITE, Failures, Request, Use, WriteBack
 from taskgraph.offload.memory.directory import Directory, Replica
 from taskgraph.offload.memory.frames import Frame, Layout
 from taskgraph.offload.memory.holds import Hold, Views
@@ -29,18 +29,18 @@ from taskgraph.offload.run import RunState, device_error
 
 Answer: TypeAlias = Callable[[BaseException | None], None]
 
-WATCHED_BYTES = 4096
-_MOST_WATCHED = 8
+PREFETCH_BYTES = 4096
+_MOST_PREFETCHED = 8
 
 
 class Residency:
-    def __init__(self, directory: Directory, issuer: Issuer, transfers: Transfers) -> None:
+    def __init__(self, directory: Directory, issuer: Issuer, write_back: WriteBack) -> None:
         self.kept: defaultdict[Hold, dict[Replica, None]] = defaultdict(dict)
-        self.watched: tuple[Frame, ...] = ()  # small views that the host keeps fetching, which runs send it unasked
+        self.prefetched: tuple[Frame, ...] = ()  # small views that the host keeps fetching, which runs send it unasked
         self._fetched: dict[Layout, tuple[Frame, int, list[Replica]]] = {}  # with the replicas there, as of a version
         self._used: dict[RunState, dict[Replica, None]] = {}
         self._inherited: dict[RunState, Views] = {}  # what the task that a run continues only reads
-        self._directory, self._issuer, self._transfers = directory, issuer, transfers
+        self._directory, self._issuer, self._write_back = directory, issuer, write_back
 
     def note(self, run: RunState, batch: Batch) -> None:
         """A run keeps the replicas that its batches use."""
@@ -60,7 +60,7 @@ class Residency:
         self._directory.reap()
         self._give((r for array in read for r in self._directory.overlapping(Region.of(array))), views, child)
 
-    def write_back(self, run: RunState, then: Callable[[], None]) -> None:
+    def bring_back(self, run: RunState, then: Callable[[], None]) -> None:
         """Brings home what a run leaves on devices, unless it is resident."""
         execution, holds = run.execution, run.execution.holds
         uses: list[Use] = []
@@ -83,7 +83,7 @@ class Residency:
             if execution.wanted >= 0 and execution.parent is not None:
                 uses += [(array, READ) for array in execution.wanted_arrays()]
         if uses:
-            self._transfers.request(Request(uses, partial(self._written_back, run, then), run))
+            self._write_back.request(Request(uses, partial(self._written_back, run, then), run))
         else:
             then()
 
@@ -112,9 +112,9 @@ class Residency:
         ]
 
     def fetch(self, array: NDArray[Any], answer: Answer) -> None:
-        if array.nbytes <= WATCHED_BYTES:
-            self._watch(Frame.of(array))
-        self._transfers.request(Request([(array, READ)], lambda failures: answer(_error(failures))))
+        if array.nbytes <= PREFETCH_BYTES:
+            self._note_fetch(Frame.of(array))
+        self._write_back.request(Request([(array, READ)], lambda failures: answer(_error(failures))))
 
     def changed(self, array: NDArray[Any], answer: Answer) -> None:
         """The host has written a view, so the devices' copies are dropped. A download in flight, or one of a replica
@@ -135,12 +135,12 @@ class Residency:
                 error = raised
             answer(error)
 
-        self._transfers.request(Request([(array, REPLACE)], replaced))
+        self._write_back.request(Request([(array, REPLACE)], replaced))
 
     def release(self, hold: Hold, answer: Answer) -> None:
         """Ends a `resident` block. A task that opened it goes on to use the host's bytes with no gate, so in that case
         no replica of its arrays may stay."""
-        hold.live, self.watched = False, ()
+        hold.live, self.prefetched = False, ()
         self._fetched.clear()
         uses: list[Use] = [(array, WRITE if hold.openers else READ) for array in hold.arrays]
 
@@ -158,13 +158,13 @@ class Residency:
             else:
                 answer(error)
 
-        self._transfers.request(Request(uses, fetched))
+        self._write_back.request(Request(uses, fetched))
 
-    def _watch(self, frame: Frame) -> None:
+    def _note_fetch(self, frame: Frame) -> None:
         """A residual or a probe that is fetched a second time is likely to be fetched after every run."""
-        if frame.layout in self._fetched and frame not in self.watched and len(self.watched) < _MOST_WATCHED:
-            self.watched += (frame,)
-        if len(self._fetched) > 8 * _MOST_WATCHED:
+        if frame.layout in self._fetched and frame not in self.prefetched and len(self.prefetched) < _MOST_PREFETCHED:
+            self.prefetched += (frame,)
+        if len(self._fetched) > 8 * _MOST_PREFETCHED:
             self._fetched.clear()
         self._fetched[frame.layout] = frame, self._directory.version, self._directory.overlapping(frame.region)
 
@@ -202,18 +202,18 @@ class Residency:
 
     def _written_back(self, run: RunState, then: Callable[[], None], failures: Failures) -> None:
         for replica, error in failures.items():
-            run.execution.report(device_error([f"{replica.loss}: {error}"], error))
+            run.execution.report(device_error([f"{replica.loss_message}: {error}"], error))
         then()
 
     def _lose(self, failures: Failures, holds: Sequence[Hold] = ()) -> None:
         for replica, error in failures.items():
             for hold in {replica.hold, *holds} - {None}:
-                hold.lost.append((replica.frame.region, f"{replica.loss}: {error}"))
+                hold.lost.append((replica.frame.region, f"{replica.loss_message}: {error}"))
             self._directory.remove(replica)
 
 
 def _error(failures: Failures) -> BaseException | None:
     if not failures:
         return None
-    messages = [f"{replica.loss}: {error}" for replica, error in failures.items()]
+    messages = [f"{replica.loss_message}: {error}" for replica, error in failures.items()]
     return device_error(messages, next(iter(failures.values())))

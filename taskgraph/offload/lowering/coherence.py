@@ -1,10 +1,11 @@
-"""The commands that make bytes valid where they are needed. Every change of a replica's state is decided here.
+"""The commands that make bytes valid where they are needed. This is the coherence protocol.
 
 Missing bytes come by the cheapest way that is safe: from another buffer of the same device, from a device that this one
 reaches, or from the host once any modified copy has come home. Only the bytes that are missing move, unless a replica
 travels whole: one whose frame isn't ordered, one that borrows the host's memory, or one on an executor with no windows.
 
-Nothing here changes the directory. Replicas are copied into the draft's slots as they are first met.
+Nothing here changes the directory: replicas are copied into the draft's slots as they are first met. Only failures
+(`recovery`) and the ends of runs (`residency`) change a replica's state without going through here.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from taskgraph.device import DeviceArray, Patch
 from taskgraph.device.commands import Copy, Download, HostArray, PeerCopy, Publish, Upload
 from taskgraph.graph.regions import Region
 from taskgraph.offload.lowering.draft import PIPELINE_TASKS, Draft, Node, NoRoom, Slot
-from taskgraph.offload.memory.directory import Author, Directory, RegionMap, Replica
+from taskgraph.offload.memory.directory import Directory, LastWriter, RegionMap, Replica
 from taskgraph.offload.memory.frames import BYTE, HOST, Frame, Place, Rectangle, dense_place, is_dense, rectangles
 from taskgraph.offload.memory.ranges import Ranges, covers, intersect, size, subtract, union
 from taskgraph.placement.sites import Device
@@ -49,7 +50,7 @@ class Coherence:
         self._maps: defaultdict[int, RegionMap[Slot]] = defaultdict(RegionMap)
         self._adopted: dict[Replica, Slot] = {}
 
-    def near(self, frame: Frame, anchor: int) -> list[Slot]:
+    def overlapping(self, frame: Frame, anchor: int) -> list[Slot]:
         """The replicas that overlap a frame, with those that were dropped."""
         if anchor not in self._unseen and (anchor, frame.region) not in self.queries:
             self.queries[anchor, frame.region] = None
@@ -67,13 +68,13 @@ class Coherence:
         """A replica with no valid byte."""
         slot = self._with_block(self.draft.new_slot(device, frame, anchor, root), for_kernel)
         slot.divisible = frame.ordered and device.executor._window_alignment > 0
-        self.draft.holders[device][slot] = None
+        self.draft.evictable[device][slot] = None
         self._file(slot, anchor)
         return slot
 
     def borrow(self, device: Device, frame: Frame, anchor: int, root: NDArray[Any], writable: bool) -> Slot | None:
         """A replica that is the host's own memory, or None if that isn't current or can't be used."""
-        near = self.near(frame, anchor)
+        near = self.overlapping(frame, anchor)
         if any(slot.dirty for slot in near):
             return None
         block = self._directory.allocators[device].borrow(frame, root, writable)
@@ -94,7 +95,7 @@ class Coherence:
         missing = subtract(frame.ranges if slot.divisible else slot.frame.ranges, slot.valid)
         if not missing:
             return
-        near, device, wanted = self.near(frame, anchor), slot.device, missing
+        near, device, wanted = self.overlapping(frame, anchor), slot.device, missing
         if near == [slot]:
             self._upload(slot, missing, slot.last_download)
             slot.valid = union(slot.valid, missing)
@@ -126,15 +127,15 @@ class Coherence:
         else:
             self.write_back(frame, anchor)
             scratch.anchor = anchor
-            self._upload(scratch, frame.ranges, _downloads(self.near(frame, anchor)))
+            self._upload(scratch, frame.ranges, _downloads(self.overlapping(frame, anchor)))
 
     def copy(self, source: Slot, target: Slot, ranges: Ranges) -> None:
         is_whole = source.frame.matches(target.frame) and ranges == target.frame.ranges
-        for piece in [Rectangle(*_all_of(target))] if is_whole else rectangles(ranges, source.frame, target.frame):
-            self._copy(source, piece.source, target, piece.target, piece.box)
+        for rectangle in [Rectangle(*_all_of(target))] if is_whole else rectangles(ranges, source.frame, target.frame):
+            self._copy(source, rectangle.source, target, rectangle.target, rectangle.box)
 
     def write_back(self, frame: Frame, anchor: int = 0) -> None:
-        for slot in self.near(frame, anchor):
+        for slot in self.overlapping(frame, anchor):
             if slot.dirty and (part := intersect(slot.dirty, frame.ranges)):
                 self.download(slot, part)
 
@@ -150,25 +151,25 @@ class Coherence:
             ranges, host, whole = (
                 slot.dirty,
                 _host_array(slot),
-                DeviceArray(draft.buffer(slot), *slot.frame.layout[1::2]),
+                DeviceArray(draft.buffer(slot), *slot.frame.shape_and_dtype),
             )
             if slot.borrowed:
                 draft.emit(Publish(whole, host), slot.device, "publish", 0, [slot], (), after)
             else:
                 draft.emit(Download(whole, 0, host), slot.device, "d2h", slot.frame.nbytes, [slot], (), after)
         else:
-            for piece in rectangles(ranges, slot.frame, HOST):
-                self._transfer(slot, piece.source, piece.target, piece.box, after, upwards=False)
+            for rectangle in rectangles(ranges, slot.frame, HOST):
+                self._transfer(slot, rectangle.source, rectangle.target, rectangle.box, after, upwards=False)
         for number in range(first, len(draft.nodes)):
             draft.nodes[number].slot = slot.number
         draft.nodes[-1].after += range(first, len(draft.nodes) - 1)  # the last piece stands for them all
         draft.note_change(slot, draft.nodes[-1])
         slot.dirty, slot.last_download = subtract(slot.dirty, ranges), slot.change
 
-    def prepare_write(self, frame: Frame, anchor: int, home: Slot | None) -> list[Slot]:
+    def prepare_write(self, frame: Frame, anchor: int, backing: Slot | None) -> list[Slot]:
         """Writing a frame invalidates the other replicas there, which this returns. One that can't be invalidated in
         part would lose its modified bytes beside the frame, so those are downloaded first."""
-        others = [slot for slot in self.near(frame, anchor) if slot is not home]
+        others = [slot for slot in self.overlapping(frame, anchor) if slot is not backing]
         for slot in others:
             if not slot.dirty or slot.frame.layout == frame.layout:
                 continue
@@ -176,7 +177,7 @@ class Coherence:
                 self.download(slot, intersect(slot.dirty, frame.ranges) or slot.dirty)
         return others
 
-    def written(self, slot: Slot, frame: Frame, others: list[Slot], author: Author) -> None:
+    def written(self, slot: Slot, frame: Frame, others: list[Slot], author: LastWriter) -> None:
         """The newest node has written a frame into a replica."""
         node = self.draft.nodes[-1]
         for other in others:
@@ -217,11 +218,11 @@ class Coherence:
             slot = self._adopted[replica] = self.draft.new_slot(replica.device, replica.frame, anchor, root)
             slot.replica, (slot.valid, slot.dirty), slot.author = replica, replica.state, replica.author
             if replica.block is not None:
-                replica.block.holders += 1
+                replica.block.refcount += 1
                 self.draft.attach(slot, replica.block)
-            if slot.held and not slot.borrowed:
+            if slot.owns_block and not slot.borrowed:
                 slot.divisible = replica.frame.ordered and replica.device.executor._window_alignment > 0
-                self.draft.holders[replica.device][slot] = None
+                self.draft.evictable[replica.device][slot] = None
         if self._groups[anchor] not in slot.groups:
             self.repeatable &= not slot.groups
             self._file(slot, anchor)
@@ -249,11 +250,11 @@ class Coherence:
             self.repeatable = False  # no guard looks for it
         clock = self.draft.clock
 
-        def readiness(slot: Slot) -> tuple[Any, ...]:
+        def eviction_rank(slot: Slot) -> tuple[Any, ...]:
             next_use = self._next_use(clock, slot.frame, bool(slot.dirty))
             return clock - slot.used >= PIPELINE_TASKS, next_use, slot.frame.nbytes == nbytes, not slot.dirty
 
-        ranked = sorted(self.draft.eviction_candidates(device, _EVICTION_SAMPLE), key=readiness, reverse=True)
+        ranked = sorted(self.draft.eviction_candidates(device, _EVICTION_SAMPLE), key=eviction_rank, reverse=True)
         passed_over = 0
         for slot in ranked:  # one of the right size wins, unless better ones could make the room between them
             if slot.frame.nbytes == nbytes:
@@ -273,13 +274,13 @@ class Coherence:
 
     def _upload(self, slot: Slot, ranges: Ranges, after: list[int]) -> None:
         if ranges == slot.frame.ranges:
-            whole = DeviceArray(self.draft.buffer(slot), *slot.frame.layout[1::2])
+            whole = DeviceArray(self.draft.buffer(slot), *slot.frame.shape_and_dtype)
             self.draft.emit(
                 Upload(_host_array(slot), whole, 0), slot.device, "h2d", slot.frame.nbytes, (), [slot], after
             )
         else:
-            for piece in rectangles(ranges, slot.frame, HOST):
-                self._transfer(slot, piece.source, piece.target, piece.box, after, upwards=True)
+            for rectangle in rectangles(ranges, slot.frame, HOST):
+                self._transfer(slot, rectangle.source, rectangle.target, rectangle.box, after, upwards=True)
 
     def _transfer(self, slot: Slot, place: Place, at: Place, box: Box, after: list[int], upwards: bool) -> None:
         """Moves one box between a replica and the host, where it lies `at`. Transfers are dense on the device's side,
@@ -321,36 +322,36 @@ class Coherence:
         if not (part and source.divisible and target.divisible and target.device.reaches(source.device)):
             return ()
         source.used = self.draft.clock
-        pieces = rectangles(part, source.frame, target.frame)
-        return part if all(self._copy_from_peer(source, target, piece) for piece in pieces) else ()
+        boxes = rectangles(part, source.frame, target.frame)
+        return part if all(self._copy_from_peer(source, target, rectangle) for rectangle in boxes) else ()
 
     def _reaches(self, target: Slot, source: Slot, missing: Ranges) -> bool:
         """Whether one copy from another device can fill all of a replica."""
         is_whole = size(missing) == size(target.frame.ranges) and source.valid == source.frame.ranges
         return is_whole and target.device.reaches(source.device)
 
-    def _copy_from_peer(self, source: Slot, target: Slot, piece: Rectangle) -> bool:
+    def _copy_from_peer(self, source: Slot, target: Slot, rectangle: Rectangle) -> bool:
         """A copy between devices is dense on both sides, so a box with gaps is staged. False if there is no room."""
-        draft, box = self.draft, piece.box
+        draft, box = self.draft, rectangle.box
         out, into = (
-            slot if is_dense(place, box) else draft.new_slot(slot.device, Frame.between(0, piece.nbytes))
-            for slot, place in ((source, piece.source), (target, piece.target))
+            slot if is_dense(place, box) else draft.new_slot(slot.device, Frame.between(0, rectangle.nbytes))
+            for slot, place in ((source, rectangle.source), (target, rectangle.target))
         )
         if not all(draft.find_block(stage, for_kernel=False) for stage in {out, into} - {source, target}):
             return False
         if out is not source:
-            self._copy(source, piece.source, out, dense_place(box), box)
-        form = target.frame.layout[1::2] if piece.nbytes == target.frame.nbytes else ((piece.nbytes,), BYTE)
+            self._copy(source, rectangle.source, out, dense_place(box), box)
+        form = target.frame.shape_and_dtype if rectangle.nbytes == target.frame.nbytes else ((rectangle.nbytes,), BYTE)
         command = PeerCopy(
             source.device.executor,
             DeviceArray(draft.buffer(out), *form),
-            piece.source[0] if out is source else 0,
+            rectangle.source[0] if out is source else 0,
             DeviceArray(draft.buffer(into), *form),
-            piece.target[0] if into is target else 0,
+            rectangle.target[0] if into is target else 0,
         )
-        draft.emit(command, target.device, "d2d", piece.nbytes, [out], [into])
+        draft.emit(command, target.device, "d2d", rectangle.nbytes, [out], [into])
         if into is not target:
-            self._copy(into, dense_place(box), target, piece.target, box)
+            self._copy(into, dense_place(box), target, rectangle.target, box)
         for stage in {out, into} - {source, target}:
             draft.free(stage)
         return True

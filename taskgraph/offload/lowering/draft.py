@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from taskgraph.device.commands import Command, Launch
 from taskgraph.offload.memory.allocator import Block, release
-from taskgraph.offload.memory.directory import Author, Replica
+from taskgraph.offload.memory.directory import LastWriter, Replica
 from taskgraph.offload.memory.frames import Frame
 from taskgraph.offload.memory.ranges import Ranges
 from taskgraph.placement.sites import Device
@@ -62,8 +62,8 @@ class Node:
         self.needed = True  # its task fails with it. False for a download that only starts early
         self.waits = False  # it isn't issued until `after` have ended well
         self.continues = False  # it completes what the node before it began, so nothing may stop between them
-        self.slot = -1  # that it downloads
-        self.undo: list[tuple[int, Ranges, Author | None]] = []  # slots, with what was modified in them before
+        self.slot = -1  # the slot that it downloads
+        self.undo: list[tuple[int, Ranges, LastWriter | None]] = []  # slots, with what was modified in them before
 
     def __str__(self) -> str:
         fields: Any = self.command.arguments if isinstance(self.command, Launch) else self.command
@@ -76,36 +76,18 @@ class Node:
 
 
 class Slot:
-    __slots__ = (
-        *("anchor", "author", "block", "borrowed", "change", "device", "dirty", "divisible", "frame", "groups"),
-        *(
-            "held",
-            "last_download",
-            "mode",
-            "number",
-            "private",
-            "readers",
-            "recycled",
-            "replica",
-            "root",
-            "used",
-            "valid",
-        ),
-        *("whole", "writable", "writers"),
-    )
-
     def __init__(self, number: int, device: Device, frame: Frame, anchor: int, root: NDArray[Any] | None) -> None:
         self.number, self.device, self.frame, self.anchor, self.root = number, device, frame, anchor, root
         self.replica: Replica | None = None  # if it was in the directory before
         self.block = -1
-        self.held = False  # the block is still this slot's
+        self.owns_block = False  # the block is still this slot's
         self.borrowed = False  # the block is the host's own memory
         self.recycled = False  # an earlier slot had the block
         self.writable = True  # false if it borrows memory that isn't
         self.divisible = False  # parts of it may be valid, and may travel alone
         self.valid: Ranges = ()
         self.dirty: Ranges = ()
-        self.author: Author | None = None
+        self.author: LastWriter | None = None
         self.private = False  # nothing outside the batch can see its memory, so it never enters the directory
         self.whole = False  # some task uses all of it
         self.mode = OVERLAPS
@@ -113,7 +95,7 @@ class Slot:
         self.used = -PIPELINE_TASKS  # the clock at its last use
         self.writers: list[int] = []
         self.readers: list[int] = []  # the nodes that have read it since `writers`
-        self.change: list[int] = []  # the last node since `writers` to change `dirty`
+        self.change: list[int] = []  # the last node since `writers` to change `dirty`, if there is one
         self.last_download: list[int] = []  # the node, if there is one
 
 
@@ -126,7 +108,7 @@ class Draft:
         self.buffers: dict[tuple[int, int, int], int] = {}  # the commands' table: block, and a window's offset and size
         self.task = -1  # that commands are now made for
         self.clock = 0  # counts tasks
-        self.holders: defaultdict[Device, dict[Slot, None]] = defaultdict(dict)  # replicas that could be evicted
+        self.evictable: defaultdict[Device, dict[Slot, None]] = defaultdict(dict)  # replicas that could be evicted
         self._allocators = allocators
         self._free: defaultdict[tuple[Device, int], deque[Slot]] = defaultdict(deque)  # blocks' last owners, by size
 
@@ -140,7 +122,7 @@ class Draft:
         return slot
 
     def attach(self, slot: Slot, block: Block) -> None:
-        slot.block, slot.held, slot.borrowed = len(self.blocks), True, block.loan is not None
+        slot.block, slot.owns_block, slot.borrowed = len(self.blocks), True, block.loan is not None
         slot.writable = block.writable
         self.blocks.append(block)
         self.first_owners.append(slot)
@@ -168,20 +150,20 @@ class Draft:
 
     def pass_block(self, old: Slot, new: Slot) -> None:
         old.mode = WRITES
-        new.block, new.held, new.recycled = old.block, True, True
+        new.block, new.owns_block, new.recycled = old.block, True, True
         new.readers = old.writers + old.readers
 
     def free(self, slot: Slot) -> None:
-        if slot.held:
-            slot.held = False
+        if slot.owns_block:
+            slot.owns_block = False
             if not slot.borrowed:
-                self.holders[slot.device].pop(slot, None)
+                self.evictable[slot.device].pop(slot, None)
                 self._free[slot.device, slot.frame.nbytes or 1].append(slot)
 
     def eviction_candidates(self, device: Device, most: int) -> Iterable[Slot]:
-        """The oldest hold what is finished with, and the newest what a sweep will come back to last."""
-        holders = self.holders[device]
-        ends = itertools.chain(itertools.islice(holders, most), itertools.islice(reversed(holders), most))
+        """Samples both ends: old replicas are often dead, and in a cyclic sweep the newest are needed last."""
+        evictable = self.evictable[device]
+        ends = itertools.chain(itertools.islice(evictable, most), itertools.islice(reversed(evictable), most))
         return [slot for slot in dict.fromkeys(ends) if slot.used < self.clock]
 
     def buffer(self, slot: Slot, offset: int = 0, nbytes: int = 0) -> int:

@@ -54,7 +54,7 @@ class Lifetimes:
         leading = [index for index, call in enumerate(calls) if call.task in to_devices]
         self._last_leading = leading[-1] if leading else -1  # to more work on devices
 
-        self.captured, self.pinned = self._find_overlaps()
+        self.captured, self.fixed = self._find_overlaps()
         self.resident = {
             number
             for number, anchor in enumerate(anchors if execution.holds else ())
@@ -62,7 +62,7 @@ class Lifetimes:
         }
         self.visible: list[Call] = []  # those whose values something outside the batch may look at
         self.kept: set[int] = set()  # the anchors in values that the user may look at
-        escaping = self.pinned | self.resident
+        escaping = self.fixed | self.resident
         for call in calls:
             task = call.task
             is_taken = plan.consumers[task] > taken[task] or task == execution.wanted
@@ -123,7 +123,7 @@ class Lifetimes:
 
     def _find_overlaps(self) -> tuple[Ranges, set[int]]:
         """The memory of the captured arrays, and the anchors that share theirs with that or with each other. Those are
-        *pinned*: a replay needs them at the same addresses."""
+        *fixed*: a replay needs them at the same addresses."""
         edges: list[int] = []
         for start, end in sorted([view.frame.region[:2] for view in self.views if not view.anchor]):
             if edges and start <= edges[-1]:
@@ -135,10 +135,10 @@ class Lifetimes:
             (*((x.address, x.address + x.array.nbytes) if x.kind == FRESH else Region.of(x.array)[:2]), number)
             for number, x in enumerate(anchors, 1)
         ]
-        pinned, reach, reacher = set(), 0, 0
+        fixed, reach, reacher = set(), 0, 0
         for start, end, number in sorted([*extents, *zip(edges[::2], edges[1::2], [0] * len(edges), strict=False)]):
             if start < reach and start < end:
-                pinned |= {number, reacher}
+                fixed |= {number, reacher}
             if end > reach:
                 reach, reacher = end, number
-        return tuple(edges), pinned - {0}
+        return tuple(edges), fixed - {0}

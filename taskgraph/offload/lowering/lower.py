@@ -1,8 +1,8 @@
 """Lowering: from bound calls and the directory, to commands and the directory's next state. It issues nothing.
 
-For each call in turn, every argument gets a *home*, which is the replica that its view lies in, and what the call reads
-is made valid there. The kernel takes the home itself, or a window in it. A view that is no window, such as a column, is
-gathered into a scratch buffer and scattered back, at the cost of its own bytes.
+For each call in turn, every argument gets a *backing*, which is the replica that its view lies in. What the call reads
+is made valid there. The kernel takes the backing itself, or a *window* (a sub-buffer) in it. Any other view, such as a
+column, is gathered into a scratch buffer and scattered back, at the cost of its own bytes.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from taskgraph.offload.lowering.coherence import Coherence
 from taskgraph.offload.lowering.draft import Slot
 from taskgraph.offload.lowering.hulls import is_merged, is_worth_holding, plan_hulls
 from taskgraph.offload.lowering.lifetimes import Lifetimes
-from taskgraph.offload.memory.directory import Author, Directory
+from taskgraph.offload.memory.directory import Directory, LastWriter
 from taskgraph.offload.memory.frames import Frame
 from taskgraph.offload.memory.holds import resident_cover
 from taskgraph.offload.memory.ranges import covers, intersect, union
@@ -43,30 +43,32 @@ class Lowering:
         anchors: list[Any],
         device: Device,
         directory: Directory,
-        frugal: bool = False,
+        minimal_memory: bool = False,
     ) -> None:
-        """With `frugal`, every view gets a buffer of its own, straight from the host. That needs the least room."""
+        """With `minimal_memory`, every view gets a buffer of its own, straight from the host."""
         self.execution, self.tasks, self.calls, self.anchors, self.device = execution, tasks, calls, anchors, device
         self.lifetimes = lifetimes = Lifetimes(execution, tasks, calls, anchors)
         self.index = 0
         self.names: dict[int, str] = {}  # filled by the recording, for the authors that outlast the batch
         self.ends: list[int] = []  # by task: the node that finishes it
         self.launches: dict[int, tuple[int, Sequence[int]]] = {}  # by node: its call, and its arguments' positions
-        self._shares = device.executor._window_alignment > 0 and not frugal  # whether views may share a buffer
+        self._shares = device.executor._window_alignment > 0 and not minimal_memory  # whether views may share a buffer
         self._hulls = self._plan_hulls() if self._shares else {}
-        groups = [0 if number in lifetimes.pinned else number for number in range(len(anchors))]
+        groups = [0 if number in lifetimes.fixed else number for number in range(len(anchors))]
         unseen = {number for number, anchor in enumerate(anchors) if groups[number] and anchor.kind in (FRESH, NUMBER)}
         self.next_use = partial(lifetimes.next_use, self._hulls)
         self.coherence = Coherence(directory, groups, unseen, self.next_use)
-        self.coherence.piecewise = not frugal
+        self.coherence.piecewise = not minimal_memory
         self.draft = self.coherence.draft
         self._groups, self.fresh = groups, unseen
         self.on_host: set[int] = set()  # the tasks whose values are on the host as the batch ends, if anyone asks
         self._deferred: dict[Slot, None] = {}  # hulls whose results are downloaded together, as the batch ends
-        self._homes: dict[View, tuple[Slot, Any, bool]] = {}  # with the argument, and the `takes_views` that it suits
+        self._backings: dict[
+            View, tuple[Slot, Any, bool]
+        ] = {}  # with the argument, and the `takes_views` that it suits
 
-    def run(self, watched: Sequence[Frame] = ()) -> None:
-        """`watched` are resident views that the host is in the habit of fetching."""
+    def run(self, prefetched: Sequence[Frame] = ()) -> None:
+        """`prefetched` are resident views that the host has fetched twice, and is sent unasked."""
         draft, last = self.draft, dict[int, int]()
         predecessors, joined, joins = self.execution.routing.segments.predecessors, list[int](), list[int]()
         users = defaultdict[int, list[int]](list)  # by anchor: the nodes that complete the calls that take it
@@ -88,15 +90,15 @@ class Lowering:
             joined, joins = [], []
         for slot in self._deferred:
             self._download_early(slot, slot.frame)
-        for slot, frame in itertools.product(draft.slots if watched else (), watched):
+        for slot, frame in itertools.product(draft.slots if prefetched else (), prefetched):
             if slot.divisible and slot.author is not None and slot.author.names is self.names and not slot.anchor:
                 self._download_early(slot, frame)
         for call in [call for call in self.calls if call.task == self.execution.wanted]:
             views = [operand.view for operand in call.operands if operand.position in call.op.value_positions]
-            if not any(slot.dirty for view in views for slot in self.coherence.near(view.frame, view.anchor)):
+            if not any(slot.dirty for view in views for slot in self.coherence.overlapping(view.frame, view.anchor)):
                 self.on_host.add(call.task)
         for slot in draft.slots:  # a loan keeps its array alive, which a task's value must not be
-            if slot.borrowed and slot.held and slot.anchor and slot.replica is None:
+            if slot.borrowed and slot.owns_block and slot.anchor and slot.replica is None:
                 self._download_early(slot, slot.frame)
                 self.coherence.invalidate(slot, slot.frame)
 
@@ -104,69 +106,71 @@ class Lowering:
         """Adds one call's copies and launch, after the nodes in `after`. Returns the node that completes the call."""
         coherence, draft, lifetimes = self.coherence, self.draft, self.lifetimes
         takes_views = getattr(call.kernel, "takes_views", False)
-        arguments, homes, scratches = list(call.arguments), dict[int, Slot](), list[Slot]()
+        arguments, backings, scratches = list(call.arguments), dict[int, Slot](), list[Slot]()
         reads, writes, results = list[Slot](), list[Slot](), list[tuple[View, Slot, Slot, bool]]()
         for operand in call.operands:
             position, view, is_read, _ = operand
             if is_read and view.frame.nbytes:
-                slot, arguments[position] = self._home(operand, takes_views, False)
-                homes[position] = slot
+                slot, arguments[position] = self._backing(operand, takes_views, False)
+                backings[position] = slot
                 if not covers(slot.valid, view.frame.ranges):
                     coherence.fill(slot, self._read_together(view, slot), view.anchor)
         for operand in call.operands:
             position, view, is_read, is_written = operand
-            frame, place = view.frame, homes.get(position)
+            frame, place = view.frame, backings.get(position)
             if is_written and frame.nbytes:
                 goes_to_host = lifetimes.goes_to_host(self.index, position, view, self.device)
                 if place is None:
-                    place, arguments[position] = self._output_home(call, operand, homes, takes_views, goes_to_host)
-                home = place
-            elif place is not None and len(homes) > 1 and _meets(call, operand, homes, place, writes=True):
+                    place, arguments[position] = self._output_backing(
+                        call, operand, backings, takes_views, goes_to_host
+                    )
+                backing = place
+            elif place is not None and len(backings) > 1 and _meets(call, operand, backings, place, writes=True):
                 arguments[position] = None  # an operator reads its inputs before it writes
             if place is None or arguments[position] is None:
                 scratch = coherence.scratch(self.device, frame if frame.nbytes else _NOTHING)
                 if is_read and place is not None:
                     coherence.fill_scratch(scratch, place, view.anchor)
-                place, arguments[position] = scratch, DeviceArray(draft.buffer(scratch), *frame.layout[1::2])
+                place, arguments[position] = scratch, DeviceArray(draft.buffer(scratch), *frame.shape_and_dtype)
                 scratches += (scratch,)
             if is_written and frame.nbytes:
                 writes += (place,)
-                results += ((view, home, place, goes_to_host),)
+                results += ((view, backing, place, goes_to_host),)
             else:
                 reads += (place,)
 
         others: list[list[Slot]] = []
-        for view, home, place, _ in results:
-            near = coherence.prepare_write(view.frame, view.anchor, home)
+        for view, backing, place, _ in results:
+            near = coherence.prepare_write(view.frame, view.anchor, backing)
             others += (near,)
-            # Once a kernel has run, nothing but a failure of its own may keep its results from their homes.
+            # The kernel waits for all that its scatters will, so that no other failure can strand its results.
             for slot in near:
                 after += slot.last_download + (slot.writers + slot.change if slot.dirty else [])
-            if place is not home:
-                after += home.writers + home.readers
+            if place is not backing:
+                after += backing.writers + backing.readers
         first = self._launch(call, arguments, reads, writes, scratches, after)
-        for view, home, place, _ in results:
-            if place is not home:
+        for view, backing, place, _ in results:
+            if place is not backing:
                 previous = len(draft.nodes) - 1
-                coherence.copy(place, home, view.frame.ranges)
+                coherence.copy(place, backing, view.frame.ranges)
                 draft.nodes[previous + 1].after += (previous,)
         end = len(draft.nodes) - 1
         for node in draft.nodes[first + 1 :]:
             node.continues, node.waits = True, False
-        for (view, home, _, _), near in zip(results, others, strict=True):
+        for (view, backing, _, _), near in zip(results, others, strict=True):
             if end > first:  # the task is undone as a whole
-                draft.note_change(home, draft.nodes[end])
-                home.writers = [end]
-            coherence.written(home, view.frame, near, Author(self.names, call.task, view.frame.layout))
+                draft.note_change(backing, draft.nodes[end])
+                backing.writers = [end]
+            coherence.written(backing, view.frame, near, LastWriter(self.names, call.task, view.frame.layout))
         for scratch in scratches:
             draft.free(scratch)
-        for view, home, _, goes_to_host in results:
+        for view, backing, _, goes_to_host in results:
             if not goes_to_host or view.anchor in lifetimes.private:
                 continue
             if view in self._hulls and call.task not in lifetimes.exits and is_merged(view.frame.nbytes, self.device):
-                self._deferred[home] = None
+                self._deferred[backing] = None
             else:
-                self._download_early(home, view.frame)
+                self._download_early(backing, view.frame)
         return end
 
     def _launch(
@@ -192,34 +196,34 @@ class Lowering:
             draft.emit(command, self.device, "compute", 0, reads, writes, after)
         return first
 
-    def _output_home(
-        self, call: Call, operand: Operand, homes: dict[int, Slot], takes_views: bool, goes_to_host: bool
+    def _output_backing(
+        self, call: Call, operand: Operand, backings: dict[int, Slot], takes_views: bool, goes_to_host: bool
     ) -> tuple[Slot, Any]:
         view = operand.view
-        slot, argument = self._home(operand, takes_views, goes_to_host)
-        if slot.valid and _meets(call, operand, homes, slot, writes=False):
+        slot, argument = self._backing(operand, takes_views, goes_to_host)
+        if slot.valid and _meets(call, operand, backings, slot, writes=False):
             is_shared = slot.borrowed or not slot.frame.matches(view.frame)
             if is_shared and view.frame.ordered and self.device.info.copies_within:
                 return slot, None
             slot = self.coherence.create(self.device, view.frame, view.anchor, view.root, for_kernel=True)
-            slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *view.frame.layout[1::2])
+            slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *view.frame.shape_and_dtype)
         return slot, argument
 
-    def _home(self, operand: Operand, takes_views: bool, goes_to_host: bool) -> tuple[Slot, Any]:
+    def _backing(self, operand: Operand, takes_views: bool, goes_to_host: bool) -> tuple[Slot, Any]:
         """The replica that a view lies in, and the kernel's argument: None if the view must be gathered."""
         view, coherence = operand.view, self.coherence
-        known = self._homes.get(view)
-        if known and known[0].held and known[2] == takes_views:
+        known = self._backings.get(view)
+        if known and known[0].owns_block and known[2] == takes_views:
             known[0].used = self.index
             return known[:2]
         frame, device = view.frame, self.device
         hull = self._hulls.get(view)
         if hull is None and view.anchor in self.fresh and not coherence.has_replicas(view.anchor):
-            slot = self._new_home(operand, frame, [], takes_views, goes_to_host)
-            slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *frame.layout[1::2])
-            self._homes[view] = slot, argument, takes_views
+            slot = self._new_backing(operand, frame, [], takes_views, goes_to_host)
+            slot.whole, argument = True, DeviceArray(self.draft.buffer(slot), *frame.shape_and_dtype)
+            self._backings[view] = slot, argument, takes_views
             return slot, argument
-        near = [slot for slot in coherence.near(frame, view.anchor) if slot.held and slot.device is device]
+        near = [slot for slot in coherence.overlapping(frame, view.anchor) if slot.owns_block and slot.device is device]
         if hull is not None and not _lies_in(frame, hull, takes_views):
             hull = None
         fitting = [
@@ -232,7 +236,7 @@ class Lowering:
         if fitting:
             slot = max(fitting, key=lambda slot: slot.frame.nbytes) if len(fitting) > 1 else fitting[0]
         else:
-            slot = self._new_home(operand, hull or frame, near, takes_views, goes_to_host)
+            slot = self._new_backing(operand, hull or frame, near, takes_views, goes_to_host)
         slot.used, argument = self.index, None  # type: ignore[assignment]
         _, shape, strides, dtype = frame.layout
         offset = frame.layout[0] - slot.frame.region.start
@@ -242,10 +246,10 @@ class Lowering:
             argument = DeviceView(self.draft.buffer(slot), shape, dtype, offset, strides)  # type: ignore[assignment]
         elif frame.linear and not offset % device.executor._window_alignment:
             argument = DeviceArray(self.draft.buffer(slot, offset, frame.nbytes), shape, dtype)
-        self._homes[view] = slot, argument, takes_views
+        self._backings[view] = slot, argument, takes_views
         return slot, argument
 
-    def _new_home(
+    def _new_backing(
         self, operand: Operand, frame: Frame, near: list[Slot], takes_views: bool, goes_to_host: bool
     ) -> Slot:
         view, device, coherence = operand.view, self.device, self.coherence
@@ -264,10 +268,10 @@ class Lowering:
                 return slot
         return coherence.create(device, frame, view.anchor, view.root, for_kernel=not operand.reads)
 
-    def _read_together(self, view: View, home: Slot) -> Frame:
+    def _read_together(self, view: View, backing: Slot) -> Frame:
         """The view; or, behind a slow link, all that the batch reads of its hull."""
         hull = self._hulls.get(view)
-        if hull is None or not (is_merged(view.frame.nbytes, self.device) and home.frame.contains(hull)):
+        if hull is None or not (is_merged(view.frame.nbytes, self.device) and backing.frame.contains(hull)):
             return view.frame
         read = {x.view for call in self.calls for x in call.operands if x.reads and self._hulls.get(x.view) is hull}
         return hull._replace(ranges=reduce(union, sorted(other.frame.ranges for other in read)))
@@ -310,10 +314,10 @@ class Lowering:
                 self.draft.free(slot)
 
 
-def _meets(call: Call, operand: Operand, homes: dict[int, Slot], slot: Slot, writes: bool) -> bool:
+def _meets(call: Call, operand: Operand, backings: dict[int, Slot], slot: Slot, writes: bool) -> bool:
     """Whether another argument, one that is updated if `writes`, overlaps this one in the same replica."""
     for other in call.operands:
-        is_beside = other is not operand and homes.get(other.position) is slot and (other.writes or not writes)
+        is_beside = other is not operand and backings.get(other.position) is slot and (other.writes or not writes)
         if is_beside and other.view.frame.region.overlaps(operand.view.frame.region):
             return True
     return False

@@ -20,21 +20,21 @@ MAX_SPARE_BYTES = 256 << 20
 
 
 class Block:
-    __slots__ = ("allocator", "buffer", "holders", "loan", "nbytes", "writable")
+    __slots__ = ("allocator", "buffer", "loan", "nbytes", "refcount", "writable")
 
     def __init__(self, allocator: "Allocator", buffer: Any, nbytes: int) -> None:
         self.allocator = allocator
         self.buffer = buffer
         self.nbytes = nbytes
-        self.holders = 1
+        self.refcount = 1
         self.loan: tuple[Region, NDArray[Any]] | None = None  # the memory that it borrows, and the array that has it
         self.writable = True
 
 
 def release(blocks: list[Block]) -> None:
     for block in blocks[::-1]:  # so that the next run takes the same blocks for the same uses
-        block.holders -= 1
-        if not block.holders:
+        block.refcount -= 1
+        if not block.refcount:
             block.allocator.recycle(block)
 
 
@@ -55,7 +55,7 @@ class Allocator:
     def take(self, nbytes: int) -> Block:
         """A block that is held once. Raises `MemoryError` if there is no room."""
         block = self._reuse(nbytes) if nbytes in self._spare else self._allocate(nbytes)
-        block.holders = 1
+        block.refcount = 1
         self.used += nbytes
         return block
 

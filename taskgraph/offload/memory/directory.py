@@ -30,7 +30,7 @@ State: TypeAlias = tuple[Ranges, Ranges]  # valid, dirty
 EMPTY: State = (), ()
 
 
-class Author(NamedTuple):
+class LastWriter(NamedTuple):
     """The task that last wrote a replica, and the view that it wrote, for messages and traces."""
 
     names: dict[int, str]  # of its batch's authors. A replica mustn't keep their graph alive
@@ -39,7 +39,7 @@ class Author(NamedTuple):
 
 
 class Replica:
-    __slots__ = ("author", "block", "device", "frame", "hold", "pinned", "root", "state", "users")
+    __slots__ = ("author", "block", "device", "frame", "hold", "keep_alive", "root", "state", "users")
     root: "weakref.ref[NDArray[Any]]"
 
     def __init__(self, device: Device, frame: Frame) -> None:
@@ -47,14 +47,14 @@ class Replica:
         self.frame = frame
         self.block: Block | None = None  # None once it is dropped
         self.state = EMPTY
-        self.author: Author | None = None
-        self.pinned: NDArray[Any] | None = None  # the root, if it must be kept alive
+        self.author: LastWriter | None = None
+        self.keep_alive: NDArray[Any] | None = None  # the root, if it must be kept alive
         # These two belong to `residency`.
         self.users: dict[Any, bool] = {}  # the runs that it is kept for, and whether each uses all of it
         self.hold: Any = None  # the `resident` block that it is kept for
 
     @property
-    def loss(self) -> str:
+    def loss_message(self) -> str:
         assert self.author is not None
         names, task, (_, shape, _, dtype) = self.author
         array = f"the {dtype} array of shape {shape} that task {names[task]!r} wrote"
@@ -120,19 +120,19 @@ class Directory:
 
     def give_block(self, replica: Replica, block: Block) -> None:
         replica.block = block
-        block.holders += 1
+        block.refcount += 1
         self.on[replica.device][replica] = None
         self._bytes[replica.device] += 0 if block.loan else block.nbytes
 
-    def set_state(self, replica: Replica, state: State, author: Author | None) -> None:
+    def set_state(self, replica: Replica, state: State, author: LastWriter | None) -> None:
         """A replica with no valid byte loses its block. It stays listed until `remove`, so that a download from it
         that is still in flight can be found."""
         replica.state, replica.author = state, author
         if state[1]:
             root = replica.root()
-            replica.pinned = None if root is None or root.flags.owndata else root
+            replica.keep_alive = None if root is None or root.flags.owndata else root
             return
-        replica.pinned = None
+        replica.keep_alive = None
         if not state[0] and (block := replica.block) is not None:
             replica.block = None
             del self.on[replica.device][replica]
@@ -158,7 +158,7 @@ class Directory:
         while self._dead:
             self.remove(self._dead.popleft())
 
-    def passing_bytes(self, device: Device) -> int:
+    def in_flight_bytes(self, device: Device) -> int:
         """The memory that only batches in flight hold, which is free once they end."""
         return self.allocators[device].used - self._bytes[device]
 

@@ -52,6 +52,10 @@ class Frame(NamedTuple):
         ranges = region[:2] if linear else shifted(ranges, distance)
         return tuple.__new__(Frame, ((address + distance, *rest), region, nbytes, ranges, exact, ordered, linear))
 
+    @property
+    def shape_and_dtype(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        return self.layout[1::2]
+
     def matches(self, other: "Frame") -> bool:
         """Whether the dense copies are the same bytes."""
         return self.ranges == other.ranges if self.ordered and other.ordered else self.layout == other.layout

@@ -1,4 +1,4 @@
-"""Sets of host views that replicas may outlive a run under: the arrays of a `resident` block, or a task's arguments."""
+"""Host views whose device copies may stay after a run ends: a `resident` block's arrays, or a task's arguments."""
 
 import itertools
 from collections.abc import Container, Iterable, Sequence
@@ -40,7 +40,7 @@ class Hold(Views):
 
     def __init__(self, arrays: Iterable[NDArray[Any]], openers: Container[object]) -> None:
         super().__init__(arrays)
-        self.openers = openers  # the tasks that it was opened inside
+        self.openers = openers  # the tasks that opened it, which go on to use the host's bytes with no gate
         self.number = next(_numbers)
         self.live = True
         self.lost: list[tuple[Region, str]] = []  # results that will never come home, and why

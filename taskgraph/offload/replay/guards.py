@@ -42,7 +42,7 @@ class RunAnchor(NamedTuple):
     address: int
     layout: tuple[Any, ...]
     extent: tuple[int, int]
-    pinned: bool
+    is_fixed: bool
     resident: bool
 
 
@@ -62,11 +62,11 @@ class ArgumentGuards:
         self._table = *self._objects.buffer_info(), self._words.buffer_info()[0]
         device_entry.describe_arrays(*self._table, False)
         self._captured = lifetimes.captured
-        self.brought = [
+        self.run_anchors = [
             RunAnchor(
                 *(number, anchor.task, anchor.keys, anchor.kind == CONVERTED, anchor.address),
                 *(_layout(anchor.array), Region.of(anchor.array)[:2]),
-                *(number in lifetimes.pinned, number in lifetimes.resident),
+                *(number in lifetimes.fixed, number in lifetimes.resident),
             )
             for number, anchor in enumerate(lowering.anchors)
             if number and anchor.kind in (VALUE, CONVERTED)
@@ -78,12 +78,12 @@ class ArgumentGuards:
         """Fills in the run's anchors, how far each has moved, and the arguments of the calls that take its numbers."""
         if (self._kernels and not self.loaded()) or not self.captured():
             return False
-        if not (self.brought or self._rebinds):
+        if not (self.run_anchors or self._rebinds):
             return True
         try:
             if not self.numbers(execution, numbers):
                 return False
-            for anchor in self.brought:
+            for anchor in self.run_anchors:
                 value = numbers[anchor.task] if anchor.converted else execution.value(anchor.task)
                 arrays[anchor.number] = found = pick(value, anchor.keys)
                 if not (isinstance(found, np.ndarray) and self.layouts(anchor, found, execution)):
@@ -117,9 +117,9 @@ class ArgumentGuards:
 
     def aliasing(self, shifts: "array[int]") -> bool:
         extents, captured = [], self._captured
-        for anchor in self.brought:
+        for anchor in self.run_anchors:
             shift, (start, end) = shifts[anchor.number], anchor.extent
-            if anchor.pinned:
+            if anchor.is_fixed:
                 if shift:
                     return False
             elif start < end and captured:
@@ -127,13 +127,13 @@ class ArgumentGuards:
                 if at & 1 or (at < len(captured) and captured[at] < end + shift):
                     return False
             if start < end:
-                extents.append((start + shift, end + shift, anchor.pinned))
-        reach, is_pinned = 0, True
-        for start, end, pinned in sorted(extents):
-            if start < reach and not (pinned and is_pinned):
+                extents.append((start + shift, end + shift, anchor.is_fixed))
+        reach, was_fixed = 0, True
+        for start, end, is_fixed in sorted(extents):
+            if start < reach and not (is_fixed and was_fixed):
                 return False
             if end > reach:
-                reach, is_pinned = end, pinned
+                reach, was_fixed = end, is_fixed
         return True
 
 
@@ -149,23 +149,23 @@ def _template(execution: Execution, call: Call) -> tuple[Any, ...]:
 
 
 class ReplicaGuard:
-    def __init__(self, queries: Sequence[tuple[int, Region]], entry: Sequence[Slot], movable: Any) -> None:
-        """`entry` are the slots that came from the directory, which must not have changed yet. Anchors that aren't
+    def __init__(self, queries: Sequence[tuple[int, Region]], live_in: Sequence[Slot], movable: Any) -> None:
+        """`live_in` are the slots that came from the directory, which must not have changed yet. Anchors that aren't
         `movable` count as anchor 0."""
         self._fixed = list({region: None for anchor, region in queries if anchor not in movable})
         self._moving = [(anchor, region) for anchor, region in queries if anchor in movable]
-        self._anchors = [slot.anchor if slot.anchor in movable else 0 for slot in entry]
+        self._anchors = [slot.anchor if slot.anchor in movable else 0 for slot in live_in]
         self._moves = any(self._anchors)
-        replicas = [slot.replica for slot in entry if slot.replica is not None]
+        replicas = [slot.replica for slot in live_in if slot.replica is not None]
         self._states = [replica.state for replica in replicas]
         self._places = {_key(replica, self._anchors[at], 0): at for at, replica in enumerate(replicas)}
-        self.is_possible = len(self._places) == len(entry)  # it can tell them apart
+        self.is_possible = len(self._places) == len(live_in)  # it can tell them apart
         self._version = -1  # of the directory, when `_found` was looked up
         self._found: dict[Replica, int] = {}
         self._replicas: list[Replica] | None = None
 
     def check(self, directory: Directory, shifts: Sequence[int]) -> list[Replica] | None:
-        """The replicas, in the order of `entry`."""
+        """The replicas, in the order of `live_in`."""
         if directory.version != self._version:
             queries = self._fixed if directory.listed else ()
             self._found = {replica: 0 for region in queries for replica in directory.overlapping(region)}

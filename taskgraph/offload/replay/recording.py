@@ -21,7 +21,7 @@ from taskgraph.offload.lowering.coherence import Coherence
 from taskgraph.offload.lowering.draft import Slot
 from taskgraph.offload.lowering.lower import Lowering
 from taskgraph.offload.memory.allocator import Block, release
-from taskgraph.offload.memory.directory import Author, Directory, Replica
+from taskgraph.offload.memory.directory import Directory, LastWriter, Replica
 from taskgraph.offload.memory.frames import root_of
 from taskgraph.offload.memory.holds import resident_cover
 from taskgraph.offload.replay.guards import ArgumentGuards, ReplicaGuard
@@ -40,7 +40,7 @@ class Instance(NamedTuple):
     arrays: list[Any]  # by anchor; None for 0, and for private values that need no host array
     shifts: "array[int]"  # by anchor
     numbers: dict[int, Any]  # by task: the arguments of calls that take the run's numbers
-    replicas: list[Replica]  # of the recording's `entry`
+    replicas: list[Replica]  # of the recording's `live_in`
     roots: list[Any]  # the arrays that those are downloaded to, alive
     blocks: list[Block]  # each is held once
 
@@ -57,10 +57,10 @@ class Recording:
         draft = coherence.draft
         self.nodes, self.slots, self.buffers = draft.nodes, draft.slots, list(draft.buffers)
         self.evictions, self.spills = coherence.evictions, coherence.spills
-        self.entry = [slot for slot in draft.slots if slot.replica is not None]
-        self.changed: list[tuple[int, Slot]] = []  # by place in `entry`
-        self.rewritten: list[tuple[int, Author | None]] = []  # replicas that change only their author
-        for at, slot in enumerate(self.entry):
+        self.live_in = [slot for slot in draft.slots if slot.replica is not None]
+        self.changed: list[tuple[int, Slot]] = []  # by place in `live_in`
+        self.rewritten: list[tuple[int, LastWriter | None]] = []  # replicas that change only their author
+        for at, slot in enumerate(self.live_in):
             assert slot.replica is not None
             if slot.author is slot.replica.author:
                 slot.author = None  # whoever it is in a later run
@@ -70,12 +70,12 @@ class Recording:
                 self.rewritten.append((at, slot.author))
         lasting = [slot for slot in draft.slots if slot.root is not None and slot.replica is None and not slot.private]
         self.created = [slot for slot in lasting if slot.valid or slot.last_download]
-        self.has_downloads = any(slot.last_download for slot in (*self.entry, *self.created))
-        self._replicas = ReplicaGuard(list(coherence.queries), self.entry, set(movable))
+        self.has_downloads = any(slot.last_download for slot in (*self.live_in, *self.created))
+        self._replicas = ReplicaGuard(list(coherence.queries), self.live_in, set(movable))
         self.repeatable = coherence.repeatable and self._replicas.is_possible
-        places = {slot: at for at, slot in enumerate(self.entry)}
+        places = {slot: at for at, slot in enumerate(self.live_in)}
         self._sources = [(slot, places.get(slot, -1)) for slot in draft.first_owners]  # of the blocks
-        self._downloaded = [at for at, slot in enumerate(self.entry) if slot.last_download]
+        self._downloaded = [at for at, slot in enumerate(self.live_in) if slot.last_download]
         self.devices = list({slot.device: None for slot in draft.slots} | {node.device: None for node in self.nodes})
         traffic, counts = Counter[Any](), Counter[Any]()
         for node in self.nodes:
@@ -87,14 +87,14 @@ class Recording:
         self.slices: list[Slice] = []
         self.is_stale = False  # `seconds` have been measured since the slices were cut
         self.plays = 0
-        self._tables: tuple[list[Block], Any] = [], None
+        self._tables: tuple[list[Block], Any] = [], None  # the last run's blocks are only a cache key
         self._awaited: Any = ()
         self._taped: list[bool] = []
         self._first = Instance(
             [None],
             _NO_SHIFT,
             {},
-            [slot.replica for slot in self.entry if slot.replica],
+            [slot.replica for slot in self.live_in if slot.replica],
             [slot.root for slot in self.slots],
             draft.blocks,
         )
@@ -110,7 +110,7 @@ class Recording:
         ]
         for number in variable:
             self._taped[number] = False
-        self.cut()
+        self.reslice()
         instance = self._first
         del self._first
         for slot in self.slots:  # a recording keeps no run's arrays alive
@@ -118,7 +118,7 @@ class Recording:
                 slot.replica = slot.root = None
         return instance
 
-    def cut(self) -> None:
+    def reslice(self) -> None:
         """Makes the slices, unless those that it has still suit `seconds`."""
         self.is_stale = False
         bounds = boundaries(self.nodes, self.seconds, self._taped, self._awaited)
@@ -169,7 +169,7 @@ class Recording:
             for slot, at in self._sources:
                 if at >= 0:
                     block: Any = replicas[at].block
-                    block.holders += 1
+                    block.refcount += 1
                 elif slot.borrowed:
                     frame, root = slot.frame.moved(shifts[slot.anchor]), self.root(slot, arrays)
                     block = directory.allocators[slot.device].borrow(frame, root, slot.writable)
@@ -186,11 +186,11 @@ class Recording:
 
 class TaskRecording(Recording):
     def __init__(self, lowering: Lowering, constants: Sequence[NDArray[Any]], learner: Learner) -> None:
-        lifetimes, anchors, calls, plan = lowering.lifetimes, lowering.anchors, lowering.calls, lowering.execution.plan
-        super().__init__(lowering.coherence, set(range(1, len(anchors))) - lifetimes.pinned)
+        lifetimes, anchors, plan = lowering.lifetimes, lowering.anchors, lowering.execution.plan
+        super().__init__(lowering.coherence, set(range(1, len(anchors))) - lifetimes.fixed)
         self.tasks, self.ends, self.device = lowering.tasks, lowering.ends, lowering.device
         self.names, self._awaited = lowering.names, lifetimes.exits
-        for slot in (*self.entry, *self.created):
+        for slot in (*self.live_in, *self.created):
             if slot.author is not None and slot.author.names is self.names:
                 self.names[slot.author.task] = plan.name(slot.author.task)
         execution, captured = lowering.execution, [slot for slot in self.created if not slot.anchor]
@@ -206,6 +206,12 @@ class TaskRecording(Recording):
         self._first = self._first._replace(
             arrays=[anchor and anchor.array for anchor in anchors], shifts=_NO_SHIFT * len(anchors)
         )
+        self._note_values(lowering)
+        self._note_kernels(lowering, learner)
+
+    def _note_values(self, lowering: Lowering) -> None:
+        """Works out which host arrays a later run must allocate, and how the tasks' values are made from them."""
+        lifetimes, anchors, calls = lowering.lifetimes, lowering.anchors, lowering.calls
         self._given = [anchor.array if anchor and anchor.kind == NUMBER else None for anchor in anchors]
         self._fresh = {
             number: (anchor.array.shape, anchor.array.dtype, anchor.address)
@@ -220,6 +226,9 @@ class TaskRecording(Recording):
         self._fixed_values = [(task, value) for task, value, _ in visible if task not in varying]
         self._run_values = [(task, parts) for task, _, parts in visible if task in varying]
 
+    def _note_kernels(self, lowering: Lowering, learner: Learner) -> None:
+        """Works out which launches are each task's, and groups the calls that cost the same."""
+        calls = lowering.calls
         self.positions = {
             node: positions for node, (call, positions) in lowering.launches.items() if calls[call].rebinds
         }
@@ -263,7 +272,7 @@ class TaskRecording(Recording):
         for task, parts in self._run_values:
             values[task] = _value(parts, arrays)
 
-    def reveal(self, execution: Execution, instance: Instance, finished: Iterable[int]) -> None:
+    def materialize(self, execution: Execution, instance: Instance, finished: Iterable[int]) -> None:
         """After a failure, gives the private values host arrays, since their other users now run apart."""
         self._allocate([n for n in self._fresh if instance.arrays[n] is None], instance.arrays, instance.shifts)
         for task in self._values:

@@ -27,7 +27,7 @@ from taskgraph.planning.fusion import Group
 
 _MOST_FRESH_BYTES = 1 << 30  # that binding allocates for a batch. The pages stay untouched, but count against limits
 _LEAST_STRIDE = 16  # tasks bound at once, however little room the device has
-_MOST_FOR_WATCHING = 64  # tasks. Beside a longer segment a fetch costs less than lowering it again does
+_MOST_FOR_PREFETCH = 64  # tasks. Beside a longer segment a fetch costs less than lowering it again does
 
 
 class Unbuilt(Exception):
@@ -65,20 +65,24 @@ class Batching:
 
     def key(self, execution: Execution, segment: Segment, position: int, device: Device) -> tuple[Any, ...]:
         """All that a segment's recordings depend on, beside their guards. `_epoch` is new after a device is lost."""
-        watched = self._residency.watched if execution.holds and len(segment.tasks) <= _MOST_FOR_WATCHING else ()
-        return position, device, execution.wanted, execution.repeats, self._epoch, watched
+        prefetched = self._residency.prefetched if execution.holds and len(segment.tasks) <= _MOST_FOR_PREFETCH else ()
+        return position, device, execution.wanted, execution.repeats, self._epoch, prefetched
 
-    def next_batch(self, cursor: Cursor, builder: Builder, frugal: bool = False) -> tuple[Any, Instance]:
+    def next_batch(self, cursor: Cursor, builder: Builder, minimal_memory: bool = False) -> tuple[Any, Instance]:
         """Raises one of this module's exceptions, or the error of the first task."""
         execution = cursor.run.execution
         key = self.key(execution, cursor.segment, cursor.position, cursor.device)
         recordings: Recordings | None = cursor.segment.recordings.get(key)
-        if recordings is not None and not frugal and (found := recordings.find(self._directory, execution)) is not None:
+        if (
+            recordings is not None
+            and not minimal_memory
+            and (found := recordings.find(self._directory, execution)) is not None
+        ):
             return found
         binder = Binder(execution)
         try:
-            tasks, is_reproducible = self._bind(cursor, binder, builder, 1 if frugal else cursor.stride)
-            lowering = self._lower(cursor, binder, tasks, frugal, key[-1])
+            tasks, is_reproducible = self._bind(cursor, binder, builder, 1 if minimal_memory else cursor.stride)
+            lowering = self._lower(cursor, binder, tasks, minimal_memory, key[-1])
             try:
                 recording = TaskRecording(lowering, list(binder.constants.values()), self._learner)
                 instance = recording.first_instance()
@@ -124,7 +128,7 @@ class Batching:
                     call = binder.fused[task] if task in binder.fused else binder.bind(task)
                     if call.signature not in fitting and _check_fits(call, device):
                         fitting.add(call.signature)
-                    if (key := builder.supply(call)) is None:
+                    if (key := builder.lookup(call)) is None:
                         if info.reconfigurable and not device.executor.is_loaded(call.kernel):
                             raise Unloaded(call.kernel)
                     elif (device, key) in errors:
@@ -143,7 +147,9 @@ class Batching:
             raise Unbuilt(unbuilt)
         return list(ahead[:count]), is_reproducible
 
-    def _lower(self, cursor: Cursor, binder: Binder, tasks: list[int], frugal: bool, watched: Any) -> Lowering:
+    def _lower(
+        self, cursor: Cursor, binder: Binder, tasks: list[int], minimal_memory: bool, prefetched: Any
+    ) -> Lowering:
         execution, device, wanted = cursor.run.execution, cursor.device, len(tasks)
         self._directory.reap()
         while True:
@@ -151,9 +157,9 @@ class Batching:
             anchors = binder.anchors[
                 : 1 + max([0, *[operand.view.anchor for call in calls for operand in call.operands]])
             ]
-            lowering = Lowering(execution, tasks, calls, anchors, device, self._directory, frugal)
+            lowering = Lowering(execution, tasks, calls, anchors, device, self._directory, minimal_memory)
             try:
-                lowering.run(watched)
+                lowering.run(prefetched)
             except BaseException as error:
                 lowering.draft.abandon()
                 if not lowering.index and isinstance(error, NoRoom):
@@ -174,7 +180,7 @@ def _fuse(cursor: Cursor, binder: Binder, builder: Builder, group: Group, follow
     with contextlib.suppress(Exception):
         if sorted(following) == list(group) and (call := fused_call(cursor.run.execution, binder, tuple(following))):
             _check_fits(call, device)
-            key = builder.supply(call)
+            key = builder.lookup(call)
             if key is None and device.info.reconfigurable and not device.executor.is_loaded(call.kernel):
                 return
             if (device, key) not in cursor.run.errors:

@@ -40,7 +40,7 @@ class Builder:
         self._thread = threading.Thread(target=self._serve, name=f"taskgraph {device.name} builder", daemon=True)
         self._thread.start()
 
-    def supply(self, call: Call) -> Signature | None:
+    def lookup(self, call: Call) -> Signature | None:
         """Sets `call.kernel`, or returns the key to `build` it under. Raises `Unsupported` if no kernel fits."""
         key = call.signature
         known = self._kernels.get(key)

@@ -13,7 +13,7 @@ class Cursor:
     position = 0  # of the first task that hasn't finished
     stride = MOST_TASKS  # how many to bind at once. Fewer, after a batch that ran out of memory
     fetched = False  # the contents that binding its next task reads are on the host
-    builds = 0  # that it waits for
+    builds = 0  # the builds that it still waits for
     refusers: Candidates = ()  # the devices that couldn't run its task
     device: Device
 

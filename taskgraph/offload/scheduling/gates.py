@@ -6,13 +6,13 @@ A gate downloads even what its task will overwrite, since the task may yet be ca
 from collections.abc import Callable
 from functools import partial
 
-from taskgraph.offload.issuing.transfers import READ, WRITE, Failures, Request, Transfers
+from taskgraph.offload.issuing.write_back import READ, WRITE, Failures, Request, WriteBack
 from taskgraph.offload.run import RunState, unshared
 
 Then = Callable[[bool], None] | None  # called as a task leaves its gate, with whether it is to run now
 
 
-def admit(transfers: Transfers, run: RunState, task: int, then: Then = None) -> None:
+def admit(write_back: WriteBack, run: RunState, task: int, then: Then = None) -> None:
     execution = run.execution
     try:
         if execution.should_skip(task):
@@ -28,7 +28,7 @@ def admit(transfers: Transfers, run: RunState, task: int, then: Then = None) -> 
     except Exception as error:
         _leave(run, task, then, {None: error})  # type: ignore[dict-item]
     else:
-        transfers.request(Request(uses, partial(_leave, run, task, then), run, task))
+        write_back.request(Request(uses, partial(_leave, run, task, then), run, task))
 
 
 def _leave(run: RunState, task: int, then: Then, failures: Failures) -> None:

@@ -9,9 +9,10 @@ retried or moved to another device.
 import heapq
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from taskgraph.core import device_entry
 from taskgraph.core.state import POISONED, RUNNING
@@ -21,7 +22,7 @@ from taskgraph.offload.issuing.batch import Batch
 from taskgraph.offload.issuing.inline import Played, play_passes
 from taskgraph.offload.issuing.issuer import Issuer, finish_tasks
 from taskgraph.offload.issuing.residency import Residency
-from taskgraph.offload.issuing.transfers import READ, Failures, Request, Transfers
+from taskgraph.offload.issuing.write_back import READ, Failures, Request, WriteBack
 from taskgraph.offload.lowering.binding import contents_needed
 from taskgraph.offload.memory.directory import Directory
 from taskgraph.offload.memory.frames import Frame, root_of
@@ -31,7 +32,7 @@ from taskgraph.offload.scheduling import gates
 from taskgraph.offload.scheduling.batching import Batching, Full, Refused, Unbuilt, Unloaded
 from taskgraph.offload.scheduling.builder import Builder, Post, Signature, Waiter
 from taskgraph.offload.scheduling.cursor import Cursor
-from taskgraph.offload.scheduling.locality import Locality
+from taskgraph.offload.scheduling.locator import Locator
 from taskgraph.offload.scheduling.reconfiguration import Reconfiguration
 from taskgraph.offload.scheduling.throttle import Throttle
 from taskgraph.offload.segments import Segment
@@ -44,25 +45,25 @@ class Scheduler:
     def __init__(self, host: Host, placer: Placer, doorbell: Doorbell, post: Post) -> None:
         self.directory = directory = Directory()
         self.issuer = Issuer(directory, Accounting(directory, placer))
-        self.transfers = Transfers(directory, self.issuer)
-        self.residency = Residency(directory, self.issuer, self.transfers)
-        self.throttle = Throttle(host, partial(gates.admit, self.transfers))
+        self.write_back = WriteBack(directory, self.issuer)
+        self.residency = Residency(directory, self.issuer, self.write_back)
+        self.throttle = Throttle(host, partial(gates.admit, self.write_back))
         self.builders: dict[Device, Builder] = {}
         self._host, self._placer, self._doorbell, self._post = host, placer, doorbell, post
         self.batching = Batching(directory, self.residency, placer.learner)
         self._reconfiguration = Reconfiguration(directory, self.issuer, self._queue)
-        self._locality = Locality(directory, self._builder, placer.learner)
+        self._locator = Locator(directory, self._builder, placer.learner)
         self._gathered: list[tuple[RunState, Segment]] = []  # segments whose first tasks are ready
         self._undecided: dict[Candidates, list[Cursor]] = {}  # tasks to be placed: a heap for each set of candidates
-        self._lines: dict[Device, list[Cursor]] = {}  # each device's ready segments, as a heap
+        self._ready: dict[Device, list[Cursor]] = {}  # each device's ready segments, as a heap
         self._batches: defaultdict[Device, int] = defaultdict(int)  # in flight
         self._has_new_work = False  # while the lines were served, a cursor lined up or a task was queued
-        self._full: dict[Device, int] = {}  # devices with no room, until more batches than this have ended
+        self._full: dict[Device, int] = {}  # by device: `issuer.retired` as it filled up. It waits for that to change
 
     @property
     def needs_timer(self) -> bool:
         """Whether the scheduler waits for the CPU workers' progress, which doesn't ring the doorbell."""
-        return bool(self._gathered or self._undecided or self._placer.held or self.throttle.watching)
+        return bool(self._gathered or self._undecided or self._placer.held or self.throttle.needs_polling)
 
     def arrive(self, run: RunState, task: int) -> None:
         """A task has come out of its queue."""
@@ -75,14 +76,14 @@ class Scheduler:
             if count == segment.heads:
                 self._gathered.append((run, segment))
         elif task in routing.sites:
-            self._go_alone(run, task)
+            self._schedule_singly(run, task)
         elif task in routing.inputs and not execution.should_skip(task):
             run.owned.remove(task)
             finish_tasks(run, routing.segments.alone(task).roster, 0, 1, 0, 0, 0)
         elif task in routing.loaders:
             self.throttle.defer(run, task)
         else:
-            gates.admit(self.transfers, run, task)
+            gates.admit(self.write_back, run, task)
 
     def take_failed(self, run: RunState, played: Played) -> None:
         """Takes over a run that failed as it was played inline. None of its tasks is in a queue."""
@@ -104,18 +105,18 @@ class Scheduler:
         if self._undecided or self._placer.held:
             self._place()
         self._has_new_work = False
-        for device, line in list(self._lines.items()):
+        for device, line in list(self._ready.items()):
             if self._full.get(device) == self.issuer.retired or self._reconfiguration.is_closed(device):
                 continue
             self._full.pop(device, None)
             while line and self._batches[device] < device.window and self._start(heapq.heappop(line)):
                 pass
             if not line:
-                del self._lines[device]
+                del self._ready[device]
         if self._reconfiguration.switches:
             self._reconfiguration.advance()
-        if self.transfers.waiting:
-            self.transfers.advance()
+        if self.write_back.waiting:
+            self.write_back.advance()
         if self.throttle.deferred:
             self.throttle.advance()
         return self.issuer.issue() or self._has_new_work
@@ -151,13 +152,13 @@ class Scheduler:
         is_root = not any(other in routing.sites for other in routing.segments.predecessors[task])
         return Cursor(run, segment, routing.sites[task], (priority, run.number, is_root, *order))
 
-    def _go_alone(self, run: RunState, task: int) -> None:
+    def _schedule_singly(self, run: RunState, task: int) -> None:
         execution = run.execution
         cursor = self._cursor(run, execution.routing.segments.alone(task), task)
         if execution.should_skip(task):
-            self._give_up(cursor, None)
+            self._end_attempt(cursor, None)
         elif not execution.plan.contends(task) or self._acquire(cursor):
-            self._line_up(cursor)
+            self._choose_site(cursor)
 
     def _acquire(self, cursor: Cursor) -> bool:
         """Takes a task's resources before it joins a device's line. Tasks that waited for one in the line could fill
@@ -167,10 +168,10 @@ class Scheduler:
                 return True
             cursor.run.owned.remove(cursor.task)  # it will come out of its queue again
         except Exception as error:
-            self._give_up(cursor, error)
+            self._end_attempt(cursor, error)
         return False
 
-    def _line_up(self, cursor: Cursor) -> None:
+    def _choose_site(self, cursor: Cursor) -> None:
         if len(cursor.candidates) > 1:
             heapq.heappush(self._undecided.setdefault(cursor.candidates, []), cursor)
         else:
@@ -180,7 +181,7 @@ class Scheduler:
         if isinstance(site, Host):
             site.gated += 1
             gates.admit(
-                self.transfers, cursor.run, cursor.task, partial(site.left_gate, cursor.run.execution, cursor.task)
+                self.write_back, cursor.run, cursor.task, partial(site.left_gate, cursor.run.execution, cursor.task)
             )
         else:
             cursor.device = site
@@ -189,7 +190,7 @@ class Scheduler:
 
     def _queue(self, cursor: Cursor) -> None:
         self._has_new_work = True
-        heapq.heappush(self._lines.setdefault(cursor.device, []), cursor)
+        heapq.heappush(self._ready.setdefault(cursor.device, []), cursor)
 
     def _place(self) -> None:
         while self._undecided or self._placer.held:
@@ -200,7 +201,7 @@ class Scheduler:
                 if not line:
                     del self._undecided[candidates]
             decided = False
-            for ready, site in self._placer.decisions(self._locality):
+            for ready, site in self._placer.decisions(self._locator):
                 self._assign(ready.work, site)
                 decided = True
             if not (decided and self._undecided):
@@ -211,8 +212,8 @@ class Scheduler:
         execution, task = cursor.run.execution, cursor.task
         try:
             if execution.should_skip(task) or task in cursor.run.errors:
-                self._give_up(cursor, cursor.run.errors.pop(task, None))
-            elif self._has_contents(cursor, self._line_up):
+                self._end_attempt(cursor, cursor.run.errors.pop(task, None))
+            elif self._has_contents(cursor, self._choose_site):
                 op = execution.plan.op_tasks[task]
                 try:
                     bound = op.bind(execution.arguments(task))
@@ -224,14 +225,14 @@ class Scheduler:
                 ready = ReadyTask(
                     execution, execution.routing.choices, task, op, *bound, cursor.candidates, cursor.rank, cursor
                 )
-                site = self._placer.choose(ready, self._locality)
+                site = self._placer.choose(ready, self._locator)
                 if site is None:
                     heapq.heappush(line, cursor)
                     return False
                 if site != "held":
                     self._assign(cursor, site)
         except Exception as error:
-            self._give_up(cursor, error)
+            self._end_attempt(cursor, error)
         return True
 
     def _has_contents(self, cursor: Cursor, resume: Callable[[Cursor], None]) -> bool:
@@ -245,47 +246,52 @@ class Scheduler:
                 cursor.run.errors[cursor.task] = next(iter(failures.values()))
             resume(cursor)
 
-        self.transfers.request(Request([(array, READ) for array in arrays], fetched, cursor.run, cursor.task))
+        self.write_back.request(Request([(array, READ) for array in arrays], fetched, cursor.run, cursor.task))
         return False
 
-    def _start(self, cursor: Cursor, frugal: bool = False) -> bool:
+    def _start(self, cursor: Cursor, minimal_memory: bool = False) -> bool:
         """Starts the cursor's next batch, or parks or ends the cursor. False if its device is full."""
         run, device, task = cursor.run, cursor.device, cursor.task
         execution = run.execution
         if execution.stopped or task in run.errors:
-            self._stop(cursor, run.errors.pop(task, None))
+            self._leave_device(cursor, run.errors.pop(task, None))
             return True
         if task >= execution.plan.task_count:  # a join, whose predecessors have all finished
             finish_tasks(run, cursor.segment.roster, cursor.position, cursor.position + 1, 0, 0, 0)
             self._has_new_work = True
-            self._go_on(cursor, 1)
+            self._advance_cursor(cursor, 1)
             return True
         try:
             if not self._has_contents(cursor, self._queue):
                 return True
-            recording, instance = self.batching.next_batch(cursor, self._builder(device), frugal or task in run.by_host)
-        except Unbuilt as unbuilt:
-            cursor.builds = len(unbuilt.kernels)
-            for key, outlines in unbuilt.kernels.items():
-                self._builder(device).build(key, outlines, Waiter(execution, partial(self._built, cursor, key)))
+            from_host = minimal_memory or task in run.no_peer_copy
+            recording, instance = self.batching.next_batch(cursor, self._builder(device), from_host)
         except Full as full:
-            return self._make_room(cursor, full, frugal)
-        except BaseException as error:
-            if not cursor.is_alone:
-                self._stop(cursor, None)
-            elif isinstance(error, Unloaded):
-                self._reconfiguration.defer(cursor, error.kernel)
-            elif isinstance(error, Refused):
-                self._move_on(cursor, error.reason)
-            else:
-                self._stop(cursor, error)
-        else:
-            recording.set_values(execution, instance.arrays)
-            is_alone = execution.repeats and not self.issuer.batches and not execution.routing.has_cpu_tasks
-            self._start_batch(
-                cursor, recording, instance, play_passes(recording, instance, execution) if is_alone else None
-            )
+            return self._make_room(cursor, full, minimal_memory)
+        except BaseException as obstacle:
+            self._deal_with(cursor, obstacle)
+            return True
+        recording.set_values(execution, instance.arrays)
+        may_loop_inline = execution.repeats and not self.issuer.batches and not execution.routing.has_cpu_tasks
+        played = play_passes(recording, instance, execution) if may_loop_inline else None
+        self._start_batch(cursor, recording, instance, played)
         return True
+
+    def _deal_with(self, cursor: Cursor, obstacle: BaseException) -> None:
+        """The cursor's next batch couldn't be made. `batching` has the kinds of obstacle."""
+        if isinstance(obstacle, Unbuilt):
+            cursor.builds = len(obstacle.kernels)
+            for key, outlines in obstacle.kernels.items():
+                waiter = Waiter(cursor.run.execution, partial(self._built, cursor, key))
+                self._builder(cursor.device).build(key, outlines, waiter)
+        elif not cursor.is_alone:  # the task meets it again by itself
+            self._leave_device(cursor, None)
+        elif isinstance(obstacle, Unloaded):
+            self._reconfiguration.defer(cursor, obstacle.kernel)
+        elif isinstance(obstacle, Refused):
+            self._try_next_device(cursor, obstacle.reason)
+        else:
+            self._leave_device(cursor, obstacle)
 
     def _start_batch(self, cursor: Cursor, recording: TaskRecording, instance: Instance, played: Played | None) -> None:
         run, device = cursor.run, cursor.device
@@ -296,11 +302,8 @@ class Scheduler:
         device.running += len(recording.tasks)
         self.issuer.start(batch)
         self.residency.note(run, batch)
-        routing = run.execution.routing
-        for anchor in recording.guards.brought if run.execution.repeats and routing.has_cpu_tasks else ():
-            if not (anchor.resident or anchor.task in routing.inputs or anchor.task in routing.sites):
-                array = instance.arrays[anchor.number]
-                run.loaded.append((weakref.ref(root_of(array)), Frame.of(array)))
+        if run.execution.repeats and run.execution.routing.has_cpu_tasks:
+            run.cpu_values += _cpu_values(run, recording, instance)
         if played is not None:
             batch.passes, batch.timed, batch.measured = played.passes + (played.failure is not None), False, False
             if batch.passes > 1:  # a run that is not a loop has no passes to count
@@ -308,25 +311,25 @@ class Scheduler:
             self.issuer.take_played(batch, played.failure)
             self._has_new_work = True
 
-    def _make_room(self, cursor: Cursor, full: Full, was_frugal: bool) -> bool:
+    def _make_room(self, cursor: Cursor, full: Full, was_minimal: bool) -> bool:
         """A task fails for memory only if it doesn't fit in the empty device, with a buffer for each of its views."""
         device, directory = cursor.device, self.directory
         allocator, is_busy = directory.allocators[device], self.issuer.is_busy(device)
-        lacking = full.nbytes - allocator.available - directory.passing_bytes(device)
-        has_replicas = allocator.used > directory.passing_bytes(device)
+        lacking = full.nbytes - allocator.available - directory.in_flight_bytes(device)
+        has_replicas = allocator.used > directory.in_flight_bytes(device)
         if has_replicas and (lacking > 0 or not is_busy):
             made = self.batching.eviction(device, lacking if lacking > 0 else full.nbytes, full.next_use)
             batch = Batch(*made, cursor.run, cursor.rank, partial(self._evicted, cursor))
             batch.task = cursor.task
             self.issuer.start(batch)
         elif not is_busy:
-            if not was_frugal:
-                return self._start(cursor, frugal=True)
+            if not was_minimal:
+                return self._start(cursor, minimal_memory=True)
             free = f"which has {allocator.available:,} free"
-            self._stop(cursor, MemoryError(f"{full.nbytes:,} more bytes are needed on {device.name}, {free}"))
+            self._leave_device(cursor, MemoryError(f"{full.nbytes:,} more bytes are needed on {device.name}, {free}"))
             return True
         self._full[device] = self.issuer.retired
-        heapq.heappush(self._lines[device], cursor)
+        heapq.heappush(self._ready[device], cursor)
         return False
 
     def _evicted(self, cursor: Cursor, batch: Batch) -> None:
@@ -353,32 +356,32 @@ class Scheduler:
         if batch.revoked:
             self._queue(cursor)
         elif not batch.halted:
-            self._go_on(cursor, len(recording.tasks))
+            self._advance_cursor(cursor, len(recording.tasks))
         else:
             self.residency.note(run, batch)
             for number, error in batch.failures.items():
                 node = recording.nodes[number]
                 if node.kind == "d2d":
-                    run.by_host.add(node.task)
+                    run.no_peer_copy.add(node.task)
                 elif node.needed and not run.execution.has_ended(node.task):
                     run.errors.setdefault(node.task, error)
             if cursor.is_alone and run.execution.has_ended(cursor.task):
-                self._go_on(cursor, 1)
+                self._advance_cursor(cursor, 1)
             else:
-                self._stop(cursor, run.errors.pop(cursor.task, None))
+                self._leave_device(cursor, run.errors.pop(cursor.task, None))
 
-    def _go_on(self, cursor: Cursor, count: int) -> None:
+    def _advance_cursor(self, cursor: Cursor, count: int) -> None:
         cursor.position += count
         cursor.device.load -= count
         if cursor.position < len(cursor.segment.tasks):
             cursor.fetched = False
             self._queue(cursor)
 
-    def _stop(self, cursor: Cursor, error: BaseException | None) -> None:
+    def _leave_device(self, cursor: Cursor, error: BaseException | None) -> None:
         """The cursor leaves its device, with the error of its next task, if there is one."""
         cursor.device.load -= len(cursor.segment.tasks) - cursor.position
         if cursor.is_alone:
-            self._give_up(cursor, error, cursor.device)
+            self._end_attempt(cursor, error, cursor.device)
             return
         if error is not None:
             cursor.run.errors[cursor.task] = error
@@ -388,12 +391,12 @@ class Scheduler:
         run = cursor.run
         for task in dissolve(run, cursor.segment):
             if task < run.execution.plan.task_count:
-                self._go_alone(run, task)
+                self._schedule_singly(run, task)
             else:
                 run.owned.remove(task)
                 run.execution.release(task)
 
-    def _move_on(self, cursor: Cursor, refusal: BaseException) -> None:
+    def _try_next_device(self, cursor: Cursor, refusal: BaseException) -> None:
         """The task's device can't run it."""
         execution, device, task = cursor.run.execution, cursor.device, cursor.task
         cursor.refusers += (device,)
@@ -402,11 +405,11 @@ class Scheduler:
         if others:
             device.load -= 1
             cursor.candidates = others
-            self._line_up(cursor)
+            self._choose_site(cursor)
         else:
-            self._stop(cursor, refusal)
+            self._leave_device(cursor, refusal)
 
-    def _give_up(self, cursor: Cursor, error: BaseException | None, site: Site | None = None) -> None:
+    def _end_attempt(self, cursor: Cursor, error: BaseException | None, site: Site | None = None) -> None:
         """Ends one attempt at a task that is alone: the task is skipped, queued again, or failed with `error`."""
         run, task = cursor.run, cursor.task
         execution = run.execution
@@ -418,7 +421,7 @@ class Scheduler:
                 execution.release(task)
                 return
         elif error is None or (isinstance(error, Exception) and self._may_retry(run, task, error)):
-            self._go_alone(run, task)
+            self._schedule_singly(run, task)
             return
         assert error is not None
         run.owned.remove(task)
@@ -429,6 +432,14 @@ class Scheduler:
             return False
         run.errors = {key: known for key, known in run.errors.items() if known is not error}  # build it again
         return True
+
+
+def _cpu_values(run: RunState, recording: TaskRecording, instance: Instance) -> Iterator[tuple[Any, Frame]]:
+    routing = run.execution.routing
+    for anchor in recording.guards.run_anchors:
+        if not (anchor.resident or anchor.task in routing.inputs or anchor.task in routing.sites):
+            array = instance.arrays[anchor.number]
+            yield weakref.ref(root_of(array)), Frame.of(array)
 
 
 def dissolve(run: RunState, segment: Segment) -> list[int]:

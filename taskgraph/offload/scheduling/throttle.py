@@ -17,7 +17,7 @@ BACKLOG = 8  # beside the host's own slots
 class Throttle:
     def __init__(self, host: Host, admit: Callable[[RunState, int], None]) -> None:
         self.deferred: dict[RunState, list[tuple[float, int, int]]] = {}  # a heap for each run
-        self.watching = False  # whether a loader's end, which nobody announces, would let another go
+        self.needs_polling = False  # whether a loader's end, which nobody announces, would let another go
         self._allowance = BACKLOG + host.slots
         self._admit = admit
         self._loading: dict[RunState, list[int]] = {}  # loaders that were let go, and may not have ended
@@ -32,7 +32,7 @@ class Throttle:
             heapq.heappush(self.deferred.setdefault(run, []), (-run.execution.plan.options(task).priority, place, task))
 
     def advance(self) -> None:
-        self.watching = False
+        self.needs_polling = False
         for run, line in list(self.deferred.items()):
             execution = run.execution
             loading = self._loading[run] = [
@@ -45,7 +45,7 @@ class Throttle:
                 backlog += 1
                 self._admit(run, task)
             if line:
-                self.watching |= bool(loading)
+                self.needs_polling |= bool(loading)
             else:
                 del self.deferred[run]
 

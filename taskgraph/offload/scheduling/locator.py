@@ -17,7 +17,7 @@ from taskgraph.placement.protocols import ReadyTask
 from taskgraph.placement.sites import Device
 
 
-class Locality:
+class Locator:
     def __init__(self, directory: Directory, builder_of: Callable[[Device], Builder], learner: Learner) -> None:
         self._directory, self._builder_of, self._learner = directory, builder_of, learner
 

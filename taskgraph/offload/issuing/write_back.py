@@ -39,7 +39,7 @@ class Request:
         self.failures: Failures = {}
 
 
-class Transfers:
+class WriteBack:
     def __init__(self, directory: Directory, issuer: Issuer) -> None:
         self.waiting: deque[Request] = deque()
         self._directory, self._issuer = directory, issuer
@@ -63,7 +63,7 @@ class Transfers:
         recordings = self._recorded.get(key)
         found = recordings.find(self._directory) if recordings is not None else None
         recording, instance = found or self._lower(request, key)
-        if not recording.entry:
+        if not recording.live_in:
             request.then(request.failures)
             return
         batch = Batch(recording, instance, request.run, _FIRST, partial(self._ended, request))
@@ -85,7 +85,7 @@ class Transfers:
                     slot.mode = slot.mode or READS
                 coherence.invalidate(slot, frame)
         recording = Recording(coherence)
-        if key is not None and recording.entry and recording.repeatable:
+        if key is not None and recording.live_in and recording.repeatable:
             if len(self._recorded) >= _MOST_RECORDED:
                 del self._recorded[next(iter(self._recorded))]
             self._recorded.setdefault(key, Recordings()).add(recording)

@@ -57,17 +57,19 @@ class _Footprint:
 def gated_tasks(plan: Plan, accesses: Accesses, offloaded: Collection[int], holds: Sequence[Hold]) -> list[int]:
     """The CPU tasks, of those in `accesses`, that touch what a device may write, or write what a device may hold."""
     inputs = frozenset(plan.inputs.values())
-    held, written = _Footprint(inputs, holds), _Footprint(inputs, holds)
-    held.any_value = True  # a value may be a view of an array that is resident, or that a loop's last pass uploaded
+    on_devices, written = _Footprint(inputs, holds), _Footprint(inputs, holds)
+    on_devices.any_value = (
+        True  # a value may be a view of an array that is resident, or that a loop's last pass uploaded
+    )
     for task in offloaded if accesses else ():
         for target, access in [*plan.accesses(task), (Part(task, ()), Access.WRITE)]:
-            held.add(target)
+            on_devices.add(target)
             if access.writes:
                 written.add(target)
     return [
         task
         for task, uses in accesses.items()
-        if any((held if access.writes else written).meets(target) for target, access in uses)
+        if any((on_devices if access.writes else written).meets(target) for target, access in uses)
     ]
 
 
