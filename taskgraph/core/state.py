@@ -118,9 +118,8 @@ class Run(Struct):
     passes: Passes  # null unless it is a loop
     started: Atomic
     end: Atomic
-    remaining: (
-        Isolated  # tasks. Whoever takes this to 0 ends the pass; after subtracting, others must let go of the run
-    )
+    # Whoever takes this count of tasks to 0 ends the pass. The others must not touch the run after subtracting.
+    remaining: Isolated
     next_worker_root: int  # each cursor belongs to the thread that has taken that side's ROOTS item
     next_lane_root: int
     arrival: int  # the lane's `pushes` when a ranked run's roots came

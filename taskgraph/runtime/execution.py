@@ -202,7 +202,7 @@ class Execution:
         return value if is_exact and type(value) is np.ndarray else None
 
     def end_as_done(self) -> None:
-        """Ends an execution that never started: a device has run all of its tasks, and their results are where they belong."""
+        """Ends an execution that never started, because a device has run all of its tasks and delivered the results."""
         self.progress[:] = _ALL_DONE * len(self.progress)
         self._leave()
 

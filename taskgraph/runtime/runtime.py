@@ -301,7 +301,7 @@ class Runtime:
                 executor._drain(cancel)
 
     def _disown(self) -> None:
-        """Makes this runtime refuse runs in a forked child, which has none of its threads and may find any lock taken."""
+        """Makes this runtime refuse runs in a forked child, which lacks its threads and may find any lock taken."""
         self._finalizer.detach()
         self._active_runs = ActiveRuns(self._pool)
         self._active_runs.refusal = _FORKED

@@ -45,8 +45,8 @@ class Caller:
     """What the thread that submits a run does next. One that will wait may drive the devices itself."""
 
     GOES_ON, WAITS, WAITS_SOON = range(3)  # a stream's consumer waits soon
-    # As GOES_ON, for a call that a futures executor has accepted. Such a run is no part of the task that submits it, and
-    # even a closing runtime admits it.
+    # As GOES_ON, for a call that a futures executor has accepted. Such a run is no part of the task that submits it,
+    # and even a closing runtime admits it.
     DETACHED = -1
 
 

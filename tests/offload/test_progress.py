@@ -120,11 +120,11 @@ class Injected(Exception):
 
 def raising_at_call(number, struck):
     """A profile function. The coordinator's own loop and its plain records are what recovery stands on."""
-    calls = itertools.count()
+    calls, trusted = itertools.count(), ("coordinator.py", "lifecycle.py", "run.py")
 
     def profile(frame, event, argument):
         path = frame.f_code.co_filename
-        inside = ("/offload/" in path or "/placement/" in path) and not path.endswith(("coordinator.py", "run.py"))
+        inside = ("/offload/" in path or "/placement/" in path) and not path.endswith(trusted)
         inside = inside and frame.f_back.f_code.co_name != "_serve"  # that loop reads one property between its turns
         if event == "call" and inside and not frame.f_code.co_flags & 0x20 and next(calls) == number:  # no generators
             struck.append(frame.f_code.co_qualname)

@@ -135,7 +135,7 @@ class Window:
             self.wake()
 
     def _cancel_after(self, stopped: Run) -> None:
-        """This run ends the stream. Its reservations are released only after this, so later items are never granted them."""
+        """This run ends the stream. Its reservations are released only afterwards, so later items never get them."""
         with self._lock:
             self.is_closed = True
             later = [run for run in self.runs if run.id > stopped.id]
