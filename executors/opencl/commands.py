@@ -113,6 +113,29 @@ class Compute(OnDevice):
         self.arguments = ()
 
 
+class CheckedCompute(Compute):
+    """A kernel that may report a fault, and behind it a read of the word in which it would."""
+
+    __slots__ = ("dense",)
+
+    def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
+        assert self.launch.fault_word is not None
+        self.leading, self.dense = [super().enqueue(queue, wait_for)], np.zeros(1, np.int32)
+        self._is_fault = True  # if the read is refused, the kernel is left running
+        event = _driver._enqueue_read_buffer(queue, self.launch.fault_word.buffer, self.dense, 0, None, False)
+        self._is_fault = False
+        return event
+
+    def status(self) -> int:
+        return self.leading[0].get_info(STATUS) or super().status()
+
+    def afterwards(self, queues: "Queues") -> bool:
+        assert self.launch.fault_word is not None
+        if self.dense[0]:
+            self.error, self._is_fault = self.launch.fault_word.error(self.dense[0]), True
+        return True
+
+
 class Transfer(Command):
     __slots__ = ("array", "buffer", "copied", "dense", "offset", "tile")
 

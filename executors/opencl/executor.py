@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from executors.opencl import generated
 from executors.opencl.batch import Batch, Call
 from executors.opencl.builtin import BUILTINS
-from executors.opencl.commands import Compute, Download, Upload
+from executors.opencl.commands import CheckedCompute, Compute, Download, Upload
 from executors.opencl.copies import FromPeer, Publish, Within
 from executors.opencl.device import choose_device, in_context, require_own_driver, usable_devices
 from executors.opencl.kernel import Kernel, Routine, usable
@@ -88,6 +88,7 @@ class OpenCLExecutor(Executor):
         if (device := self._device.working()) is not self._device:
             self._device, self._library = device, Library(device)
         try:
+            self._library.fault_word.clear()
             if not self._device.shares_memory:
                 self._allocation_queue = cl.CommandQueue(self._device.context, self._device.handle)
             self._queues = Queues(self._device, self._info.streams, doorbell, timed)
@@ -191,7 +192,7 @@ class OpenCLExecutor(Executor):
             batch = Batch(kernel, arguments, self._misaligned, after)
             if type(kernel) is Call or batch.misaligned:
                 return self._queues.submit(batch)
-        return self._queues.submit(Compute(kernel, arguments, after))
+        return self._queues.submit((CheckedCompute if kernel.fault_word else Compute)(kernel, arguments, after))
 
     def copy(self, source: Patch, target: Patch, box: tuple[int, int, int], after: Sequence[Job]) -> Job:
         return self._queues.submit(Within(source, target, box, after))

@@ -28,15 +28,17 @@ class GeneratedLaunch(Launch):
             name: library.entry(Kernel(code.source, name, options=options), op.name) for name in stage.kernels
         }
         self.entry = self._entries[stage.kernels[0]]
-        self._fit = stage.fit
-        self._fits: dict[
-            Any, tuple[Entry, tuple[Binding, tuple[int, ...], tuple[int, ...]]]
-        ] = {}  # by strides and numbers
+        self.fault_word = library.fault_word if stage.faults else None
+        self._stage = stage
+        # By strides and numbers.
+        self._fits: dict[Any, tuple[Entry, tuple[Binding, tuple[int, ...], tuple[int, ...]]]] = {}
 
     def fitted(self, arguments: Sequence[Any]) -> tuple[Binding, tuple[int, ...], tuple[int, ...] | None]:
         key = tuple([x[3:] if isinstance(x, DeviceArray | DeviceView) else repr(x) for x in arguments])
         if (found := self._fits.get(key)) is None:
-            kernel, buffers, numbers, grid, group = self._fit(arguments)
+            kernel, buffers, numbers, grid, group = self._stage.fit(arguments)
+            if self.fault_word is not None:
+                numbers = [*numbers, *self.fault_word.parameters(self._stage.faults)]
             binding = Binding(list(enumerate(buffers)), [], list(enumerate(numbers, len(buffers))), [])
             if len(self._fits) >= _KEPT_FITS:
                 self._fits.clear()

@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from executors.opencl.device import Device
+from executors.opencl.faults import FaultWord
 from executors.opencl.kernel import Kernel, Local, extent
 from executors.opencl.signature import Slot, read_slots
 from taskgraph.device import Access, DeviceArray, DeviceError, Operator, Unsupported
@@ -54,6 +55,7 @@ class Library:
     """The entries that one executor has built."""
 
     def __init__(self, device: Device) -> None:
+        self.fault_word = FaultWord(device)
         self._device = device
         self._entries: dict[tuple[str, str, str], Entry] = {}
 
@@ -80,6 +82,8 @@ class Binding(NamedTuple):
 
 class Launch:
     """Raises `Unsupported` if the kernel doesn't fit the arguments."""
+
+    fault_word: FaultWord | None = None  # if the kernel may write to it
 
     def __init__(self, entry: Entry, kernel: Kernel, op: Operator, arguments: Sequence[Any]) -> None:
         self.entry = entry

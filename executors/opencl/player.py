@@ -28,6 +28,7 @@ COPY = 5  # source, target, source offset, target offset, size
 COPY_BOX = 6  # source, target, address of both origins, the box and both pairs of pitches
 PUBLISH = 7  # buffer, size
 MARKER = 8
+READ_FAULT = 9  # the handle of the buffer in which kernels report faults
 
 _NAMES = (
     *("SetKernelArg", "EnqueueNDRangeKernel", "EnqueueWriteBuffer", "EnqueueReadBuffer", "EnqueueCopyBuffer"),
@@ -39,7 +40,7 @@ _INFO, _TIME, _RELEASE, _FLUSH, _WAIT = range(10, 15)
 _STATUS, _START, _END, _MAP_READ = 0x11D3, 0x1282, 0x1283, 1
 
 # A playback's own words: these, and then an event for each command.
-ENQUEUED, COLLECTED, SCRATCH, EVENTS = range(4)
+ENQUEUED, COLLECTED, SCRATCH, FAULT, EVENTS = range(5)
 
 
 @cache
@@ -102,6 +103,7 @@ def _enqueue(
     """Returns 0, or the driver's error for the first command that it refused. No later command is enqueued."""
     set_word(state, ENQUEUED, 0)
     set_word(state, COLLECTED, 0)
+    set_word(state, FAULT, 0)
     error = cl_int(call(cl, _BARRIER, (queue, wait_count, waits, 0))) if wait_count else 0
     for row in range(rows, rows + 8 * ROW * count, 8 * ROW):
         if error != 0:
@@ -128,6 +130,8 @@ def _enqueue(
             result = word(state, SCRATCH)
             if cl_int(result) == 0:
                 result = call(cl, _UNMAP, (queue, word(buffers, a), mapped, 0, 0, event))
+        elif code == READ_FAULT:
+            result = call(cl, _READ, (queue, a, 0, 0, 4, state + 8 * FAULT, 0, 0, event))
         else:
             result = call(cl, _MARKER, (queue, 0, 0, event))
         error = cl_int(result)
@@ -181,23 +185,26 @@ def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, 
     flag that ends the loop once it isn't zero, and the address of a byte that stops it. With no flag to look at, a pass
     is enqueued while the one before it runs.
 
-    `states` has the addresses of two playbacks' words, and gets the driver's refusal, the status of a failed event, and
-    how many commands of the last pass were enqueued. Returns the number of whole passes.
+    `states` has the addresses of two playbacks' words, and gets the driver's refusal, the status of a failed event, how
+    many commands of the last pass were enqueued, and a kernel's fault. Returns the number of passes enqueued whole.
     """
     most, flag, flag_size, stop = word(loop, 0), word(loop, 1), word(loop, 2), word(loop, 3)
     passes = refusal = status = state = 0
     is_over = False
+    set_word(word(states, 1), FAULT, 0)  # the first pass looks at this as the one before it
     while not is_over:
         state, previous = word(states, passes & 1), word(states, ~passes & 1)
         refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state)
         passes += refusal == 0
-        status = _finish(cl, state if flag != 0 else previous)
-        is_over = refusal != 0 or status != 0 or passes == most or byte(stop) != 0
+        awaited = state if flag != 0 else previous
+        status = _finish(cl, awaited)
+        is_over = refusal != 0 or status != 0 or word(awaited, FAULT) != 0 or passes == most or byte(stop) != 0
         for address in range(flag, flag + flag_size):
             is_over |= byte(address) != 0
     set_word(states, 2, refusal)
     set_word(states, 3, status if status != 0 else _finish(cl, state))
     set_word(states, 4, word(state, ENQUEUED))
+    set_word(states, 5, word(state, FAULT))
     return passes
 
 

@@ -16,6 +16,7 @@ from executors.opencl import player
 from executors.opencl.clock import Clock
 from executors.opencl.commands import Command, OnDevice
 from executors.opencl.device import Device
+from executors.opencl.faults import FaultWord
 from executors.opencl.launch import Entry, Launch
 from executors.opencl.layout import is_dense, place
 from executors.opencl.queues import Queues, forget
@@ -30,6 +31,7 @@ _ZERO = array("q", [0])
 class Tape:
     def __init__(self, recorded: Sequence[commands.Command]) -> None:
         self.length = len(recorded)
+        self.fault_word: FaultWord | None = None  # if a kernel may write to it
         self.entries: dict[Entry, dict[int, object]] = {}  # each kernel's arguments, as the rows so far leave them
         self._constants: dict[Any, array[int]] = {}  # the memory that rows point to
         self._words: list[int] = []
@@ -39,11 +41,14 @@ class Tape:
             else:
                 row = self._row_of(command)
                 self._words += row[0], number, *row[1:], *[0] * (player.ROW - 1 - len(row))
+        if self.fault_word is not None:
+            self._words += player.READ_FAULT, self.length, self.fault_word.buffer.int_ptr, 0, 0, 0, 0, 0
+            self.length += 1
         self._rows = array("q", self._words)
         self.address, self.rows = self._rows.buffer_info()[0], len(self._rows) // player.ROW
         del self._words
         self._states = [_ZERO * (player.EVENTS + self.length) for _ in range(2)]
-        self.outcome = array("q", [*[state.buffer_info()[0] for state in self._states], 0, 0, 0])  # of `player.run`
+        self.outcome = array("q", [*[state.buffer_info()[0] for state in self._states], 0, 0, 0, 0])  # see `player.run`
         self.outcome_address = self.outcome.buffer_info()[0]
 
     def _add_launch(self, number: int, launch: Launch, arguments: Sequence[Any]) -> None:
@@ -51,6 +56,7 @@ class Tape:
         if 0 in grid:  # an error before OpenCL 2.1
             self._words += player.MARKER, number, 0, 0, 0, 0, 0, 0
             return
+        self.fault_word = self.fault_word or launch.fault_word
         kernel, held = launch.entry.handle.int_ptr, self.entries.setdefault(launch.entry, {})
         for index, position in binding.buffers:
             buffer = arguments[position].buffer
@@ -127,6 +133,17 @@ class Playback(OnDevice, commands.Playback):
         times = 0 if self.times is None else self.times.ctypes.data
         return player.collect(self.recorder.entry_points, self._state.buffer_info()[0], times)  # type: ignore[no-any-return]
 
+    def afterwards(self, queues: Queues) -> bool:
+        self.error = self.failure
+        self.check(self._state[player.FAULT])
+        return True
+
+    def check(self, fault: int) -> None:
+        """Takes the fault word's value. After a refusal it wasn't read, so the kernels that ran can't be trusted."""
+        word = self._tape.fault_word
+        if word is not None and (fault or self.error is not None):
+            self.error, self._is_fault = self.error or word.error(fault), True
+
     def waiter(self) -> Any:
         return self.event
 
@@ -196,12 +213,14 @@ class TapeRecorder:
             *(table.buffer_info()[0], shifts.buffer_info()[0], tape.outcome_address, loop.buffer_info()[0]),
         )
         outcome = tape.outcome
-        if not (outcome[2] or outcome[3]):
+        if not (outcome[2] or outcome[3] or outcome[5]):
             return passes, None
-        refusal, status, enqueued = outcome[2:]
+        refusal, status, enqueued, fault = outcome[2:]
         job = Playback(self, tape, table, shifts, (), False)
-        job.error = self.device.failure(status or refusal, cl.status_code.to_string(status or refusal, "status %d"))
+        if code := status or refusal:
+            job.error = self.device.failure(code, cl.status_code.to_string(code, "status %d"))
         job.completed, job._is_fault = enqueued, bool(status)
+        job.check(fault)
         if status:
             forget(self._queue)
-        return passes, job
+        return passes - (not refusal), job  # a pass that was enqueued whole, and then failed, doesn't count

@@ -38,6 +38,7 @@ class DeviceCode(NamedTuple):
     functions: Sequence[Function]
     stages: Sequence[Stage]
     temporaries: Sequence[Array]
+    faults: Sequence[str] = ()  # the message for each `Fail`, from code 1 on
 
 
 class HostCode(NamedTuple):
@@ -55,7 +56,7 @@ class Program(ABC):
     dense: Set[int] = frozenset()  # arguments that the code must be given in C order, as copies if need be
     contiguous: Set[int] = frozenset()  # those of them for which a copy won't do
     in_place: Set[tuple[int, int]] = frozenset()  # an input and an output that may be the very same array
-    faults: Sequence[str] = ()  # the message for each `Fail`, from code 1 on
+    faults: Sequence[str] = ()  # as in `DeviceCode`, for the host's code
 
     def __init__(self) -> None:
         self.guards = {}

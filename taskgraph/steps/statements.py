@@ -94,7 +94,7 @@ class Jump(NamedTuple):
 
 
 class Fail(NamedTuple):
-    """Stops the function, or on OpenCL the work-item."""
+    """Stops the function, or on OpenCL the work-item, and reports the code."""
 
     code: int
 
@@ -212,6 +212,7 @@ class Function:
         self.owned: list[Pointer] = [pointer for pointer in pointers if pointer.position is None]
         self.sizes: list[str] = sorted(each.value[0] for each in self.leaves("size"))
         self.numbers = self.leaves("number")
+        self.may_fail = any(isinstance(each, Fail) for each in statements)
         targets = [target for each in statements if isinstance(each, Set) for target in each.targets]
         self.atomics = [each.target.dtype for each in statements if isinstance(each, AtomicAdd)]
         targets += [each.target for each in statements if isinstance(each, AtomicAdd)]

@@ -169,7 +169,7 @@ class Step:
 
 
 def _generate(program: Program, target: Target) -> Generated:
-    functions, stages, temporaries = program.for_device(target)
+    functions, stages, temporaries, faults = program.for_device(target)
     if not stages:  # the arrays are empty, but a task still ends with a launch
         functions = [Function("nothing", [])]
         stages = [programs.Stage(functions, lambda _: Launch(functions[0], {}, (0,), (1,)))]
@@ -178,7 +178,10 @@ def _generate(program: Program, target: Target) -> Generated:
     for dtype in (dtype for function in functions for dtype in function.atomics):
         if dtype.itemsize < 4 or (dtype.itemsize == 8 and not target.has_long_atomics):
             raise Unsupported("iterations add to the same elements, which needs an array of int32 or float32 here")
-    fits = [Stage([each.name for each in variants], partial(_fit, program, launch)) for variants, launch in stages]
+    fits = [
+        Stage([each.name for each in variants], partial(_fit, program, launch), faults if variants[0].may_fail else ())
+        for variants, launch in stages
+    ]
     return Generated(opencl.source(functions, target.is_cpu), fits, temporaries, not program.dense)
 
 

@@ -193,7 +193,7 @@ def test_iterations_that_keep_to_their_own_elements_need_no_atomics(backends):
     assert "atom" not in own.source("gpu", *arguments)
 
 
-def test_an_index_out_of_bounds_raises_on_the_host_and_touches_nothing_on_a_device(backends):
+def test_an_index_out_of_bounds_raises_on_the_host_and_ends_its_work_item_on_a_device(backends):
     x = floats(5)
     check(backends, gather, x, np.array([0, -1, -5, 4]))
     check(backends, gather, x, np.zeros(0, int))

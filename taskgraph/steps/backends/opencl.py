@@ -169,6 +169,7 @@ class _KernelPrinter(Printer):
         ]
         parameters += [f"long{_SIZES} sizes{index}" for index in range(-(-len(function.sizes) // _SIZES))]
         parameters += [f"{'uchar' if x.dtype == BOOL else _type(x.dtype)} {name}" for x, name in self.numbers.items()]
+        parameters += ["__global int *fault", "int fault_offset"] * function.may_fail
         hint = " __attribute__((vec_type_hint(float16)))" * (not _suits_vectoriser(function, self._for_cpu))
         self.line(f"__kernel{hint} void {function.name}(")
         listed = ", ".join(parameter.replace(" ", "\0") for parameter in parameters)
@@ -277,7 +278,8 @@ class _KernelPrinter(Printer):
                 self.line(f"{add}({target.value.name} + {index}, {bare(term)});")
             case Jump(keyword):
                 self.line(f"{keyword};")
-            case Fail():
+            case Fail(code):
+                self.line(f"atomic_max(fault, fault_offset + {code});")
                 self.line("return;")
             case Barrier():
                 self.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")

@@ -90,7 +90,7 @@ class Translated(Program):
             functions += variants
             if all(extents):
                 stages.append(Stage(variants, partial(_launch, kernel.memory, variants, len(units), *sizes)))
-        return DeviceCode(functions, stages, ())
+        return DeviceCode(functions, stages, (), [f"{self._name}: {fault}" for fault in kernel.memory.faults])
 
 
 def _launch(
