@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from executors import CPUExecutor, FPGAExecutor, NPUExecutor
+from taskgraph.core.cpython import FREE_THREADED
 from taskgraph.device import DeviceError
 from tests.helpers import PATIENCE, script, throw, value
 from tests.programs import take_away
@@ -174,7 +175,7 @@ def test_loaded_values_do_not_pile_up_before_a_slow_device():
     with tg.Runtime(CPUExecutor(threads=2), NPUExecutor(latency=1e-3)) as rt:
         run = rt.submit(g).wait(PATIENCE)
         assert [run[task][0] for task in results] == list(range(150))
-        assert max(counts) <= 20
+        assert max(counts) <= (40 if FREE_THREADED else 20)  # there an idle worker's values are freed late
         run = rt.submit(g)
         run.cancel()
         with pytest.raises(tg.Cancelled):

@@ -209,7 +209,8 @@ def test_ctrl_c_at_any_moment_of_a_short_run_leaves_nothing_in_flight():
 
         def interrupt(frame, event, argument):
             global countdown
-            if event in ("call", "c_return"):
+            # CPython 3.14 itself leaves a lock held if the signal comes just after `with` has taken it.
+            if event == "call" or (event == "c_return" and argument.__name__ != "__enter__"):
                 countdown -= 1
                 if countdown == 0:
                     signal.raise_signal(signal.SIGINT)

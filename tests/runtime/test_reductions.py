@@ -229,6 +229,7 @@ def test_a_graph_can_be_extended_and_included_and_keeps_no_private_array():
     g.add(bump, summed(bins), 1)
     run = tg.run(g)
     gc.collect()
+    gc.collect()  # a free-threaded CPython frees the private array's holder in the first
     assert privates[0]() is None
     later = g.add(bump, summed(bins), 1)
     with pytest.raises(KeyError):
