@@ -22,6 +22,8 @@ SMALL, LARGE = 1000, 100_000  # float32 elements: copied on the spot, and on a t
 class Gate:
     """A kernel that the test holds back, and then lets finish or fail on the device."""
 
+    fault_word = None
+
     def __init__(self, device):
         self.event = cl.UserEvent(device.context)
 
@@ -31,6 +33,8 @@ class Gate:
 
 
 class Refusal:
+    fault_word = None
+
     def enqueue(self, queue, arguments, wait_for):
         raise ZeroDivisionError
 
