@@ -42,6 +42,11 @@ _STATUS, _START, _END, _MAP_READ = 0x11D3, 0x1282, 0x1283, 1
 # A playback's own words: these, and then an event for each command.
 ENQUEUED, COLLECTED, SCRATCH, FAULT, EVENTS = range(5)
 
+# The control words of `run`. It is given the addresses of two playbacks' words, and how many passes each has room for.
+# It leaves the driver's refusal, the status of a failed event, a kernel's fault, and the commands that the last pass
+# enqueued.
+STATE, OTHER_STATE, BURST, REFUSAL, STATUS, KERNEL_FAULT, LAST_PASS = range(7)
+
 
 @cache
 def entry_points() -> "array[int] | None":
@@ -100,15 +105,14 @@ cl_int: Any = _cl_int
 def _enqueue(
     cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, waits: int, wait_count: int, state: int
 ) -> int:
-    """Returns 0, or the driver's error for the first command that it refused. No later command is enqueued."""
-    set_word(state, ENQUEUED, 0)
-    set_word(state, COLLECTED, 0)
-    set_word(state, FAULT, 0)
+    """Adds the commands' events to those in `state`. Returns 0, or the driver's error for the first command that it
+    refused. No later command is enqueued."""
+    earlier = word(state, ENQUEUED)
     error = cl_int(call(cl, _BARRIER, (queue, wait_count, waits, 0))) if wait_count else 0
     for row in range(rows, rows + 8 * ROW * count, 8 * ROW):
         if error != 0:
             break
-        code, command = word(row, 0), word(row, 1)
+        code, command = word(row, 0), earlier + word(row, 1)
         a, b, c, d, e = word(row, 2), word(row, 3), word(row, 4), word(row, 5), word(row, 6)
         event = state + 8 * (EVENTS + command)
         if code == SET_BUFFER:
@@ -180,31 +184,41 @@ def _byte(typingctx: Any, address: Any) -> Any:
 byte: Any = _byte
 
 
-def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, states: int, loop: int) -> int:
-    """Plays a tape to its end, and again as `loop` asks: the address of the most passes, the address and size of a
-    flag that ends the loop once it isn't zero, and the address of a byte that stops it. With no flag to look at, a pass
-    is enqueued while the one before it runs.
+@jit_callee
+def _reset(state: int) -> int:
+    for index in range(EVENTS):
+        set_word(state, index, 0)
+    return state
 
-    `states` has the addresses of two playbacks' words, and gets the driver's refusal, the status of a failed event, how
-    many commands of the last pass were enqueued, and a kernel's fault. Returns the number of passes enqueued whole.
+
+def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, control: int, loop: int) -> int:
+    """Plays a tape to its end, and again as `loop` asks. Returns the number of passes that were enqueued whole.
+
+    `loop` has the most passes, the address and size of a flag that ends the loop once it isn't zero, and the address of
+    a byte that stops it. With no flag to look at, a burst of passes is enqueued while the burst before it runs, so that
+    the device never waits for this thread to wake.
     """
     most, flag, flag_size, stop = word(loop, 0), word(loop, 1), word(loop, 2), word(loop, 3)
-    passes = refusal = status = state = 0
+    state, previous = _reset(word(control, STATE)), word(control, OTHER_STATE)
+    burst = word(control, BURST) if flag == 0 else 1
+    passes = refusal = status = earlier = 0
     is_over = False
-    set_word(word(states, 1), FAULT, 0)  # the first pass looks at this as the one before it
     while not is_over:
-        state, previous = word(states, passes & 1), word(states, ~passes & 1)
-        refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state)
-        passes += refusal == 0
+        state, previous = _reset(previous), state
+        last = passes + burst
+        while refusal == 0 and passes < last and passes < most:
+            earlier = word(state, ENQUEUED)
+            refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state)
+            passes += refusal == 0
         awaited = state if flag != 0 else previous
         status = _finish(cl, awaited)
         is_over = refusal != 0 or status != 0 or word(awaited, FAULT) != 0 or passes == most or byte(stop) != 0
         for address in range(flag, flag + flag_size):
             is_over |= byte(address) != 0
-    set_word(states, 2, refusal)
-    set_word(states, 3, status if status != 0 else _finish(cl, state))
-    set_word(states, 4, word(state, ENQUEUED))
-    set_word(states, 5, word(state, FAULT))
+    set_word(control, REFUSAL, refusal)
+    set_word(control, STATUS, status if status != 0 else _finish(cl, state))
+    set_word(control, KERNEL_FAULT, word(state, FAULT))
+    set_word(control, LAST_PASS, word(state, ENQUEUED) - earlier)
     return passes
 
 

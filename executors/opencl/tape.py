@@ -24,6 +24,7 @@ from taskgraph.device import Job, commands
 
 CARD_BYTES = 64 << 10  # a transfer this small is mostly latency
 SHARED_BYTES = 4 << 20  # where the device's memory is the host's, a transfer competes with kernels instead
+BURST_COMMANDS = 64  # of a loop, between waits. Waking a thread takes as long as ten small kernels do
 
 _ZERO = array("q", [0])
 
@@ -47,9 +48,10 @@ class Tape:
         self._rows = array("q", self._words)
         self.address, self.rows = self._rows.buffer_info()[0], len(self._rows) // player.ROW
         del self._words
-        self._states = [_ZERO * (player.EVENTS + self.length) for _ in range(2)]
-        self.outcome = array("q", [*[state.buffer_info()[0] for state in self._states], 0, 0, 0, 0])  # see `player.run`
-        self.outcome_address = self.outcome.buffer_info()[0]
+        burst = max(BURST_COMMANDS // self.length, 1)
+        self._states = [_ZERO * (player.EVENTS + burst * self.length) for _ in range(2)]
+        self.control = array("q", [*[state.buffer_info()[0] for state in self._states], burst, 0, 0, 0, 0])
+        self.control_address = self.control.buffer_info()[0]
 
     def _add_launch(self, number: int, launch: Launch, arguments: Sequence[Any]) -> None:
         binding, grid, group = launch.fitted(arguments)
@@ -210,12 +212,11 @@ class TapeRecorder:
             entry.binding = None
         passes = player.run(
             *(self.entry_points, self._queue_address, tape.address, tape.rows),
-            *(table.buffer_info()[0], shifts.buffer_info()[0], tape.outcome_address, loop.buffer_info()[0]),
+            *(table.buffer_info()[0], shifts.buffer_info()[0], tape.control_address, loop.buffer_info()[0]),
         )
-        outcome = tape.outcome
-        if not (outcome[2] or outcome[3] or outcome[5]):
+        refusal, status, fault, enqueued = tape.control[player.REFUSAL :]
+        if not (refusal or status or fault):
             return passes, None
-        refusal, status, enqueued, fault = outcome[2:]
         job = Playback(self, tape, table, shifts, (), False)
         if code := status or refusal:
             job.error = self.device.failure(code, cl.status_code.to_string(code, "status %d"))

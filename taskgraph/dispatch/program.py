@@ -119,6 +119,8 @@ class Program:
 
     def _save_memory(self, plan: Plan, kind_of_call: "array[int]") -> None:
         """Adopts an order that saves memory, unless it would send many compiled tasks through the lane one by one."""
+        if plan.table.has_good_order:
+            return
         if np.frombuffer(plan.in_degrees, np.int32).max() < 2:  # no value waits for another
             return
         if self._compiled is not None:

@@ -108,6 +108,7 @@ def _run(
     on_run: Callable[[Run], object] | None,
 ) -> tuple[dict[Hashable, Task], Run]:
     graph = Graph("dask")
+    graph._table.has_good_order = True  # ours counts values, and would take a halo's thin edges for whole chunks
     add_and_keep: Callable[..., Task] = functools.partial(graph.add, keep=True)
     tasks: dict[Hashable, Task] = {}
     for key in in_dependency_order(nodes, sorted(_needed(nodes, wanted), key=order_of.__getitem__, reverse=True)):

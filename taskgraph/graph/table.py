@@ -74,6 +74,7 @@ class Table(Columns):
         "edge_bytes",
         "groups",
         "has_coroutines",
+        "has_good_order",
         "inputs",
         "join_edges",
         "keys",
@@ -117,6 +118,7 @@ class Table(Columns):
         self.plain: dict[int, Any] = {}  # by id, some functions that are known to use nothing but their arguments
         self._holders: Holders | None = None
         self.has_coroutines = False  # whether a task's value may be a coroutine
+        self.has_good_order = False  # the tasks were added in an order chosen to save memory, so none is searched for
 
         # Edges from `edge` and `after=`.
         self.edge_before: list[int] = []
