@@ -112,8 +112,7 @@ def cpu(bench: Bench) -> None:
                 "numba by hand": _checked(_repeated(passes, partial(case.in_numba, *theirs), theirs[-1]), expected),
             }
             contenders |= _in_libraries(case, passes, expected)
-            with rt.resident(ours[-1]):
-                result = bench.compare(case.name, contenders, count=passes, unit="step")
+            result = bench.compare(case.name, contenders, count=passes, unit="step")
             over = result.speedup("numba by hand", over="taskgraph")
             bench.ratio(f"{case.name}: time over hand-written numba's", over, at_most=_BY_HAND)
             if case.step is workloads.stencil:
