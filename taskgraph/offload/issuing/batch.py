@@ -53,7 +53,7 @@ class Batch:
         for other in earlier:
             for replica in self.replicas.keys() & other.replicas.keys():
                 mode, theirs = self.replicas[replica].mode, other.replicas[replica]
-                nodes = theirs.last_download + (theirs.writers + theirs.change if mode >= READS else [])
+                nodes = theirs.last_download + (theirs.writers + theirs.change if mode >= READS else ())
                 for node in nodes + theirs.readers if mode == WRITES else nodes:
                     if not other.ended[node]:
                         self.waits.append((other, node))

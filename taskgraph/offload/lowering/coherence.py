@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from taskgraph.device import DeviceArray, Patch
 from taskgraph.device.commands import Copy, Download, HostArray, PeerCopy, Publish, Upload
 from taskgraph.graph.regions import Region
-from taskgraph.offload.lowering.draft import PIPELINE_TASKS, Draft, Node, NoRoom, Slot
+from taskgraph.offload.lowering.draft import PIPELINE_TASKS, Draft, Node, NoRoom, Numbers, Slot
 from taskgraph.offload.memory.directory import Directory, LastWriter, RegionMap, Replica
 from taskgraph.offload.memory.frames import BYTE, HOST, Frame, Place, Rectangle, dense_place, is_dense, rectangles
 from taskgraph.offload.memory.ranges import Ranges, covers, intersect, size, subtract, union
@@ -272,7 +272,7 @@ class Coherence:
         slot.valid = ()
         self.draft.free(slot)
 
-    def _upload(self, slot: Slot, ranges: Ranges, after: list[int]) -> None:
+    def _upload(self, slot: Slot, ranges: Ranges, after: Numbers) -> None:
         if ranges == slot.frame.ranges:
             whole = DeviceArray(self.draft.buffer(slot), *slot.frame.shape_and_dtype)
             self.draft.emit(
@@ -282,7 +282,7 @@ class Coherence:
             for rectangle in rectangles(ranges, slot.frame, HOST):
                 self._transfer(slot, rectangle.source, rectangle.target, rectangle.box, after, upwards=True)
 
-    def _transfer(self, slot: Slot, place: Place, at: Place, box: Box, after: list[int], upwards: bool) -> None:
+    def _transfer(self, slot: Slot, place: Place, at: Place, box: Box, after: Numbers, upwards: bool) -> None:
         """Moves one box between a replica and the host, where it lies `at`. Transfers are dense on the device's side,
         so a box with gaps is staged there, or goes row by row if there is no room."""
         draft, device, (width, rows, slices) = self.draft, slot.device, box
@@ -357,9 +357,9 @@ class Coherence:
         return True
 
 
-def _downloads(slots: list[Slot]) -> list[int]:
+def _downloads(slots: list[Slot]) -> Numbers:
     """The downloads that must end before the host's bytes under these replicas are used."""
-    return [number for slot in slots for number in slot.last_download]
+    return tuple([number for slot in slots for number in slot.last_download])
 
 
 def _host_array(slot: Slot) -> HostArray:

@@ -29,6 +29,9 @@ WRITES = 2  # waits for every user
 
 PIPELINE_TASKS = 3  # one each in upload, compute and download. A block isn't reused sooner while there is room
 
+# Not a list: a recording keeps several for each command, and the garbage collector skips tuples of integers.
+Numbers = tuple[int, ...]
+
 
 class NoRoom(MemoryError):
     pass
@@ -36,23 +39,6 @@ class NoRoom(MemoryError):
 
 class Node:
     """A command, with what the issue loop and recovery need to know of it."""
-
-    __slots__ = (
-        *(
-            "after",
-            "command",
-            "continues",
-            "device",
-            "kind",
-            "after_downloads",
-            "nbytes",
-            "needed",
-            "slot",
-            "task",
-            "undo",
-        ),
-        "waits",
-    )
 
     def __init__(self, command: Command, device: Device, kind: str, nbytes: int, after: list[int], task: int) -> None:
         self.command, self.device, self.task = command, device, task
@@ -63,7 +49,7 @@ class Node:
         self.waits = False  # it isn't issued until `after` have ended well
         self.continues = False  # it completes what the node before it began, so nothing may stop between them
         self.slot = -1  # the slot that it downloads
-        self.undo: list[tuple[int, Ranges, LastWriter | None]] = []  # slots, with what was modified in them before
+        self.undo: tuple[tuple[int, Ranges, LastWriter | None], ...] = ()  # slots, with what was modified in them
 
     def __str__(self) -> str:
         fields: Any = self.command.arguments if isinstance(self.command, Launch) else self.command
@@ -91,12 +77,12 @@ class Slot:
         self.private = False  # nothing outside the batch can see its memory, so it never enters the directory
         self.whole = False  # some task uses all of it
         self.mode = OVERLAPS
-        self.groups: list[int] = []  # the groups of anchors that `Coherence` has filed the slot under
+        self.groups: Numbers = ()  # the groups of anchors that `Coherence` has filed the slot under
         self.used = -PIPELINE_TASKS  # the clock at its last use
-        self.writers: list[int] = []
-        self.readers: list[int] = []  # the nodes that have read it since `writers`
-        self.change: list[int] = []  # the last node since `writers` to change `dirty`, if there is one
-        self.last_download: list[int] = []  # the node, if there is one
+        self.writers: Numbers = ()
+        self.readers: Numbers = ()  # the nodes that have read it since `writers`
+        self.change: Numbers = ()  # the last node since `writers` to change `dirty`, if there is one
+        self.last_download: Numbers = ()  # the node, if there is one
 
 
 class Draft:
@@ -200,7 +186,7 @@ class Draft:
             slot.readers += (number,)
             slot.mode, slot.used = slot.mode or READS, self.clock
         for slot in writes:
-            slot.writers, slot.readers, slot.change = [number], [], []
+            slot.writers, slot.readers, slot.change = (number,), (), ()
             slot.mode, slot.used = WRITES, self.clock
         self.nodes.append(node)
         return node
@@ -211,4 +197,4 @@ class Draft:
         node.after += [earlier for earlier in slot.writers + slot.change if earlier != number]
         node.undo += ((slot.number, slot.dirty, slot.author),)
         slot.readers += (number,)
-        slot.change, slot.mode = [number], slot.mode or READS
+        slot.change, slot.mode = (number,), slot.mode or READS

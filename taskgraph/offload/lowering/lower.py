@@ -145,7 +145,7 @@ class Lowering:
             others += (near,)
             # The kernel waits for all that its scatters will, so that no other failure can strand its results.
             for slot in near:
-                after += slot.last_download + (slot.writers + slot.change if slot.dirty else [])
+                after += slot.last_download + (slot.writers + slot.change if slot.dirty else ())
             if place is not backing:
                 after += backing.writers + backing.readers
         first = self._launch(call, arguments, reads, writes, scratches, after)
@@ -160,7 +160,7 @@ class Lowering:
         for (view, backing, _, _), near in zip(results, others, strict=True):
             if end > first:  # the task is undone as a whole
                 draft.note_change(backing, draft.nodes[end])
-                backing.writers = [end]
+                backing.writers = (end,)
             coherence.written(backing, view.frame, near, LastWriter(self.names, call.task, view.frame.layout))
         for scratch in scratches:
             draft.free(scratch)
@@ -309,7 +309,7 @@ class Lowering:
                 self._download_early(slot, slot.frame)
             if slot.replica is None:
                 if slot.dirty:  # a task that took only a copy of it may yet fail, and need it again
-                    slot.readers += users
+                    slot.readers += tuple(users)
                 slot.private = True
                 self.draft.free(slot)
 
