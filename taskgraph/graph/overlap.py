@@ -83,9 +83,12 @@ class RegionIndex:
 
     def overlapping(self, region: Region) -> list[Region]:
         """A new list of the members that overlap `region`, itself included if it is a member and not empty."""
+        near = self._regions if self._sizes is None and len(self._regions) <= _FEW else self._near(region)
+        start, end = region.start, region.end
+        return [other for other in near if other.start < end and start < other.end and region.overlaps(other)]
+
+    def _near(self, region: Region) -> list[Region]:
         if self._sizes is None:
-            if len(self._regions) <= _FEW:
-                return [other for other in self._regions if region.overlaps(other)]
             self._sizes = {}
             for member in self._regions:
                 _file(self._sizes, member)
@@ -94,8 +97,7 @@ class RegionIndex:
             for cell in _cells_near(region, cells, shift):
                 for family, content in cells[cell].items():
                     _gather(region, family, content, near)
-        start, end = region.start, region.end
-        return [other for other in near if other.start < end and start < other.end and region.overlaps(other)]
+        return near
 
 
 def _shift(size: int) -> int:

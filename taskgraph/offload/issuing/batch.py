@@ -58,6 +58,10 @@ class Batch:
                     if not other.ended[node]:
                         self.waits.append((other, node))
 
+    def is_downloading(self, replica: Replica) -> bool:
+        slot = self.replicas.get(replica)
+        return slot is not None and not all(self.ended[node] for node in slot.last_download)
+
     def enter(self, directory: Directory) -> None:
         """Applies the recording's next state."""
         recording, (_, shifts, _, replicas, _, _) = self.recording, self.instance

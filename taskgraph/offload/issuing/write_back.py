@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from taskgraph.graph.regions import address_of
+from taskgraph.graph.regions import Region, address_of
 from taskgraph.offload.issuing.batch import Batch
 from taskgraph.offload.issuing.issuer import Issuer
 from taskgraph.offload.lowering.coherence import Coherence
@@ -47,7 +47,7 @@ class WriteBack:
 
     def request(self, request: Request) -> None:
         """`then` may be called before this returns."""
-        if not self._directory.listed:
+        if not self._directory.listed or all(map(self._is_met, request.uses)):
             request.then(request.failures)
         elif len(self._issuer.batches) >= MOST_BATCHES:
             self.waiting.append(request)
@@ -57,6 +57,16 @@ class WriteBack:
     def advance(self) -> None:
         while self.waiting and len(self._issuer.batches) < MOST_BATCHES:
             self._start(self.waiting.popleft())
+
+    def _is_met(self, use: Use) -> bool:
+        """Whether the host may read a view at once, as it usually may after a batch has downloaded it early."""
+        view, purpose = use
+        if purpose != READ:
+            return False
+        for replica in self._directory.overlapping(view.region if isinstance(view, Frame) else Region.of(view)):
+            if replica.state[1] or any(batch.is_downloading(replica) for batch in self._issuer.batches):
+                return False
+        return True
 
     def _start(self, request: Request) -> None:
         key = None if request.failures or len(request.uses) > 4 else _key(request.uses)
