@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -215,3 +216,20 @@ def test_a_task_may_run_a_graph_whose_task_computes():
     with cpu(1) as rt:
         task = dask.delayed(lambda: value(rt, lambda: da.ones(6, chunks=1).sum().compute(runtime=rt)))
         assert dask.compute(task(), task(), task(), runtime=rt) == (6,) * 3
+
+
+def test_tiles_with_halos_take_no_more_memory_than_under_dask():
+    """A halo's edges are values too, but small ones, so an order that only counts values keeps too many chunks."""
+    tiles = da.ones((1600, 1600), chunks=200).map_blocks(np.copy)
+    total = tiles.map_overlap(np.negative, depth=1, boundary="none").sum()
+
+    def peak(scheduler):
+        total.compute(scheduler=scheduler, num_workers=1)
+        tracemalloc.start()
+        try:
+            assert total.compute(scheduler=scheduler, num_workers=1) == -(1600**2)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(tg.dask_get) < 1.15 * peak("sync")
