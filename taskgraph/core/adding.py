@@ -49,6 +49,7 @@ class Known(Struct):
     none: Object
     flags_name: Object
     plan_name: Object
+    max_tasks: Object
 
 
 class GraphSlots(Struct):
@@ -108,7 +109,6 @@ class _MethodDef(Struct):
 
 _known = Known.C()
 _address_of_known = c_address("known_to_add", ctypes.addressof(_known))
-_kept_alive: list[Any] = []
 
 
 # Whether a call is plain.
@@ -159,6 +159,11 @@ def _is_plain_argument(known: Known, graph: Object, argument: Object) -> bool:
 
 
 @inlined
+def _task_count(columns: ColumnSlots) -> int:
+    return cpython.list_size(columns.functions) + cpython.as_int(columns.extra_tasks)
+
+
+@inlined
 def _append(column: Object, value: Object) -> None:
     """Half a call would corrupt the table, so running out of memory ends the process, as it does for a queue."""
     if value == NULL or cpython.list_append(column, value) != 0:
@@ -204,7 +209,7 @@ def _record(known: Known, graph: Object, call: Array[Object], count: int) -> Obj
     columns = view(ColumnSlots, fields_of(slots._table))
     cpython.incref(graph)
     handle._graph = graph
-    handle._index = cpython.new_int(cpython.list_size(columns.functions) + cpython.as_int(columns.extra_tasks))
+    handle._index = cpython.new_int(_task_count(columns))
     for position in range(1, count):
         _append_operand(known, columns, call[position])
     code = cpython.frame_code(frame)
@@ -227,15 +232,18 @@ def _call_as_method(function: Object, graph: Object, call: Array[Object], count:
 
 
 @inlined
-def _may_record(graph: GraphSlots) -> bool:
-    """Once a graph has a generator, any Task may stand for that generator's arguments too."""
-    return graph._table != NULL and cpython.dict_size(view(ColumnSlots, fields_of(graph._table)).borrowed) == 0
+def _may_record(known: Known, graph: GraphSlots) -> bool:
+    """Once a graph has a generator, any Task may stand for that generator's arguments too. A full graph must raise."""
+    if graph._table == NULL:
+        return False
+    columns = view(ColumnSlots, fields_of(graph._table))
+    return cpython.dict_size(columns.borrowed) == 0 and _task_count(columns) < cpython.as_int(known.max_tasks)
 
 
 def _add(graph: Object, call: Array[Object], count: int, keywords: Object) -> Object:
     known, slots = view(Known, _address_of_known()), view(GraphSlots, fields_of(graph))
     task = NULL
-    if keywords == NULL and count > 0 and _may_record(slots):
+    if keywords == NULL and count > 0 and _may_record(known, slots):
         if _is_plain_function(known, view(ColumnSlots, fields_of(slots._table)), call[0]):
             task = _record(known, graph, call, count)
         else:
@@ -259,7 +267,8 @@ def built_in_add(classes: dict[type[Struct], type], doc: str, **known: Any) -> C
     name, text = (ctypes.create_string_buffer(each.encode()) for each in ("add", doc))
     flags = _METH_FASTCALL | _METH_KEYWORDS
     definition = _MethodDef.C(ctypes.addressof(name), c_callback(_add), flags, ctypes.addressof(text))
-    _kept_alive.extend((known, name, text, definition))
+    # Never freed: a finaliser may add a task as the interpreter exits, after this module's globals have been cleared.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((_known, known, name, text, definition)))
     new_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
     return new_method(("PyDescr_NewMethod", ctypes.pythonapi))(classes[GraphSlots], ctypes.addressof(definition))  # type: ignore[no-any-return]
 

@@ -104,8 +104,9 @@ def set_contains(items: Object, value: Object) -> Int32: ...
 def get_attribute(owner: Object, name: Object) -> Object: ...
 
 
-@c_function("PyObject_SetAttr")
-def set_attribute(owner: Object, name: Object, value: Object) -> Int32: ...
+@c_function("PyObject_GenericSetAttr")
+def set_attribute(owner: Object, name: Object, value: Object) -> Int32:
+    """Skips a subclass's `__setattr__`, so setting a slot can't fail."""
 
 
 @c_function("PyFunction_GetCode")

@@ -127,7 +127,7 @@ def flatten(
         return None
     is_container = isinstance(value, CONTAINERS)
     if not (is_container or holder_of(type(value))):
-        if len(opaque_types) < _MOST_OPAQUE_TYPES and not (isinstance(value, _REFERENCES) or value is PLACEHOLDER):
+        if len(opaque_types) < _MOST_OPAQUE_TYPES and _speaks_for_its_type(value):
             opaque_types.add(type(value))
         operands.append((value, access, ()))
         return None
@@ -145,6 +145,12 @@ def flatten(
         return flatten_holder(value, BY_KEYS, operands, graph, held, depth)
     children = [flatten(item, operands, graph, access, held, depth + 1) for item in items_of(value)]
     return Nest(rebuilder_of(value), children)
+
+
+def _speaks_for_its_type(constant: Any) -> bool:
+    """A proxy doesn't: it claims the class of what it wraps, and the next one may wrap a list of Tasks."""
+    is_proxy = getattr(constant, "__class__", None) is not type(constant)
+    return not (is_proxy or isinstance(constant, _REFERENCES) or constant is PLACEHOLDER)
 
 
 def flatten_holder(

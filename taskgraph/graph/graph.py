@@ -20,7 +20,7 @@ from taskgraph.graph.inclusion import include
 from taskgraph.graph.marks import Mark
 from taskgraph.graph.op import Op
 from taskgraph.graph.options import DEFAULTS, checked_options, count, with_timeout
-from taskgraph.graph.table import Columns, Table, given
+from taskgraph.graph.table import MAX_TASKS, Columns, Table, given
 from taskgraph.graph.task import Item, Task, TaskGroup, index_in, task_of
 
 if TYPE_CHECKING:
@@ -226,6 +226,7 @@ def _make_add_built_in() -> None:
         opaque_types=opaque_types,
         simplified=simplified,
         python_add=_PYTHON_ADD,
+        max_tasks=MAX_TASKS,
     )
     if method is not None:
         Graph.add = method  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.graph.graph import _PYTHON_ADD
-from tests.helpers import edges, nothing, throw
+from tests.helpers import edges, nothing, script, throw
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +116,44 @@ def test_it_keeps_no_reference_that_the_graph_does_not():
         g.add(function, g.add(function, tg.update(a), thing), a)
     del g, function
     assert graph() is None and [*map(sys.getrefcount, counted)] == before
+
+
+def test_a_full_graph_is_refused():
+    g = tg.Graph()
+    g.add_many(nothing, (1 << 30) - 1)
+    g.add(nothing)
+    with pytest.raises(tg.GraphError, match="holds at most"):
+        g.add(nothing)
+
+
+def test_a_proxy_is_searched_whatever_an_earlier_one_wrapped():
+    class Items(list):
+        pass
+
+    g, thing = tg.Graph(), Thing()
+    items = Items([g.add(int)])
+    g.add(nothing, weakref.proxy(thing))
+    task = g.add(list, weakref.proxy(items))
+    assert (items[0].name, task.name) in g.to_networkx().edges
+
+
+def test_a_finaliser_may_add_as_the_interpreter_exits():
+    source = """
+        import os, sys
+        import taskgraph as tg
+
+        g = tg.Graph()
+        for _ in range(2001):
+            g.add(int)
+
+        class Late:
+            def __del__(self, g=g, write=os.write):
+                litter = [bytes([255]) * size for size in range(200) for _ in range(50)]
+                try:
+                    g.add(lambda: None)
+                finally:
+                    write(1, b"survived")
+
+        os.late, sys.kept = Late(), list(sys.modules.values())
+    """
+    assert "survived" in script(source)
