@@ -39,13 +39,13 @@ _SET, _KERNEL, _WRITE, _READ, _COPY, _BOX, _MAP, _UNMAP, _MARKER, _BARRIER = ran
 _INFO, _TIME, _RELEASE, _FLUSH, _WAIT = range(10, 15)
 _STATUS, _START, _END, _MAP_READ = 0x11D3, 0x1282, 0x1283, 1
 
-# A playback's own words: these, and then an event for each command.
-ENQUEUED, COLLECTED, SCRATCH, FAULT, EVENTS = range(5)
+# A playback's own words: these, then an event for each command, and then a copy of the fault word for each pass.
+ENQUEUED, COLLECTED, SCRATCH, EVENTS = range(4)
 
-# The control words of `run`. It is given the addresses of two playbacks' words, and how many passes each has room for.
-# It leaves the driver's refusal, the status of a failed event, a kernel's fault, and the commands that the last pass
-# enqueued.
-STATE, OTHER_STATE, BURST, REFUSAL, STATUS, KERNEL_FAULT, LAST_PASS = range(7)
+# The control words of `run`. It is given the addresses of two playbacks' words, how many passes each has room for, and
+# the commands in a pass. It leaves the driver's refusal, the status of a failed event, a kernel's fault, and the
+# commands that the last pass enqueued.
+STATE, OTHER_STATE, BURST, LENGTH, REFUSAL, STATUS, KERNEL_FAULT, LAST_PASS = range(8)
 
 
 @cache
@@ -103,10 +103,19 @@ cl_int: Any = _cl_int
 
 @jit_callee
 def _enqueue(
-    cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, waits: int, wait_count: int, state: int
+    cl: int,
+    queue: int,
+    rows: int,
+    count: int,
+    buffers: int,
+    shifts: int,
+    waits: int,
+    wait_count: int,
+    state: int,
+    fault: int,
 ) -> int:
     """Adds the commands' events to those in `state`. Returns 0, or the driver's error for the first command that it
-    refused. No later command is enqueued."""
+    refused. No later command is enqueued. The fault word is read to the address `fault`."""
     earlier = word(state, ENQUEUED)
     error = cl_int(call(cl, _BARRIER, (queue, wait_count, waits, 0))) if wait_count else 0
     for row in range(rows, rows + 8 * ROW * count, 8 * ROW):
@@ -135,7 +144,7 @@ def _enqueue(
             if cl_int(result) == 0:
                 result = call(cl, _UNMAP, (queue, word(buffers, a), mapped, 0, 0, event))
         elif code == READ_FAULT:
-            result = call(cl, _READ, (queue, a, 0, 0, 4, state + 8 * FAULT, 0, 0, event))
+            result = call(cl, _READ, (queue, a, 0, 0, 4, fault, 0, 0, event))
         else:
             result = call(cl, _MARKER, (queue, 0, 0, event))
         error = cl_int(result)
@@ -191,8 +200,25 @@ def _reset(state: int) -> int:
     return state
 
 
+@jit_callee
+def _faults_of(state: int, control: int) -> int:
+    return state + 8 * (EVENTS + word(control, BURST) * word(control, LENGTH))  # type: ignore[no-any-return]
+
+
+@jit_callee
+def _count_good_passes(state: int, control: int) -> int:
+    """Those that have been collected, up to the first with a kernel's fault. That fault is left in `control`."""
+    collected: int = word(state, COLLECTED) // word(control, LENGTH)
+    for position in range(collected):
+        fault = word(_faults_of(state, control), position)
+        if fault != 0:
+            set_word(control, KERNEL_FAULT, fault)
+            return position
+    return collected
+
+
 def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, control: int, loop: int) -> int:
-    """Plays a tape to its end, and again as `loop` asks. Returns the number of passes that were enqueued whole.
+    """Plays a tape to its end, and again as `loop` asks. Returns the number of passes that ended well.
 
     `loop` has the most passes, the address and size of a flag that ends the loop once it isn't zero, and the address of
     a byte that stops it. With no flag to look at, a burst of passes is enqueued while the burst before it runs, so that
@@ -201,25 +227,31 @@ def _run(cl: int, queue: int, rows: int, count: int, buffers: int, shifts: int, 
     most, flag, flag_size, stop = word(loop, 0), word(loop, 1), word(loop, 2), word(loop, 3)
     state, previous = _reset(word(control, STATE)), word(control, OTHER_STATE)
     burst = word(control, BURST) if flag == 0 else 1
-    passes = refusal = status = earlier = 0
+    passes = good = refusal = status = earlier = 0
+    set_word(control, KERNEL_FAULT, 0)
     is_over = False
     while not is_over:
         state, previous = _reset(previous), state
-        last = passes + burst
-        while refusal == 0 and passes < last and passes < most:
+        first = passes
+        while refusal == 0 and passes < first + burst and passes < most:
             earlier = word(state, ENQUEUED)
-            refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state)
+            fault = _faults_of(state, control) + 8 * (passes - first)
+            refusal = _enqueue(cl, queue, rows, count, buffers, shifts, 0, 0, state, fault)
             passes += refusal == 0
         awaited = state if flag != 0 else previous
         status = _finish(cl, awaited)
-        is_over = refusal != 0 or status != 0 or word(awaited, FAULT) != 0 or passes == most or byte(stop) != 0
+        good += _count_good_passes(awaited, control)
+        is_over = refusal != 0 or status != 0 or word(control, KERNEL_FAULT) != 0 or passes == most or byte(stop) != 0
         for address in range(flag, flag + flag_size):
             is_over |= byte(address) != 0
+    if flag == 0 and status == 0:  # the last burst is still in flight
+        status = _finish(cl, state)
+        if word(control, KERNEL_FAULT) == 0:
+            good += _count_good_passes(state, control)
     set_word(control, REFUSAL, refusal)
-    set_word(control, STATUS, status if status != 0 else _finish(cl, state))
-    set_word(control, KERNEL_FAULT, word(state, FAULT))
+    set_word(control, STATUS, status)
     set_word(control, LAST_PASS, word(state, ENQUEUED) - earlier)
-    return passes
+    return good
 
 
 run = jit_entry(_run, nogil=True, freestanding=True)
@@ -235,7 +267,7 @@ def compile_loops() -> bool:
     if not hasattr(enqueue, "compile"):
         return False
     with _compiling:
-        for loop, count in ((enqueue, 9), (collect, 3), (run, 8)):
+        for loop, count in ((enqueue, 10), (collect, 3), (run, 8)):
             if not loop.signatures:
                 loop.compile((types.int64,) * count)
                 loop.disable_compile()

@@ -49,8 +49,8 @@ class Tape:
         self.address, self.rows = self._rows.buffer_info()[0], len(self._rows) // player.ROW
         del self._words
         burst = max(BURST_COMMANDS // self.length, 1)
-        self._states = [_ZERO * (player.EVENTS + burst * self.length) for _ in range(2)]
-        self.control = array("q", [*[state.buffer_info()[0] for state in self._states], burst, 0, 0, 0, 0])
+        self._states = [_ZERO * (player.EVENTS + burst * (self.length + 1)) for _ in range(2)]
+        self.control = array("q", [*[state.buffer_info()[0] for state in self._states], burst, self.length, 0, 0, 0, 0])
         self.control_address = self.control.buffer_info()[0]
 
     def _add_launch(self, number: int, launch: Launch, arguments: Sequence[Any]) -> None:
@@ -109,7 +109,7 @@ class Playback(OnDevice, commands.Playback):
     ) -> None:
         Command.__init__(self, after)
         self.recorder, self._tape, self._table, self._shifts = recorder, tape, table, shifts
-        self._state = _ZERO * (player.EVENTS + tape.length)
+        self._state = _ZERO * (player.EVENTS + tape.length + 1)
         self.times = np.zeros((tape.length, 2), np.int64) if timed else None
         self.completed = 0
 
@@ -118,11 +118,12 @@ class Playback(OnDevice, commands.Playback):
         for entry in tape.entries:
             entry.binding = None
         waits = array("q", [event.int_ptr for event in wait_for]) if wait_for else None
+        address, size = state.buffer_info()
         error = player.enqueue(
             *(self.recorder.entry_points, queue.int_ptr, tape.address, tape.rows),
             *(self._table.buffer_info()[0], self._shifts.buffer_info()[0]),
             *(waits.buffer_info() if waits else (0, 0)),
-            state.buffer_info()[0],
+            *(address, address + 8 * (size - 1)),
         )
         enqueued = state[player.ENQUEUED]
         if error:
@@ -137,7 +138,7 @@ class Playback(OnDevice, commands.Playback):
 
     def afterwards(self, queues: Queues) -> bool:
         self.error = self.failure
-        self.check(self._state[player.FAULT])
+        self.check(self._state[-1])
         return True
 
     def check(self, fault: int) -> None:
@@ -223,5 +224,5 @@ class TapeRecorder:
         job.completed, job._is_fault = enqueued, bool(status)
         job.check(fault)
         if status:
-            forget(self._queue)
-        return passes - (not refusal), job  # a pass that was enqueued whole, and then failed, doesn't count
+            forget((self._queue, tape))  # the driver may yet read a fault word into the tape's memory
+        return passes, job
