@@ -64,6 +64,7 @@ class Fused(Program):
                 tape.refuse(f"part of {output.name!r} is never written; set all of it, or annotate it tg.InOut")
         views = [view for each in tape.operations for view in (each.target, *views_in([each.value]))]
         self.dense = {view.array for view in views if view.flat and view.array >= 0}
+        self._launches = self._schedule()  # it adds temporaries to the tape, so it can't wait until threads share this
 
     def _stand_in(self, position: int, value: Any) -> Any:
         if type(value) is not Array:
@@ -113,8 +114,7 @@ class Fused(Program):
     def numbers(self) -> list[tuple[Formula, DType]]:
         return [x.value[0] for x in walk(each.value for each in self._tape.operations) if x.op == "number"]
 
-    @cached_property
-    def _launches(self) -> list[list[Group]]:
+    def _schedule(self) -> list[list[Group]]:
         launches: list[list[Group]] = []
         for group in schedule(self._tape):
             last = launches[-1] if launches else []

@@ -66,8 +66,8 @@ class Translated(Program):
         self._name = name
         super().__init__()
         self.arrays = {position: value for position, value in enumerate(arguments) if type(value) is Array}
-        self._translate = partial(_Kernel, name, definition, parameters, arguments, self.arrays, self.guards)
-        self._on_host = self._translate(None)
+        self._translate = partial(_Kernel, name, definition, parameters, arguments, self.arrays)
+        self._on_host = self._translate(self.guards, None)
         self.faults = [f"{name}: {fault}" for fault in self._on_host.memory.faults]
 
     def for_host(self, layouts: Layouts, same: Mapping[int, int]) -> HostCode:
@@ -76,7 +76,7 @@ class Translated(Program):
         return HostCode(Function(f"{identifier(self._name)}_0", body), memory.sizes(layouts), ())
 
     def for_device(self, target: Target) -> DeviceCode:
-        kernel = self._translate(target)
+        kernel = self._translate({}, target)  # it finds the host's guards again, and other threads are reading those
         units = kernel.memory.unit_strides({position: array.dense() for position, array in self.arrays.items()})
         functions: list[Function] = []
         stages: list[Stage] = []
