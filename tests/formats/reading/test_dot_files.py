@@ -84,6 +84,16 @@ def test_a_byte_order_mark_decides(load, encoding, charset):
     assert list(costs(load(f"\ufeffdigraph {{ {charset} Δt }}".encode(encoding)))) == ["Δt"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("charset", ["", "charset=latin1"])
+def test_a_wide_encoding_needs_no_mark(load, encoding, charset):
+    assert list(costs(load(f"digraph {{ {charset} Δt }}".encode(encoding)))) == ["Δt"]
+
+
+def test_a_byte_that_windows_leaves_unused_changes_no_other(load):
+    assert list(costs(load(b'digraph { "\x80\x81" }'))) == ["€\x81"]
+
+
 @pytest.mark.parametrize(
     ("name", "encoding"), [("Δt", "utf-8"), ("µ", "utf-8"), ("5 € \u2013 œ", "cp1252"), ("é\x81", "latin-1")]
 )
@@ -180,7 +190,6 @@ def test_the_same_marks_are_fine_in_strings_and_comments(load):
         ("digraph {\ntg_version=2 }", "line 2: it is in version 2 .* upgrade taskgraph"),
         ("print('hello')", "line 1: expected DOT's 'digraph', or WfFormat's '{', but found 'print'"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
-        ("digraph { a }".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         (b"\xef\xbb\xbf", "the file is empty"),
         (b"\xef\xbb\xbfdigraph {\n\xe9 }", "line 2: the file says that it is utf-8"),
         ("\ufeffdigraph {\na }".encode("utf-16-le")[:-1], "line 2: the file says that it is utf-16"),

@@ -42,7 +42,7 @@ def version_1_4(linked_by):
 
 
 @pytest.mark.parametrize("document", [version_1_5(), version_1_4("id"), version_1_4("name")])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_runtimes_are_costs_and_shared_files_are_bytes(load, document, encoding):
     g = load(json.dumps(document, indent=1).replace("\n", "\r\n").encode(encoding))
     assert (g.name, costs(g), sizes(g)) == ("flow", COSTS, SIZES)
