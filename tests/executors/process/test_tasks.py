@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import itertools
 import operator
 import os
 import random
@@ -196,7 +195,7 @@ def test_an_iterator_inside_a_written_object_goes_on(rt):
     def draw(state):
         return next(state.ids), next(state.queues[0]), next(state.named["a"])
 
-    state = types.SimpleNamespace(ids=itertools.count(), queues=[iter("ab")], named={"a": iter([5, 6])})
+    state = types.SimpleNamespace(ids=iter(range(9)), queues=[iter("ab")], named={"a": iter([5, 6])})
     assert [value(rt, draw, tg.update(state)) for _ in range(2)] == [(0, "a", 5), (1, "b", 6)]
     stuck = error_of(rt, lambda held: next(held[0][0]), tg.update([(iter([1]),)]))
     assert "list_iterator inside a tuple" in str(stuck)
@@ -287,7 +286,7 @@ def test_bad_shared_arrays_are_refused():
         shared_empty(-1)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not hasattr(os, "memfd_create") or sys.platform != "linux", reason="looks for memfds in /proc")
 def test_idle_workers_let_go_of_shared_memory_and_none_is_in_dev_shm():
     def maps():
         return Path(f"/proc/{pid}/maps").read_text()
