@@ -19,6 +19,11 @@ rng = np.random.default_rng(0)
 OFFSETS = ((-1, 0), (1, 0), (0, -1), (0, 1))
 
 
+def without_fault_reports(source):
+    """An index out of bounds is reported with an atomic, which a correct run never reaches."""
+    return source.replace("atomic_max(fault, ", "")
+
+
 def floats(*shape):
     return rng.random(shape, np.float32)
 
@@ -55,7 +60,7 @@ def test_a_sparse_product_stays_in_float32_and_has_one_text_for_all_shapes(backe
         check(backends, spmv, a.indptr, a.indices, a.data, floats(2 * n)[::-2])
         texts.add(spmv.source("gpu", a.indptr, a.indices, a.data, floats(n)))
     (text,) = texts
-    assert "double" not in text and "atomic" not in text
+    assert "double" not in text and "atomic" not in without_fault_reports(text)
 
 
 @numba.njit
@@ -190,7 +195,7 @@ def test_iterations_that_keep_to_their_own_elements_need_no_atomics(backends):
 
     arguments = np.array([0, 2, 2, 7]), 5, floats(30), floats(7), floats(1)
     check(backends, own, *arguments)
-    assert "atom" not in own.source("gpu", *arguments)
+    assert "atom" not in without_fault_reports(own.source("gpu", *arguments))
 
 
 def test_an_index_out_of_bounds_raises_on_the_host_and_ends_its_work_item_on_a_device(backends):
