@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_callees: list[Any] = []  # numba refers to them only weakly
+_callees: dict[Callable[..., Any], Any] = {}  # by function; numba refers to them only weakly
 _listeners: list[Callable[[], object]] = []
 
 
@@ -54,8 +54,9 @@ def jit_callee(function: F, **options: Any) -> F:
 
     from taskgraph.compiling.pipeline import Callee
 
-    _callees.append(Callee(function, **options))
-    infer_global(function, types.Dispatcher(_callees[-1]))
+    if function not in _callees:  # declared twice, it would fail numba's next compile, even of the user's code
+        callee = _callees[function] = Callee(function, **options)
+        infer_global(function, types.Dispatcher(callee))
     return function
 
 

@@ -224,10 +224,13 @@ def sweep(s: Sweep) -> bool:
 @functools.cache
 def compiled_sweep() -> Callable[[int], bool]:
     """Takes the address of a `Sweep`."""
+    from numba.core.compiler_lock import global_compiler_lock
+
     from taskgraph.compiling import jit_callee
     from taskgraph.core.jit import entry
 
     callees = _link, _join, _log, _find_entries, _find_stretch, _find_conflicts, _record, _use, _accumulate, _use_alone
-    for callee in callees:
-        jit_callee(callee)
-    return entry(sweep)
+    with global_compiler_lock:  # several threads may be planning their first large graphs
+        for callee in callees:
+            jit_callee(callee)
+        return entry(sweep)
