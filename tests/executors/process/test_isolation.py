@@ -212,6 +212,9 @@ def test_ctrl_c_at_any_moment_leaves_the_runtime_working():
         task = quick.add(abs, -1, on="process")
         slow.add(time.sleep, 300, on="process")
         tg.run(quick)
+        def run_for_ever(g):  # CPython 3.14 leaves a jump of this loop outside a `try` that is in the same function
+            while True:
+                assert tg.run(g)[task] == 1
         dice, caught = random.Random(0), 0
         for g in [quick] * 30 + [slow]:
             delay = 0.3 if g is slow else 0.002 + dice.random() / 500
@@ -220,8 +223,7 @@ def test_ctrl_c_at_any_moment_leaves_the_runtime_working():
             threading.Thread(target=interrupt).start()
             try:
                 going.set()
-                while True:
-                    assert tg.run(g)[task] == 1
+                run_for_ever(g)
             except KeyboardInterrupt:
                 caught += 1
         print(caught, tg.run(quick)[task], signal.getsignal(signal.SIGINT) is signal.default_int_handler)
