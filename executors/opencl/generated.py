@@ -28,7 +28,7 @@ class GeneratedLaunch(Launch):
             name: library.entry(Kernel(code.source, name, options=options), op.name) for name in stage.kernels
         }
         self.entry = self._entries[stage.kernels[0]]
-        self.fault_word = library.fault_word if stage.faults else None
+        self.fault_word = None if stage.faults is None else library.fault_word
         self._stage = stage
         # By strides and numbers.
         self._fits: dict[Any, tuple[Entry, tuple[Binding, tuple[int, ...], tuple[int, ...]]]] = {}
@@ -38,7 +38,7 @@ class GeneratedLaunch(Launch):
         if (found := self._fits.get(key)) is None:
             kernel, buffers, numbers, grid, group = self._stage.fit(arguments)
             if self.fault_word is not None:
-                numbers = [*numbers, *self.fault_word.parameters(self._stage.faults)]
+                numbers = [*numbers, *self.fault_word.parameters(self._stage.faults or ())]
             binding = Binding(list(enumerate(buffers)), [], list(enumerate(numbers, len(buffers))), [])
             if len(self._fits) >= _KEPT_FITS:
                 self._fits.clear()

@@ -29,9 +29,9 @@ class Fit(NamedTuple):
 class Stage(NamedTuple):
     kernels: Sequence[str]  # among which `fit` chooses, by the arguments' strides
     fit: Callable[[Sequence[Any]], Fit]
-    # If there are any, a kernel has two more parameters: a pointer to an `int`, and an `int` offset. To report the
-    # nth message, counting from 1, it stores the offset plus n there.
-    faults: Sequence[str] = ()
+    # Unless None, a kernel has two more parameters: a pointer to an `int`, and an `int` offset. To report the nth
+    # message, counting from 1, it stores the offset plus n there. It may do nothing if that `int` is set already.
+    faults: Sequence[str] | None = None
 
 
 class Generated(NamedTuple):

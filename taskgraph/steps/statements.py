@@ -13,6 +13,7 @@ A function has no list of parameters. They are the leaves of its expressions:
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from taskgraph.steps.scalar.expressions import (
@@ -80,6 +81,7 @@ class Loop(NamedTuple):
     """Repeats until a jump."""
 
     body: Block
+    is_while: bool = False  # otherwise it only gives a helper's `return` somewhere to jump to
 
 
 class If(NamedTuple):
@@ -217,6 +219,27 @@ class Function:
         self.atomics = [each.target.dtype for each in statements if isinstance(each, AtomicAdd)]
         targets += [each.target for each in statements if isinstance(each, AtomicAdd)]
         self.written = {target.value for target in targets if target.op == "load"}
+
+    @cached_property
+    def uses_fault_word(self) -> bool:
+        """On OpenCL. A loop that the data ends might never end on what an earlier kernel's fault left unwritten."""
+        return self.may_fail or self.loops_on_data
+
+    @cached_property
+    def loops_on_data(self) -> bool:
+        statements = list(statements_in(self.body))
+        if any(isinstance(each, Loop) and each.is_while for each in statements):
+            return True
+        pending = [end for each in statements if isinstance(each, For) for end in (each.start, each.stop)]
+        sources: dict[Expr, list[Expr]] = {}  # by variable
+        for target, value in (pair for each in statements if isinstance(each, Set) for pair in zip(*each, strict=True)):
+            sources.setdefault(target, []).append(value)
+        while pending:
+            nodes = walk(pending)
+            if any(node.op == "load" for node in nodes):
+                return True
+            pending = [value for node in nodes for value in sources.pop(node, ())]
+        return False
 
     def rewritten(self, replace: Callable[[Expr], Expr | None]) -> "Function":
         changes = any(replace(each) is not None for each in self.nodes)

@@ -179,7 +179,11 @@ def _generate(program: Program, target: Target) -> Generated:
         if dtype.itemsize < 4 or (dtype.itemsize == 8 and not target.has_long_atomics):
             raise Unsupported("iterations add to the same elements, which needs an array of int32 or float32 here")
     fits = [
-        Stage([each.name for each in variants], partial(_fit, program, launch), faults if variants[0].may_fail else ())
+        Stage(
+            [each.name for each in variants],
+            partial(_fit, program, launch),
+            faults if variants[0].uses_fault_word else None,
+        )
         for variants, launch in stages
     ]
     return Generated(opencl.source(functions, target.is_cpu), fits, temporaries, not program.dense)

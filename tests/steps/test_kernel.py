@@ -21,7 +21,7 @@ OFFSETS = ((-1, 0), (1, 0), (0, -1), (0, 1))
 
 def without_fault_reports(source):
     """An index out of bounds is reported with an atomic, which a correct run never reaches."""
-    return source.replace("atomic_max(fault, ", "")
+    return source.replace("atomic_cmpxchg(fault, ", "")
 
 
 def floats(*shape):

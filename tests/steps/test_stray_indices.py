@@ -88,3 +88,48 @@ def test_a_loop_ends_at_the_fault(rt, has_until):
         where[:] = 0
         with fails_at("x[where[i]]"):
             rt.run(g, repeat=repeat, until=until)
+
+
+@tg.kernel
+def pick(x, where, out: tg.Out):
+    for i in prange(len(where)):
+        out[i] = x[where[i]]
+
+
+@tg.kernel
+def collatz(x, steps: tg.Out):
+    for i in prange(len(x)):
+        n, taken = x[i], 0
+        while n != 1:
+            n = n // 2 if n % 2 == 0 else 3 * n + 1
+            taken += 1
+        steps[i] = taken
+
+
+@tg.kernel
+def churn(x, steps: tg.Out):
+    for i in prange(len(x)):
+        n = x[i]
+        for _ in range((x[i] - 1) & ((1 << 60) - 1)):
+            n = n * n % 7 + 1
+        steps[i] = n
+
+
+@tg.kernel
+def count_down(x, steps: tg.InOut):
+    for i in prange(len(x)):
+        steps[(x[i] - 1) >> 2 << 2] += 1
+
+
+@pytest.mark.parametrize("follower", [collatz, churn, count_down])
+def test_a_later_kernel_neither_hangs_on_what_a_fault_left_nor_takes_the_blame(rt, follower):
+    where, picked, steps, g = np.array([2, 9]), np.zeros(2, int), np.zeros(2, np.int32), tg.Graph()
+    g.add(pick, np.arange(1, 5), where, picked, on="gpu")
+    g.add(follower, picked, steps, on="gpu")
+    with fails_at("x[where[i]]"):
+        rt.submit(g).wait(PATIENCE)
+    where[1], expected = 1, np.zeros_like(steps)
+    steps[:] = 0
+    rt.run(g)
+    follower(np.array([3, 2]), expected)
+    assert_array_equal(steps, expected)

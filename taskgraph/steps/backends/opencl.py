@@ -169,7 +169,7 @@ class _KernelPrinter(Printer):
         ]
         parameters += [f"long{_SIZES} sizes{index}" for index in range(-(-len(function.sizes) // _SIZES))]
         parameters += [f"{'uchar' if x.dtype == BOOL else _type(x.dtype)} {name}" for x, name in self.numbers.items()]
-        parameters += ["__global int *fault", "int fault_offset"] * function.may_fail
+        parameters += ["__global int *fault", "int fault_offset"] * function.uses_fault_word
         hint = " __attribute__((vec_type_hint(float16)))" * (not _suits_vectoriser(function, self._for_cpu))
         self.line(f"__kernel{hint} void {function.name}(")
         listed = ", ".join(parameter.replace(" ", "\0") for parameter in parameters)
@@ -186,6 +186,8 @@ class _KernelPrinter(Printer):
                 variables.setdefault(_type(variable.dtype, variable.lanes), []).append(self.name(variable))
             for kind, names in variables.items():
                 self.line(f"{kind} {', '.join(names)};")
+            if function.loops_on_data:
+                self.line("if (*fault) return;")
         self.block(self._body)
         return "\n".join([*self.lines, "}"])
 
@@ -279,7 +281,7 @@ class _KernelPrinter(Printer):
             case Jump(keyword):
                 self.line(f"{keyword};")
             case Fail(code):
-                self.line(f"atomic_max(fault, fault_offset + {code});")
+                self.line(f"atomic_cmpxchg(fault, 0, fault_offset + {code});")  # a later fault may be this one's effect
                 self.line("return;")
             case Barrier():
                 self.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")

@@ -272,7 +272,7 @@ class Translator(Evaluator):
             loop = For(counter.expr, as_expr(start, I64), as_expr(stop, I64), body, step)
             outer.append(self.memory.with_checks_hoisted(loop))
         else:
-            outer.append(Loop(body))
+            outer.append(Loop(body, is_while=True))
         if self._returns and len(self._returns.paths) > returned:
             outer.append(If(self._returns.flag, [Jump("break")]))
         return isinstance(node, ast.For) or bool(mine.out)
