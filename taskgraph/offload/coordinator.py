@@ -5,11 +5,10 @@ nothing more can be done. One thread drives at a time, under a lock. It never wa
 device except as `inline` says. Other threads reach the scheduler only through `post`.
 
 A short run is mostly hand-overs between threads, so the caller of `rt.run` or `rt.fetch` drives when it can, and waits
-for the device itself. It does so only where every executor in use allows any thread. Ctrl-C is held back while it has
+for the device itself. It does so only where every executor in use allows any thread. Signals are held back while it has
 the lock, since an exception at an arbitrary point would lose track of the devices.
 """
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import threading
 from collections import deque
@@ -28,6 +27,7 @@ from taskgraph.offload.run import Execution, copy_of, describe, device_error
 from taskgraph.offload.scheduling.scheduler import Scheduler
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Host
+from taskgraph.signals import with_signals_deferred
 
 POLL_SECONDS = 0.02  # some drivers never call back after a failure
 HOST_POLL_SECONDS = 0.001  # workers don't ring when they have room for a task that waits to be placed
@@ -90,8 +90,6 @@ class Coordinator:
         self._replies: set[_Reply] = set()
         self._lock = threading.Lock()
         self._lock_owner = 0  # the thread that has the lock
-        self._main = threading.main_thread().ident
-        self._interruptions: list[Any] = []
         self._turns = 0  # times that the lock has been taken
         self._caller_turns = 0  # turns by callers that may have left jobs in flight
         self._timer_is_armed = False  # the coordinator's thread will wake by itself
@@ -218,32 +216,22 @@ class Coordinator:
 
     def _with_lock(self, work: Callable[[Any, bool], Any], execution: Execution | None, option: bool) -> Any:
         """Calls `work` with the lock, on a caller's thread. If it can't, it wakes the coordinator's thread instead."""
-        if not self.admits_callers or self._lock_owner == (thread := threading.get_ident()):
+        if self.admits_callers and not self.is_driving:
+            return with_signals_deferred(self._take_turn, work, execution, option)
+        self._doorbell.ring()
+        return None
+
+    def _take_turn(self, work: Callable[[Any, bool], Any], execution: Execution | None, option: bool) -> Any:
+        if not self._lock.acquire(timeout=BRIEF_SECONDS):
             self._doorbell.ring()
             return None
-        handler = _signal.getsignal(_signal.SIGINT) if thread == self._main else None
-        if callable(handler):
-            _signal.signal(_signal.SIGINT, self._interrupt)
         try:
-            if not self._lock.acquire(timeout=BRIEF_SECONDS):
-                self._doorbell.ring()
-                return None
-            try:
-                self._lock_owner = thread
-                self._turns += 1
-                return work(execution, option)
-            finally:
-                self._lock_owner = 0
-                self._lock.release()
+            self._lock_owner = threading.get_ident()
+            self._turns += 1
+            return work(execution, option)
         finally:
-            if callable(handler):
-                _signal.signal(_signal.SIGINT, handler)
-                if self._interruptions:
-                    arguments, self._interruptions = self._interruptions[0], []
-                    handler(*arguments)
-
-    def _interrupt(self, *arguments: Any) -> None:
-        self._interruptions.append(arguments)
+            self._lock_owner = 0
+            self._lock.release()
 
     def _play(self, execution: Execution, is_streamed: bool) -> bool:
         scheduler, (segment, device) = self.scheduler, execution.routing.whole

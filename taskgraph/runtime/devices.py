@@ -29,9 +29,9 @@ from taskgraph.placement.learning import Learner
 from taskgraph.placement.placer import Placer
 from taskgraph.placement.sites import Device, Host
 from taskgraph.planning.plan import Plan
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.workers.pool import WorkerPool
 from taskgraph.scheduling.policies import Policy
+from taskgraph.signals import shielded
 
 _MOST_ROUTINGS = 8  # of one plan
 
@@ -78,7 +78,7 @@ class Devices:
         self._catalogue = Catalogue(executors, discover, Host(pool.threads, pool.new_queue()), pool.new_queue)
         self._catalogue.has_cluster = pool.cluster is not None
         self._coordinator: Coordinator | None = None
-        self._routing = threading.Lock()  # apart from the next, since looking for a device can take seconds
+        self._routing = threading.RLock()  # apart from the next, since looking for a device can take seconds
         self._starting = threading.Lock()
 
     def route(self, plan: Plan, holds: tuple[Hold, ...], inputs: Mapping[str, Any]) -> tuple[Routing | None, bool]:

@@ -83,7 +83,7 @@ class Run:
             with submission.lock:
                 devices = None if submission.ended else submission.devices
             if devices is not None:
-                devices.drive(execution, submission.has_ended)
+                submission.drive(devices, execution)
         submission.wait()
 
     def __await__(self) -> Generator[Any, None, "Run"]:

@@ -251,6 +251,10 @@ class Runtime:
         if emitter is not None:
             emitter.events._prepare_to_close(cancel)
         self._active_runs.refusal = "this runtime is closed"
+        if threading.get_ident() in self._active_runs.busy_threads:  # the next `close`, or the exit, does the rest
+            if cancel:
+                self._cancel_all()
+            return
         try:
             self._drain(cancel)
             if emitter is not None:
@@ -361,17 +365,25 @@ class Runtime:
 
         if FREE_THREADED:
             self._pool.note_gil()
+        active_runs, thread = self._active_runs, threading.get_ident()
+        if was_busy := thread in active_runs.busy_threads:
+            active_runs.check_may_wait()
         execution = Execution(submission, plan, prepared, callers[0][0].struct.depth + 1 if callers else 0)
         try:
             if submission.loop is not None and plan.size:
                 execution.repeat(submission.loop)
             for name, task in plan.inputs.items():
                 execution.values[task] = inputs[name]
-            if sharing is not None:
-                self._active_runs.admit_pipelined(submission, execution, sharing, resident_state)
-                self._start(execution, caller)
-            elif self._active_runs.admit(submission, execution):
-                self._start(execution, caller)
+            try:
+                active_runs.busy_threads.add(thread)
+                if sharing is not None:
+                    active_runs.admit_pipelined(submission, execution, sharing, resident_state)
+                    self._start(execution, caller)
+                elif active_runs.admit(submission, execution):
+                    self._start(execution, caller)
+            finally:
+                if not was_busy:
+                    active_runs.busy_threads.discard(thread)
             if caller == Caller.WAITS and not submission.ended:
                 submission.wait()
         except (HoldsChanged, TooNarrow) as reason:

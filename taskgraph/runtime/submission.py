@@ -13,9 +13,9 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from taskgraph.core.state import StopFlag
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.trace_log import TraceLog
 from taskgraph.runtime.workers.pool import this_thread
+from taskgraph.signals import shielded
 
 if TYPE_CHECKING:
     from taskgraph.device.counters import DeviceCounters
@@ -205,16 +205,31 @@ class Submission:
                 return
         callback()
 
+    def drive(self, devices: Devices, execution: Execution) -> None:
+        """Does the coordinator's work on the calling thread, for as long as that shortens its wait."""
+        busy_threads, thread = self._active_runs.busy_threads, threading.get_ident()
+        if thread in busy_threads:
+            return
+        try:
+            busy_threads.add(thread)
+            devices.drive(execution, self.has_ended)
+        finally:
+            busy_threads.discard(thread)
+
     def blocking(self, when_over: Callable[..., None] | None = None) -> contextlib.AbstractContextManager[None]:
         """The context in which to wait for this run: a worker gets a stand-in. Refuses a wait that could never end."""
         if self.pool.process != os.getpid():
             raise RuntimeError("this run belongs to the process that forked this one")
+        self._active_runs.check_may_wait()
         if any(execution.submission is self for execution, _ in current_tasks()):
             raise RuntimeError("a task can't wait for the run that it is part of")
         return contextlib.nullcontext() if this_thread.pool is None else this_thread.pool.stand_in(when_over)
 
-    def check_event_loops(self) -> None:
-        """Raises if the calling thread, by waiting for this run, blocks an event loop that the run needs."""
+    def check_deadlock(self) -> None:
+        """Raises if the calling thread, by waiting for this run, blocks work that the run may need: an event loop, or
+        the thread's own unfinished start of a run."""
+        if not self.ended:
+            self._active_runs.check_may_wait(has_waited=True)
         with self.lock:
             if self.ended or self.pool.awaiter is None:
                 return
@@ -237,7 +252,7 @@ class Submission:
             with contextlib.nullcontext() if self.ended else blocking:
                 while not self.ended and (left := deadline - time.monotonic()) > 0:
                     if not ending.acquire(timeout=min(left, SIGNAL_POLL_SECONDS)):
-                        self.check_event_loops()
+                        self.check_deadlock()
         finally:
             with self.lock:
                 if not self.ended:

@@ -300,3 +300,47 @@ def test_fork_and_exit_while_a_half_read_stream_redraws_its_bar():
             assert terminal["drawing"].wait(PATIENCE)
     """
     assert script(source, env=os.environ | {"TERM": "xterm"}) == "child 0 cursor shown "
+
+
+@posix
+@pytest.mark.parametrize("on", ["cpu", "process", "npu", "gpu"])
+def test_a_signal_handler_that_raises_waits_or_closes_at_any_moment_of_a_run_never_hangs(on, request):
+    if on == "gpu":
+        request.getfixturevalue("opencl")
+    source = f"""
+        import signal, sys
+        import numpy as np
+        import taskgraph as tg
+        from tests.helpers import single, throw
+
+        def interrupt(frame, event, argument):
+            global countdown
+            countdown -= event == "call"
+            if countdown == 0:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGTERM)
+
+        def runs_until_signalled(rt, moment, handler):
+            global countdown
+            signal.signal(signal.SIGTERM, lambda *_: handler())
+            for _ in range(5):  # so that the caller does the work itself
+                rt.run(g)
+            countdown = moment
+            sys.setprofile(interrupt)
+            try:
+                while countdown > 0:
+                    rt.run(g)
+            except RuntimeError as error:
+                return str(error)
+
+        g, task = single(tg.ops.relu, np.ones(4), on={on!r})
+        with tg.Runtime() as rt:
+            for moment in range(1, 140):
+                assert runs_until_signalled(rt, moment, lambda: throw(RuntimeError("stop"))) == "stop", moment
+            errors = {{runs_until_signalled(rt, moment, lambda: rt.run(g)) for moment in range(1, 70, 2)}}
+            assert all("a signal handler can't wait" in error for error in errors - {{None}}), errors
+        for moment in range(5, 70, 8):
+            with tg.Runtime() as rt:
+                assert runs_until_signalled(rt, moment, rt.close) in (None, "this runtime is closed")
+    """
+    script(source)

@@ -49,6 +49,17 @@ class ActiveRuns:
         self._resident_states: dict[Any, ResidentState] = {}  # by graph: the holds that further pipelined runs may join
         self.refusal: str | None = None  # why the runtime takes no more runs
         self.holds: tuple[Hold, ...] = ()  # the `resident` blocks that are open
+        # The threads that are in the middle of starting, driving or ending a run. If one of them waits, that is a
+        # signal handler or a finalizer on top of the unfinished work, which can't go on until it returns.
+        self.busy_threads: set[int] = set()
+
+    def check_may_wait(self, has_waited: bool = False) -> None:
+        """Raises for a busy thread that has waited in vain, or that has the lock which every run needs to end."""
+        if threading.get_ident() in self.busy_threads and (has_waited or self._lock._is_owned()):  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "a signal handler can't wait for a run while its thread is in the middle of one; "
+                "raise an exception from the handler, or set a flag, and wait afterwards"
+            )
 
     def admit(self, submission: Submission, execution: Execution) -> bool:
         """Returns whether the caller should start the run now. If not, it starts when its last blocker ends."""

@@ -27,8 +27,8 @@ from taskgraph.errors import Cancelled
 from taskgraph.graph.task import Item, Task
 from taskgraph.runtime.continuation import continue_as
 from taskgraph.runtime.execution import Execution
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.submission import Callers, Submission, awaited_task
+from taskgraph.signals import shielded
 
 DEVICE = "asyncio:0"
 _CLOSED = "the event loop that submitted this run has closed; await the run before the loop ends"

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from taskgraph.runtime.signals import shielded
+from taskgraph.signals import shielded
 
 
 class Notifier:

@@ -40,7 +40,7 @@ class _RunFuture(RuntimeFuture[Any]):
     def _blocking(self) -> contextlib.AbstractContextManager[None]:
         submission = self._submission
         if submission is not None and not submission.ended:
-            submission.check_event_loops()
+            submission.check_deadlock()
             if not self._of_task:
                 return submission.blocking(self.add_done_callback)
         return super()._blocking()

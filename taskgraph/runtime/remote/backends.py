@@ -4,8 +4,8 @@ from taskgraph.device import Cluster, DeviceError, Processes, registry
 from taskgraph.errors import GraphError
 from taskgraph.planning.plan import Plan
 from taskgraph.runtime.remote.driver import Driver
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.workers.pool import WorkerPool
+from taskgraph.signals import shielded
 
 
 def link_cluster(pool: WorkerPool, cluster: Cluster) -> None:

@@ -5,17 +5,16 @@ driver's thread. A caller that would only wait for a short run takes the turn it
 threads would cost more than the round trip to a process.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call, to look for an enum
 import contextlib
 import queue
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from taskgraph.device import DeviceError
+from taskgraph.signals import with_signals_deferred
 
 _CALLERS_TURN_SECONDS = 0.002
 
@@ -62,19 +61,8 @@ class Driver:
         if is_over is None or self._turn.locked():
             self._messages.append(message)
             self._call()
-            return
-        interrupts: list[Any] = []
-        handler = _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-        try:
-            if callable(handler):  # Ctrl-C waits for the end of the turn
-                _signal.signal(_signal.SIGINT, lambda *arguments: interrupts.append(arguments))
-            self._messages.append(message)
-            self._take_callers_turn(is_over)
-        finally:
-            if callable(handler):
-                _signal.signal(_signal.SIGINT, handler)
-        if interrupts and handler is not None:
-            handler(_signal.SIGINT, sys._getframe())
+        else:
+            with_signals_deferred(self._take_callers_turn, message, is_over)
 
     def wake(self) -> None:
         """Has the back ends stepped soon. It is cheap to repeat, but only for threads that no signal interrupts."""
@@ -94,14 +82,15 @@ class Driver:
         if join:
             self._thread.join()
 
-    def _take_callers_turn(self, is_over: Callable[[], bool]) -> None:
+    def _take_callers_turn(self, message: Callable[[], None], is_over: Callable[[], bool]) -> None:
+        self._messages.append(message)
         is_settled = False
         try:
             if self._turn.acquire(blocking=False):
                 try:
                     self._drive(is_over, time.monotonic() + _CALLERS_TURN_SECONDS)
                     is_settled = self._will_wake and not any(backend.is_busy for backend in self._backends)
-                except BaseException as fault:  # from another signal's handler, say
+                except BaseException as fault:  # from an unusual signal's handler, say
                     self._give_up(fault)
                     raise
                 finally:

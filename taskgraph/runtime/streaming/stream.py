@@ -18,11 +18,11 @@ from functools import partial
 
 from taskgraph.runtime.progress import counting
 from taskgraph.runtime.run import Run
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.streaming import gc_state
 from taskgraph.runtime.streaming.window import Inputs, Window
 from taskgraph.runtime.submission import SIGNAL_POLL_SECONDS, current_tasks
 from taskgraph.runtime.workers.pool import this_thread
+from taskgraph.signals import shielded
 
 
 def stream(window: Window, inputs: Iterable[Inputs], live: bool, label: str | None) -> Iterator[Run]:

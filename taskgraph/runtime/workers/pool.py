@@ -21,8 +21,8 @@ from taskgraph.core.parking import Idlers
 from taskgraph.core.ring import SLOT_BITS
 from taskgraph.device import HostExecutor
 from taskgraph.errors import GraphError
-from taskgraph.runtime.signals import shielded
 from taskgraph.runtime.workers.thread_limits import thread_limits
+from taskgraph.signals import shielded
 
 if TYPE_CHECKING:
     from taskgraph.core.doorbell import Doorbell
