@@ -101,6 +101,7 @@ def test_threads_that_drive_one_device_keep_their_results_apart(gpu):
         assert list(threads.map(count, [1, 1, 2, 5], timeout=PATIENCE)) == [list(range(1, 101))] * 4
 
 
+@pytest.mark.skipif(sys.version_info[:2] == (3, 14), reason="there Ctrl-C can leave the lock of any `with` held")
 def test_ctrl_c_while_the_caller_drives_loses_nothing(gpu):
     x, g = np.zeros(8, np.float32), tg.Graph()
     g.add(bump, x, on="gpu")
