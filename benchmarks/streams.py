@@ -179,7 +179,7 @@ def histogram(bench: Bench) -> None:
 @section
 def memory(bench: Bench) -> None:
     """Resident memory at the end of a long stream with state, over that after the first tenth."""
-    count, g = bench.size(200_000, quick=200), tg.Graph()
+    count, g = bench.size(1_000_000, quick=200), tg.Graph()
     position = g.add(Tracker.step, tg.update(Tracker()), g.input("x"), 0)
     sizes, total, start = [], 0, time.perf_counter()
     with tg.Runtime(CPUExecutor(threads=2)) as runtime:
