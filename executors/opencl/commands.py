@@ -116,7 +116,7 @@ class Compute(OnDevice):
 class CheckedCompute(Compute):
     """A kernel that may report a fault, and behind it a read of the word in which it would."""
 
-    __slots__ = ("dense",)
+    __slots__ = ("dense",)  # what the driver writes, named as in `Transfer` so that a write-off keeps it alive
 
     def enqueue(self, queue: Any, wait_for: list[Any] | None) -> Any:
         assert self.launch.fault_word is not None

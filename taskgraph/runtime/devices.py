@@ -78,7 +78,8 @@ class Devices:
         self._catalogue = Catalogue(executors, discover, Host(pool.threads, pool.new_queue()), pool.new_queue)
         self._catalogue.has_cluster = pool.cluster is not None
         self._coordinator: Coordinator | None = None
-        self._routing = threading.RLock()  # apart from the next, since looking for a device can take seconds
+        # Apart from the next, since looking for a device can take seconds. A signal handler may take it again.
+        self._routing = threading.RLock()
         self._starting = threading.Lock()
 
     def route(self, plan: Plan, holds: tuple[Hold, ...], inputs: Mapping[str, Any]) -> tuple[Routing | None, bool]:

@@ -165,13 +165,12 @@ class Run:
             return pick(self[task._task], task._keys)
         elif isinstance(task, TaskGroup | list | tuple):
             return [self[member] for member in task]
-        return self._value(self._execution.plan.index_of(task, "run"))
+        return self._value(self._index_of(task))
 
     def _value(self, index: int) -> Any:
         execution, submission = self._execution, self._submission
         plan = execution.plan
-        if not submission.ended:
-            submission.wait()
+        submission.wait()
         if not plan.may_leave_cpu:
             self._results = plan.table, execution.values, plan.consumers, execution.progress
         if execution.progress[index] != DONE:

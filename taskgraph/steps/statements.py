@@ -180,6 +180,11 @@ def statements_in(block: Sequence[Statement]) -> Iterator[Statement]:
             yield from statements_in([*statement.then, *statement.otherwise])
 
 
+def assignments_in(statements: Sequence[Statement]) -> list[tuple[Expr, Expr]]:
+    """Each target with its value. It doesn't look inside loops or branches."""
+    return [pair for each in statements if isinstance(each, Set) for pair in zip(*each, strict=True)]
+
+
 def expressions_of(statement: Statement) -> list[Expr]:
     if isinstance(statement, Set):
         return [*statement.values, *statement.targets]
@@ -214,7 +219,6 @@ class Function:
         self.owned: list[Pointer] = [pointer for pointer in pointers if pointer.position is None]
         self.sizes: list[str] = sorted(each.value[0] for each in self.leaves("size"))
         self.numbers = self.leaves("number")
-        self.may_fail = any(isinstance(each, Fail) for each in statements)
         targets = [target for each in statements if isinstance(each, Set) for target in each.targets]
         self.atomics = [each.target.dtype for each in statements if isinstance(each, AtomicAdd)]
         targets += [each.target for each in statements if isinstance(each, AtomicAdd)]
@@ -223,7 +227,7 @@ class Function:
     @cached_property
     def uses_fault_word(self) -> bool:
         """On OpenCL. A loop that the data ends might never end on what an earlier kernel's fault left unwritten."""
-        return self.may_fail or self.loops_on_data
+        return self.loops_on_data or any(isinstance(each, Fail) for each in statements_in(self.body))
 
     @cached_property
     def loops_on_data(self) -> bool:
@@ -232,7 +236,7 @@ class Function:
             return True
         pending = [end for each in statements if isinstance(each, For) for end in (each.start, each.stop)]
         sources: dict[Expr, list[Expr]] = {}  # by variable
-        for target, value in (pair for each in statements if isinstance(each, Set) for pair in zip(*each, strict=True)):
+        for target, value in assignments_in(statements):
             sources.setdefault(target, []).append(value)
         while pending:
             nodes = walk(pending)

@@ -90,10 +90,21 @@ def test_a_loop_ends_at_the_fault(rt, has_until):
             rt.run(g, repeat=repeat, until=until)
 
 
-@tg.kernel
-def pick(x, where, out: tg.Out):
-    for i in prange(len(where)):
-        out[i] = x[where[i]]
+@pytest.mark.parametrize("streams", [None, 2])
+def test_only_the_passes_before_a_fault_count(opencl, streams):
+    """A loop's passes are enqueued in bursts, well ahead of the one that the device is running."""
+    where, g = np.zeros(2, int), tg.Graph()
+    g.add(gather, np.ones(100, np.float32), where, on="gpu")
+    g.add(advance, where, on="gpu")
+    with tg.Runtime(opencl(streams=streams)) as rt:
+        for good in 100, 99, 64, 37, 20, 1, 0:
+            where[:] = 100 - good
+            assert not good or rt.run(g, repeat=good).passes == good
+            for repeat in good + 1, good + 2, 10**9:
+                where[:] = 100 - good
+                with pytest.raises(tg.RunError) as caught:
+                    rt.run(g, repeat=max(repeat, 2))
+                assert caught.value.run.passes == good
 
 
 @tg.kernel
@@ -124,7 +135,7 @@ def count_down(x, steps: tg.InOut):
 @pytest.mark.parametrize("follower", [collatz, churn, count_down])
 def test_a_later_kernel_neither_hangs_on_what_a_fault_left_nor_takes_the_blame(rt, follower):
     where, picked, steps, g = np.array([2, 9]), np.zeros(2, int), np.zeros(2, np.int32), tg.Graph()
-    g.add(pick, np.arange(1, 5), where, picked, on="gpu")
+    g.add(gather, np.arange(1, 5), where, picked, on="gpu")
     g.add(follower, picked, steps, on="gpu")
     with fails_at("x[where[i]]"):
         rt.submit(g).wait(PATIENCE)

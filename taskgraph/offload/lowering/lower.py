@@ -63,9 +63,8 @@ class Lowering:
         self._groups, self.fresh = groups, unseen
         self.on_host: set[int] = set()  # the tasks whose values are on the host as the batch ends, if anyone asks
         self._deferred: dict[Slot, None] = {}  # hulls whose results are downloaded together, as the batch ends
-        self._backings: dict[
-            View, tuple[Slot, Any, bool]
-        ] = {}  # with the argument, and the `takes_views` that it suits
+        # Each with the kernel's argument, and the `takes_views` that the argument suits.
+        self._backings: dict[View, tuple[Slot, Any, bool]] = {}
 
     def run(self, prefetched: Sequence[Frame] = ()) -> None:
         """`prefetched` are resident views that the host has fetched twice, and is sent unasked."""

@@ -24,6 +24,7 @@ from taskgraph.steps.statements import (
     Loop,
     Set,
     Statement,
+    assignments_in,
     statements_in,
 )
 
@@ -139,7 +140,7 @@ def _suits_vectoriser(function: Function, for_cpu: bool) -> bool:
     if any(expr.lanes > 1 for expr in function.nodes):
         return False
     statements = list(statements_in(function.body))
-    pairs = [pair for each in statements if isinstance(each, Set) for pair in zip(*each, strict=True)]
+    pairs = assignments_in(statements)
     pairs += [(each.counter, each.start) for each in statements if isinstance(each, For)]
     varying, count = set(function.leaves("work_item")), -1
     while len(varying) > count:

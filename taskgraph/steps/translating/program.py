@@ -68,7 +68,7 @@ class Translated(Program):
         self.arrays = {position: value for position, value in enumerate(arguments) if type(value) is Array}
         self._translate = partial(_Kernel, name, definition, parameters, arguments, self.arrays)
         self._on_host = self._translate(self.guards, None)
-        self.faults = [f"{name}: {fault}" for fault in self._on_host.memory.faults]
+        self.faults = self._on_host.faults
 
     def for_host(self, layouts: Layouts, same: Mapping[int, int]) -> HostCode:
         memory = self._on_host.memory
@@ -90,7 +90,7 @@ class Translated(Program):
             functions += variants
             if all(extents):
                 stages.append(Stage(variants, partial(_launch, kernel.memory, variants, len(units), *sizes)))
-        return DeviceCode(functions, stages, (), [f"{self._name}: {fault}" for fault in kernel.memory.faults])
+        return DeviceCode(functions, stages, (), kernel.faults)
 
 
 def _launch(
@@ -132,6 +132,7 @@ class _Kernel(Translator):
         except Exception as error:
             error.add_note(f"while translating {name}: {self.memory.where}")
             raise
+        self.faults = [f"{name}: {fault}" for fault in self.memory.faults]
 
     def _body(self, statements: Sequence[ast.stmt]) -> None:
         repeated: Block = []
