@@ -25,7 +25,8 @@ def test_only_the_collecting_thread_is_told_so_and_only_meanwhile():
 def test_a_ctrl_c_during_a_collection_is_not_lost_once_a_stream_has_been_used():
     source = """
 import _thread, gc, taskgraph as tg
-list(tg.Runtime().stream(tg.Graph(), []))
+rt = tg.Runtime()  # kept: any finaliser written in Python, as a dropped pool has, would swallow the interrupt
+list(rt.stream(tg.Graph(), []))
 gc.collect()
 
 class Cycle:
